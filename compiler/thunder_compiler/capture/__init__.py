@@ -1,0 +1,1 @@
+"""A Python call becomes a prologue, a computation and an epilogue."""

@@ -1,0 +1,33 @@
+"""The exceptions and the warning that the compiler raises."""
+
+from typing import Any
+
+
+class ThunderWarning(UserWarning):
+    """A call gave eager's result, but not in the way that was asked for."""
+
+
+class FallbackError(RuntimeError):
+    """Under `strict=True`: the call could not be compiled."""
+
+
+class InvalidTrace(RuntimeError):
+    """A trace breaks a rule of the IR."""
+
+
+class Unsupported(Exception):
+    """The call cannot be compiled soundly, so it runs eagerly."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.remedy = remedy
+
+
+class CheckFailed(Exception):
+    """The data of this call takes another path than the trace. Nothing has been written yet."""
+
+    def __init__(self, index: int | None = None, found: Any = None) -> None:
+        super().__init__(index, found)
+        self.index = index
+        self.found = found

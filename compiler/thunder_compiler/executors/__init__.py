@@ -1,0 +1,1 @@
+"""Executors claim operations and run them."""

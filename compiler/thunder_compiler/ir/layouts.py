@@ -1,0 +1,109 @@
+"""The result types of primitives. Each rule raises `InvalidTrace` on operands that do not fit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from thunder_compiler.errors import InvalidTrace
+from thunder_compiler.ir.values import Shape, TensorType, Value, dense_strides
+
+
+def _expect(condition: bool, problem: str, *operands: Any) -> None:
+    if not condition:
+        raise InvalidTrace(f"{problem}: {', '.join(map(repr, operands))}")
+
+
+def _tensors(operands: Sequence[Any]) -> list[TensorType]:
+    return [x.tensor for x in operands if isinstance(x, Value) and x.is_tensor]
+
+
+def _like(types: Sequence[TensorType], shape: Shape, dtype: torch.dtype) -> TensorType:
+    """New memory, in the axis order of the first operand that is not broadcast."""
+    order = next((t.order for t in types if 0 not in t.strides and not t.is_contiguous), None)
+    if types[0].is_contiguous:
+        order = None
+    return TensorType(shape, dense_strides(shape, order), dtype, types[0].device)
+
+
+def pointwise(operands: Sequence[Any], dtype: torch.dtype | None) -> TensorType:
+    types = _tensors(operands)
+    alike = len({(t.shape, t.dtype, t.device) for t in types}) == 1
+    _expect(alike, "the tensor operands must have one shape, dtype and device", *operands)
+    return _like(types, types[0].shape, dtype or types[0].dtype)
+
+
+def selected(condition: Value, a: Any, b: Any) -> TensorType:
+    result, mask = pointwise((a, b), None), condition.tensor
+    fits = mask.dtype == torch.bool and mask.shape == result.shape
+    _expect(fits, "the condition must be bool, with the operands' shape", condition, a, b)
+    return result
+
+
+def broadcast(x: Value, shape: Shape) -> TensorType:
+    old = x.tensor
+    _expect(old.ndim == len(shape), "broadcasting keeps the rank", x, shape)
+    rows = list(zip(old.shape, shape, old.strides, strict=True))
+    _expect(all(n in (1, m) for n, m, _ in rows), "only size 1 broadcasts", x, shape)
+    return replace(old, shape=tuple(shape), strides=tuple(s if n == m else 0 for n, m, s in rows))
+
+
+def permuted(x: Value, axes: Sequence[int]) -> TensorType:
+    old = x.tensor
+    _expect(sorted(axes) == list(range(old.ndim)), "not a permutation of the axes", x, axes)
+    shape, strides = (tuple(row[axis] for axis in axes) for row in (old.shape, old.strides))
+    return replace(old, shape=shape, strides=strides)
+
+
+def view_strides(old: TensorType, shape: Shape) -> Shape | None:
+    """The strides with which `old` can be seen in another shape, or None if it takes a copy."""
+    if old.numel <= 1:
+        return dense_strides(shape)
+    runs: list[tuple[int, int]] = []  # evenly spaced stretches: (length, stride), outermost first
+    for size, stride in zip(old.shape, old.strides, strict=True):
+        if size != 1:
+            joins = bool(runs) and runs[-1][1] == size * stride
+            runs.append((runs.pop()[0] * size if joins else size, stride))
+    strides = []
+    left, stride = runs.pop()
+    for size in reversed(shape):
+        if left == 1 and size != 1:
+            left, stride = runs.pop()
+        if left % size:
+            return None
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(strides))
+
+
+def reshaped(x: Value, shape: Shape) -> TensorType:
+    _expect(math.prod(shape) == x.tensor.numel, "the number of elements changes", x, shape)
+    strides = view_strides(x.tensor, shape)
+    _expect(strides is not None, "these strides allow no such view", x, shape)
+    return replace(x.tensor, shape=tuple(shape), strides=strides or ())
+
+
+def sliced(x: Value, axis: int, start: int, stop: int, step: int) -> TensorType:
+    shape, strides = list(x.tensor.shape), list(x.tensor.strides)
+    _expect(0 <= start <= stop <= shape[axis] and step > 0, "bad bounds", x, start, stop, step)
+    shape[axis] = len(range(start, stop, step))
+    strides[axis] *= step
+    return replace(x.tensor, shape=tuple(shape), strides=tuple(strides))
+
+
+def concatenated(tensors: Sequence[Value], axis: int) -> TensorType:
+    types = _tensors(tensors)
+    alike = len({(t.shape[:axis], t.shape[axis + 1 :], t.dtype) for t in types}) == 1
+    _expect(alike, "the pieces must agree in dtype and off the axis", *tensors)
+    shape = list(types[0].shape)
+    shape[axis] = sum(t.shape[axis] for t in types)
+    return TensorType.dense(shape, types[0].dtype, types[0].device)
+
+
+def reduced(x: Value, axes: Sequence[int]) -> TensorType:
+    old = x.tensor
+    _expect(bool(axes) and all(0 <= axis < old.ndim for axis in axes), "bad axes", x, axes)
+    shape = [1 if axis in axes else size for axis, size in enumerate(old.shape)]
+    return TensorType.dense(shape, old.dtype, old.device)

@@ -1,0 +1,79 @@
+"""What an operation can call, beside an ATen operator (which stands for itself)."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TorchCall:
+    """A call into torch as the user wrote it.
+
+    It prints as `path(arguments)`; as a method of its first argument if `path` starts with a dot;
+    and as `path.format(*arguments)` if that has fields, as in `{0} + {1}`.
+    """
+
+    name: str
+    path: str
+    fn: Callable[..., Any]
+
+
+class Kind(enum.Enum):
+    POINTWISE = "pointwise"
+    CREATE = "create"
+    VIEW = "view"
+    MOVE = "move"
+    REDUCE = "reduce"
+    CHECK = "check"
+    WRITE = "write"
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """One of the few operations that code generators know. Calling it runs it on torch."""
+
+    name: str
+    kind: Kind
+    fn: Callable[..., Any] = field(repr=False)
+    infer: Callable[..., Any] = field(repr=False)  # arguments -> the result's type, or None
+
+    def __call__(self, *args: Any) -> Any:
+        return self.fn(*args)
+
+
+@dataclass(frozen=True)
+class Expression:
+    """Plain Python: `template.format(*arguments)`. With no result it is a statement."""
+
+    name: str
+    template: str
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition in the prologue, which returns None where it does not hold.
+
+    `subject` names what is tested, as the user would write it. `show` is a template for its value.
+    """
+
+    template: str
+    subject: str
+    show: str = "{0}"
+    name: str = "guard"
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Code that an executor made, or supplies, for the parts of an operation.
+
+    `fn` takes the operation's arguments, and returns what has the structure of its result.
+    `code` gives the generated source, in `language`. `boundary` says why the fusion ends there.
+    """
+
+    name: str
+    fn: Callable[..., Any] = field(repr=False)
+    code: Callable[[], str] = field(default=str, repr=False)
+    language: str = "python"
+    boundary: str = ""
+    is_fusion: bool = True

@@ -1,0 +1,44 @@
+"""A trace: a straight-line function."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from thunder_compiler.ir import printer
+from thunder_compiler.ir.ops import Op, values_in
+from thunder_compiler.ir.values import Value
+
+
+@dataclass(eq=False, repr=False)
+class Trace:
+    """`def name(*inputs): ops; return result`. `stage` names the pass that made it."""
+
+    name: str
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    result: Any
+    stage: str = "capture"
+    seconds: float = 0.0
+    notes: tuple[str, ...] = ()  # what the pass wants to tell the reader
+
+    @property
+    def outputs(self) -> list[Value]:
+        return values_in(self.result)
+
+    def replace(self, **changes: Any) -> Trace:
+        return dataclasses.replace(self, **changes)
+
+    def with_ops(self, ops: Iterable[Op]) -> Trace:
+        return self.replace(ops=tuple(ops), notes=())
+
+    def to_function(self) -> Callable[..., Any]:
+        """The printed trace, as a Python function."""
+        return printer.to_function(self)
+
+    def __str__(self) -> str:
+        return "\n".join(line.text for line in printer.lines(self)) + "\n"
+
+    __repr__ = __str__

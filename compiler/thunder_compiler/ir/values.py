@@ -1,0 +1,132 @@
+"""Values and their types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+Size = int  # Static today; whatever holds a size or a stride says `Size`.
+Shape = tuple[Size, ...]
+
+_PREFIXES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """The short name that traces show, such as `f32`."""
+    name = str(dtype).removeprefix("torch.")
+    for long, short in _PREFIXES:
+        if name.startswith(long):
+            return short + name.removeprefix(long)
+    return name
+
+
+def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
+    """Strides without gaps. `order` lists the axes outermost first; the default is row-major."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """A tensor that exists in memory at run time has exactly these strides."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> TensorType:
+        return TensorType(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    @staticmethod
+    def dense(shape: Sequence[Size], dtype: torch.dtype, device: torch.device) -> TensorType:
+        return TensorType(tuple(shape), dense_strides(shape), dtype, device)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def extent(self) -> int:
+        """How many elements of memory lie between the first and the last element, inclusive."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes in memory order, outermost first."""
+        return tuple(sorted(range(self.ndim), key=lambda axis: -self.strides[axis]))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self._strides_match(dense_strides(self.shape))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements neither overlap nor leave gaps, in some order of the axes."""
+        return self._strides_match(dense_strides(self.shape, self.order))
+
+    def _strides_match(self, strides: Shape) -> bool:
+        rows = zip(self.shape, self.strides, strides, strict=True)
+        return 0 in self.shape or all(n == 1 or ours == theirs for n, ours, theirs in rows)
+
+    def __str__(self) -> str:
+        text = f"{self.device} {dtype_name(self.dtype)}{list(self.shape)}"
+        return text if self.is_contiguous else f"{text} strides {list(self.strides)}"
+
+
+class Place(NamedTuple):
+    """Where a view lay when it was recorded, in elements after the first one of `root`."""
+
+    root: Value
+    offset: int
+
+
+class Value:
+    """A tensor, a Python number or another object. It is assigned once, and compared by identity.
+
+    `type` is a `TensorType`, or the Python class of the object. `name` is a hint that the printer
+    makes unique. `place` is set on the views in a recorded trace, for functionalization.
+    """
+
+    __slots__ = ("name", "place", "type")
+
+    def __init__(self, name: str, type: TensorType | type, place: Place | None = None) -> None:
+        self.name = name
+        self.type = type
+        self.place = place
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.type, TensorType)
+
+    @property
+    def tensor(self) -> TensorType:
+        """The type of a value that is known to be a tensor."""
+        if not isinstance(self.type, TensorType):
+            raise TypeError(f"{self.name} is a {self.type.__name__}, not a tensor")
+        return self.type
+
+    @property
+    def type_text(self) -> str:
+        return str(self.type) if isinstance(self.type, TensorType) else self.type.__name__
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.type_text}>"

@@ -1,0 +1,1 @@
+"""Passes: each takes a trace and gives a new one."""

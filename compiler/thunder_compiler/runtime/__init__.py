@@ -1,0 +1,1 @@
+"""Jitted functions, their caches, and the record of each compilation."""

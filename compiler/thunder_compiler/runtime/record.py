@@ -1,0 +1,75 @@
+"""What is known about a jitted function: each compilation, each fall back, and the counts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from thunder_compiler.ir import Source, Trace
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The guard of an earlier compilation that did not hold, with both values as text."""
+
+    subject: str
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        return f"{self.subject} was {self.old}, now {self.new}"
+
+
+@dataclass
+class Fallback:
+    """Why calls run eagerly. `stack` holds the lines that led there, outermost first."""
+
+    reason: str
+    remedy: str
+    stack: tuple[Source, ...] = ()
+    calls: int = 1
+    details: str = ""  # the traceback, if the compiler itself failed
+
+    @property
+    def source(self) -> Source | None:
+        return self.stack[-1] if self.stack else None
+
+
+@dataclass
+class Program:
+    """A compiled computation. Both lists hold one trace per pass, the executed one last."""
+
+    run: Callable[..., Any]
+    traces: list[Trace]
+    backward_traces: list[Trace] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Compilation:
+    """One recorded call. The passes run when `program` is first called for."""
+
+    number: int
+    cause: Cause | None
+    capture_seconds: float
+    prologue_traces: list[Trace]
+    epilogue_traces: list[Trace]
+    program: Callable[[], Program]
+    hits: int = 0
+
+
+@dataclass(eq=False)
+class Record:
+    """`parts` are the modules that were compiled on their own because the function fell back."""
+
+    name: str
+    function: Any
+    compilations: list[Compilation] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    parts: list[Record] = field(default_factory=list)
+    last: Compilation | None = None
+    misses: int = 0
+
+    @property
+    def hits(self) -> int:
+        return sum(compilation.hits for compilation in self.compilations)

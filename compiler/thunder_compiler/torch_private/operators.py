@@ -1,0 +1,49 @@
+"""The dispatcher's operators and their schemas."""
+
+import functools
+from typing import Any
+
+import torch
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+@functools.cache
+def operator_name(operator: Any) -> str:
+    """`add_` for `aten.add_.Tensor`."""
+    return operator._schema.name.partition("::")[2]
+
+
+def bind(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument by its name in the schema, defaults included."""
+    return {
+        spec.name: args[i] if i < len(args) else kwargs.get(spec.name, spec.default_value)
+        for i, spec in enumerate(operator._schema.arguments)
+    }
+
+
+@functools.cache
+def _declared_writes(operator: Any) -> tuple[str, ...]:
+    specs = operator._schema.arguments
+    return tuple(spec.name for spec in specs if spec.alias_info and spec.alias_info.is_write)
+
+
+# These update the running statistics although their schemas do not say so.
+_BATCH_NORMS = frozenset(
+    ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"]
+)
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """The names of the arguments that this call writes into."""
+    names = list(_declared_writes(operator))
+    if operator_name(operator) in _BATCH_NORMS:
+        bound = bind(operator, args, kwargs)
+        if bound.get("training", True):
+            names += [n for n in ("running_mean", "running_var") if bound[n] is not None]
+    return names
