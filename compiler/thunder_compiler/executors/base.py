@@ -1,6 +1,8 @@
 """What every executor is."""
 
-from thunder_compiler.ir import Op, Trace
+from collections.abc import Sequence
+
+from thunder_compiler.ir import Op, Trace, Value
 
 
 class Executor:
@@ -23,3 +25,11 @@ class Executor:
         to its `declined`.
         """
         return trace
+
+    def gradient(self, op: Op, grads: Sequence[Value | None], wanted: Sequence[Value]) -> Op | None:
+        """This executor's own backward for a call that it takes, or None to use torch's formulas.
+
+        `grads` has the gradient of each of `op.outputs`, or None. The result of the returned
+        operation is a tuple with the gradient of each value in `wanted`, which are inputs of `op`.
+        """
+        return None
