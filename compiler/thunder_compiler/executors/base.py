@@ -26,6 +26,10 @@ class Executor:
         """
         return trace
 
+    def unchecked(self) -> "Executor":
+        """This executor, without the comparison of its kernels with torch on their first run."""
+        return self
+
     def gradient(self, op: Op, grads: Sequence[Value | None], wanted: Sequence[Value]) -> Op | None:
         """This executor's own backward for a call that it takes, or None to use torch's formulas.
 

@@ -3,7 +3,6 @@
 import difflib
 import importlib
 import importlib.metadata
-import weakref
 from collections.abc import Iterable
 
 from thunder_compiler.executors.base import Executor
@@ -12,7 +11,7 @@ ENTRY_POINTS = "thunder_magic.executors"
 _DEFAULT = ("nvfuser", "triton", "llvm", "torch")
 _BUILT_IN = ("nvfuser", "triton", "llvm", "torch_compile", "torch")
 
-_registered: weakref.WeakValueDictionary[str, Executor] = weakref.WeakValueDictionary()
+_registered: dict[str, Executor] = {}
 
 
 class _Broken(Executor):
@@ -27,7 +26,7 @@ class _Broken(Executor):
 
 
 def register(executor: Executor) -> None:
-    """Make the executor known by its name for as long as it lives, in place of an earlier one."""
+    """Make the executor known by its name, in place of an earlier one of that name."""
     if executor.name in _BUILT_IN:
         raise ValueError(f"{executor.name!r} is the name of a built-in executor; choose another")
     _registered[executor.name] = executor

@@ -1,0 +1,231 @@
+"""An executor that a user makes from plain functions."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from thunder_compiler.executors import registry
+from thunder_compiler.executors.base import Executor
+from thunder_compiler.executors.results import conform
+from thunder_compiler.ir import Kernel, Op, TensorType, TorchCall, Trace, Value, map_values
+from thunder_compiler.torch_private.operators import written_arguments
+
+Function = Callable[..., Any]
+
+
+class TensorInfo:
+    """What a checker gets in place of a tensor: all of it but the data."""
+
+    def __init__(self, type: TensorType) -> None:
+        self._type = type
+        self.shape = torch.Size(type.shape)
+        self.ndim = type.ndim
+        self.dtype = type.dtype
+        self.device = type.device
+        self.is_cpu = type.device.type == "cpu"
+        self.is_cuda = type.device.type == "cuda"
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return self._type.numel
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self._type.strides if dim is None else self._type.strides[dim]
+
+    def is_contiguous(self) -> bool:
+        return self._type.is_contiguous
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def __repr__(self) -> str:
+        return f"<{self._type}>"
+
+
+class _NumberNeeded(Exception):
+    pass
+
+
+class _RunTimeNumber:
+    """What a checker gets in place of a number that changes between calls."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise _NumberNeeded
+
+    __bool__ = __int__ = __float__ = __index__ = __hash__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+@dataclass(frozen=True)
+class _Rule:
+    operation: Any
+    implementation: Function
+    checker: Function | None
+    gradient: Function | None
+
+    def covers(self, op: Op) -> bool:
+        if isinstance(op.target, TorchCall):
+            return op.target.fn is self.operation
+        return op.is_aten and (
+            self.operation is op.target or self.operation is op.target.overloadpacket
+        )
+
+
+class CustomExecutor(Executor):
+    """An executor of your own, known by `name` from now on. `register` gives it operations."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not name.isidentifier():
+            raise ValueError(f"an executor's name is a Python identifier, not {name!r}")
+        self.name = name
+        self._rules: list[_Rule] = []
+        registry.register(self)
+
+    def register(
+        self,
+        operation: Function,
+        implementation: Function,
+        *,
+        checker: Function | None = None,
+        gradient: Function | None = None,
+    ) -> None:
+        """Run `implementation` in place of `operation`, a torch function or a `torch.ops` one.
+
+        `implementation` and `checker` take the call's arguments. The checker sees no data, and
+        returns None or True to accept, and a reason or False to decline. `gradient` takes the
+        result's gradient and then the same arguments, and returns one gradient per tensor argument.
+        """
+        if isinstance(operation, type | torch.nn.Module) or not callable(operation):
+            raise TypeError(
+                "the operation is a function such as torch.nn.functional.gelu or "
+                f"torch.ops.aten.gelu, not {operation!r}"
+            )
+        if not callable(implementation):
+            raise TypeError(f"the implementation is a function, not {implementation!r}")
+        for role, function in (("checker", checker), ("gradient", gradient)):
+            if function is not None and not callable(function):
+                raise TypeError(f"the {role} is a function or None, not {function!r}")
+        self._rules.append(_Rule(operation, implementation, checker, gradient))
+
+    def decline(self, op: Op) -> str | None:
+        choice = self._choose(op)
+        return choice if isinstance(choice, str) else None
+
+    def lower(self, trace: Trace) -> Trace:
+        return trace.with_ops(
+            self._call(op) if op.executor == self.name and not isinstance(op.target, Kernel) else op
+            for op in trace.ops
+        )
+
+    def gradient(self, op: Op, grads: Sequence[Value | None], wanted: Sequence[Value]) -> Op | None:
+        rule = self._choose(op)
+        if isinstance(rule, str) or rule.gradient is None:
+            return None
+        formula, who = rule.gradient, self._who(rule.gradient)
+        tensors = [value for value in op.inputs if value.is_tensor]
+        results = tuple(Value(f"grad_{value.name}", _dense(value.tensor)) for value in wanted)
+
+        @functools.wraps(formula)
+        def run(grad: Any, /, *args: Any, **kwargs: Any) -> Any:
+            found = formula(grad, *args, **kwargs)
+            found = found if isinstance(found, tuple | list) else (found,)
+            if len(found) != len(tensors):
+                raise TypeError(
+                    f"{who} returned {len(found)} gradients for {len(tensors)} tensor arguments"
+                )
+            pairs = list(zip(tensors, found, strict=True))
+            totals = [_total([g for v, g in pairs if v is value], value) for value in wanted]
+            return conform(totals, results, (grad, args, kwargs), who)
+
+        grad = grads[0] if len(grads) == 1 else tuple(grads)
+        kernel = _kernel(f"{self.name}_{op.name}_backward", run)
+        return Op(kernel, (grad, *op.args), op.kwargs, results, op.origin, executor=self.name)
+
+    def _choose(self, op: Op) -> _Rule | str:
+        """The first rule that takes the operation, or why none does."""
+        reasons = []
+        for rule in self._rules:
+            if rule.covers(op):
+                reason = _unreplaceable(op) or _ask(rule.checker, op)
+                if reason is None:
+                    return rule
+                reasons.append(reason)
+        return "; ".join(dict.fromkeys(reasons)) or f"it has no implementation of {op.name}"
+
+    def _call(self, op: Op) -> Op:
+        rule = self._choose(op)
+        if isinstance(rule, str):
+            return op.replace(executor="torch", declined={**op.declined, self.name: rule})
+        implementation, who, result = rule.implementation, self._who(rule.implementation), op.result
+
+        @functools.wraps(implementation)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return conform(implementation(*args, **kwargs), result, (args, kwargs), who)
+
+        return op.replace(target=_kernel(f"{self.name}_{op.name}", run), parts=(op,))
+
+    def _who(self, function: Function) -> str:
+        return f"{getattr(function, '__name__', 'a function')} of the executor {self.name!r}"
+
+    def __repr__(self) -> str:
+        return f"Executor({self.name!r})"
+
+
+def _unreplaceable(op: Op) -> str | None:
+    leaves = [part for part in op.parts or (op,) if part.is_aten]
+    if any(written_arguments(part.target, part.args, part.kwargs) for part in leaves):
+        return "the call writes into an argument"
+    if not op.outputs or any(value.place for value in op.outputs):
+        return "the call returns an argument, or a view of one"
+    return None
+
+
+def _ask(checker: Function | None, op: Op) -> str | None:
+    if checker is None:
+        return None
+    args, kwargs = map_values(
+        lambda value: TensorInfo(value.tensor) if value.is_tensor else _RunTimeNumber(),
+        (op.args, op.kwargs),
+    )
+    try:
+        answer = checker(*args, **kwargs)
+    except _NumberNeeded:
+        return "its checker tests a number that changes between calls"
+    except Exception as error:
+        return f"its checker raised {type(error).__name__}: {error}"
+    if answer is None or answer is True:
+        return None
+    if answer is False or isinstance(answer, str):
+        return answer or "its checker said no"
+    return f"its checker returned {answer!r}, which is not None, a bool or a reason"
+
+
+def _dense(type: TensorType) -> TensorType:
+    return type if type.is_dense else TensorType.dense(type.shape, type.dtype, type.device)
+
+
+def _total(grads: list[Any], value: Value) -> Any:
+    """The gradient of a tensor that may have been passed several times. None stands for zeros."""
+    given = [grad for grad in grads if grad is not None]
+    if given:
+        return functools.reduce(torch.add, given)
+    return torch.zeros(value.tensor.shape, dtype=value.tensor.dtype, device=value.tensor.device)
+
+
+def _kernel(name: str, run: Function) -> Kernel:
+    def code() -> str:
+        try:
+            return inspect.getsource(run)
+        except (OSError, TypeError):
+            return f"# {name} has no Python source\n"
+
+    return Kernel(name, run, code, is_fusion=False)

@@ -1,0 +1,68 @@
+"""Makes what foreign code returns into what the trace expects."""
+
+from typing import Any
+
+import torch
+
+from thunder_compiler.ir import TensorType, Value
+
+
+def conform(found: Any, expected: Any, arguments: Any, who: str) -> Any:
+    """`found`, with the strides of the values in `expected`, each tensor in memory of its own.
+
+    Raises TypeError, naming `who`, if a shape, a dtype, a device or the structure is another.
+    """
+    return _conform(found, expected, _addresses(arguments, set()), who)
+
+
+def with_strides(tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
+    """The same elements with the type's strides. It is a copy only if they lie otherwise."""
+    strides = tensor.stride()
+    if strides == type.strides:
+        return tensor
+    rows = zip(type.shape, strides, type.strides, strict=True)
+    if type.numel and all(size == 1 or ours == theirs for size, ours, theirs in rows):
+        return tensor.as_strided(type.shape, type.strides)
+    return copy_as(tensor, type)
+
+
+def copy_as(tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
+    new = tensor.new_empty_strided(type.shape, type.strides)
+    once = tuple(slice(None if stride else 1) for stride in type.strides)
+    new[once].copy_(tensor[once])
+    return new
+
+
+def _addresses(tree: Any, found: set[int]) -> set[int]:
+    if isinstance(tree, torch.Tensor):
+        found.add(tree.untyped_storage().data_ptr())
+    elif isinstance(tree, tuple | list | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            _addresses(item, found)
+    return found
+
+
+def _conform(found: Any, expected: Any, taken: set[int], who: str) -> Any:
+    if isinstance(expected, tuple | list):
+        if not isinstance(found, tuple | list) or len(found) != len(expected):
+            raise TypeError(f"{who} returned {_describe(found)}, not {len(expected)} results")
+        return tuple(_conform(a, b, taken, who) for a, b in zip(found, expected, strict=True))
+    if not isinstance(expected, Value) or not expected.is_tensor:
+        return found
+    type = expected.tensor
+    fits = isinstance(found, torch.Tensor) and found.shape == type.shape
+    if not fits or found.dtype != type.dtype or found.device != type.device:
+        raise TypeError(f"{who} returned {_describe(found)} where torch gives {type}")
+    address = found.untyped_storage().data_ptr()
+    if address in taken or found.storage_offset():
+        return copy_as(found, type)
+    taken.add(address)
+    return with_strides(found, type)
+
+
+def _describe(found: Any) -> str:
+    if isinstance(found, torch.Tensor):
+        return str(TensorType.of(found))
+    if isinstance(found, tuple | list):
+        return f"{len(found)} results"
+    return "None" if found is None else f"a {type(found).__name__}"
