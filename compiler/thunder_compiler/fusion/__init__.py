@@ -1,0 +1,1 @@
+"""Regions of primitives and their loop nests, shared by the code generators."""

@@ -1,0 +1,249 @@
+"""Loop nests: what a fused kernel computes, on any device.
+
+A nest is a perfect nest of loops around a list of nodes in dependency order. Its last `inner`
+loops form a *row*: every reduction runs over all of them, and its result is available to the whole
+row. The other loops are independent of each other. Addresses are affine in the loop variables and
+always in bounds, so there are no masks or branches.
+
+| `Node.op`             | `args`                       | `detail`                                |
+|-----------------------|------------------------------|-----------------------------------------|
+| `load`                | none, or an int64 to add to  | `Access`                                |
+|                       | the address, for a gather    |                                         |
+| `store`               | the value                    | `Access`                                |
+| `index`               |                              | `Access` whose address is the value     |
+| `number`              |                              | a Python number that fits the dtype     |
+| `scalar`              |                              | the `Value` of a run-time number        |
+| `require`             | a bool that must always hold |                                         |
+| `sum`, `amax`, `amin` | the operand                  |                                         |
+| `cast`, `where`, and the other pointwise primitives by name: their operands                    |
+
+A load sees memory as it was before the nest. Where a nest loads and stores one buffer, the two
+accesses are equal or share no element, so it is enough to do such stores in the last sweep over a
+row, after that sweep's loads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_compiler.ir import Shape, Value
+from thunder_compiler.ir.printer import identifier
+from thunder_compiler.ir.values import dtype_name
+
+REDUCTIONS = frozenset(["sum", "amax", "amin"])
+EFFECTS = frozenset(["store", "require"])
+
+
+class Access(NamedTuple):
+    """Element `offset + sum(strides[k] * loop[k])` after the first one of `buffer`."""
+
+    buffer: Any  # a tensor `Value`; None for an `index`
+    offset: int
+    strides: Shape
+
+    def span(self, sizes: Shape) -> tuple[int, int]:
+        """The lowest and the highest address."""
+        reach = [stride * (size - 1) for stride, size in zip(self.strides, sizes, strict=True)]
+        return (
+            self.offset + sum(r for r in reach if r < 0),
+            self.offset + sum(r for r in reach if r > 0),
+        )
+
+    def count(self, sizes: Shape) -> int:  # type: ignore[override]
+        """How many elements it visits, repeats aside."""
+        return math.prod(size for size, stride in zip(sizes, self.strides, strict=True) if stride)
+
+
+class Node(NamedTuple):
+    """`args` are positions of earlier nodes. `dtype` is that of the result, or of what is stored."""
+
+    op: str
+    dtype: torch.dtype
+    args: tuple[int, ...] = ()
+    detail: Any = None
+
+
+class Loop(NamedTuple):
+    """A new loop that advances the loop `source` of a nest by `step`. None advances nothing."""
+
+    size: int
+    source: int | None
+    step: int = 1
+
+
+class NodeList:
+    """Collects nodes, and holds each once."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._positions: dict[Any, int] = {}
+
+    def add(self, node: Node) -> int:
+        key = (node.dtype, repr(node.detail)) if node.op == "number" else node  # 0.0 == -0.0
+        position = self._positions.setdefault(key, len(self.nodes))
+        if position == len(self.nodes):
+            self.nodes.append(node)
+        return position
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    sizes: Shape  # outermost first; empty for a single element
+    inner: int
+    nodes: tuple[Node, ...]
+
+    @property
+    def outer(self) -> int:
+        return len(self.sizes) - self.inner
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.sizes[: self.outer])
+
+    @property
+    def row_length(self) -> int:
+        return math.prod(self.sizes[self.outer :])
+
+    @property
+    def loads(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "load"]
+
+    @property
+    def stores(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "store"]
+
+    @property
+    def operands(self) -> list[Value]:
+        """The buffers and run-time numbers, in order of first use."""
+        found = (
+            node.detail if node.op == "scalar" else node.detail.buffer
+            for node in self.nodes
+            if node.op in ("scalar", "load", "store")
+        )
+        return list(dict.fromkeys(found))
+
+    def varying(self) -> list[int]:
+        """For each node, the loops along which it changes: bit `k` stands for loop `k`."""
+        masks: list[int] = []
+        for node in self.nodes:
+            mask = 0
+            if type(node.detail) is Access:
+                mask = sum(1 << k for k, stride in enumerate(node.detail.strides) if stride)
+            for arg in node.args:
+                mask |= masks[arg]
+            masks.append(mask & ((1 << self.outer) - 1) if node.op in REDUCTIONS else mask)
+        return masks
+
+    def phases(self) -> list[int]:
+        """For each node, how many sweeps over the row must be complete before it is known."""
+        phases: list[int] = []
+        for node in self.nodes:
+            before = max([phases[arg] for arg in node.args], default=0)
+            phases.append(before + (node.op in REDUCTIONS))
+        return phases
+
+    def with_accesses(self, sizes: Shape, inner: int, change: Callable[[Access], Access]) -> Nest:
+        nodes = [
+            Node(n.op, n.dtype, n.args, change(n.detail)) if type(n.detail) is Access else n
+            for n in self.nodes
+        ]
+        return Nest(sizes, inner, tuple(nodes))
+
+    def with_loops(self, loops: Sequence[Loop], inner: int) -> Nest:
+        """The same work under loops that are split, joined or reordered."""
+        if inner == self.inner and list(loops) == self.loops():
+            return self
+
+        def change(access: Access) -> Access:
+            old = access.strides
+            strides = [0 if source is None else old[source] * step for _, source, step in loops]
+            return Access(access.buffer, access.offset, tuple(strides))
+
+        return self.with_accesses(tuple(loop.size for loop in loops), inner, change)
+
+    def loops(self) -> list[Loop]:
+        return [Loop(size, k) for k, size in enumerate(self.sizes)]
+
+    def part(self, loop: int, start: int, stop: int) -> Nest:
+        """Only these iterations of one loop."""
+        sizes = (*self.sizes[:loop], stop - start, *self.sizes[loop + 1 :])
+        return self.with_accesses(
+            sizes, self.inner, lambda a: a._replace(offset=a.offset + start * a.strides[loop])
+        )
+
+    def simplified(self) -> Nest:
+        """With the loops in the memory order of the largest access, and as few as can be."""
+        accesses = [node.detail for node in self.nodes if type(node.detail) is Access]
+        leading = [node.detail for node in self.stores + self.loads]
+        leading.sort(key=lambda access: -access.count(self.sizes))
+
+        def arrange(group: range) -> list[Loop]:
+            order = [k for k in group if self.sizes[k] != 1]
+            order.sort(key=lambda k: [-abs(access.strides[k]) for access in leading])
+            loops: list[Loop] = []
+            for before, k in zip([-1, *order], order, strict=False):
+                size = self.sizes[k]
+                if loops and all(a.strides[before] == a.strides[k] * size for a in accesses):
+                    size *= loops.pop().size
+                loops.append(Loop(size, k))
+            return loops
+
+        row = arrange(range(self.outer, len(self.sizes)))
+        if self.inner and not row:
+            row = [Loop(1, None)]
+        return self.with_loops(arrange(range(self.outer)) + row, len(row))
+
+    def keeping(self, roots: Iterable[int]) -> Nest:
+        """Only these nodes, and what they need."""
+        live = set(roots)
+        for position in reversed(range(len(self.nodes))):
+            if position in live:
+                live.update(self.nodes[position].args)
+        if len(live) == len(self.nodes):
+            return self
+        moved = {old: new for new, old in enumerate(sorted(live))}
+        kept = [self.nodes[old] for old in moved]
+        nodes = [Node(n.op, n.dtype, tuple([moved[a] for a in n.args]), n.detail) for n in kept]
+        return Nest(self.sizes, self.inner, tuple(nodes))
+
+    def pruned(self, is_wanted: Callable[[Value], bool] = lambda _: True) -> Nest:
+        """Without the stores to buffers that are not wanted, and without unused nodes."""
+        return self.keeping(
+            position
+            for position, node in enumerate(self.nodes)
+            if node.op == "require" or (node.op == "store" and is_wanted(node.detail.buffer))
+        )
+
+    def __str__(self) -> str:
+        lines = []
+        for k, size in enumerate(self.sizes):
+            lines.append("  " * k + f"for i{k} in range({size}):" + "  # row" * (k >= self.outer))
+        indent = "  " * len(self.sizes)
+        return "\n".join(lines + [indent + _text(k, node) for k, node in enumerate(self.nodes)])
+
+
+def _text(position: int, node: Node) -> str:
+    args = [f"v{arg}" for arg in node.args]
+    if type(node.detail) is Access:
+        buffer, offset, strides = node.detail
+        terms = [f"i{k}" if s == 1 else f"{s}*i{k}" for k, s in enumerate(strides) if s]
+        terms += args * (node.op == "load") + [str(offset)] * bool(offset)
+        text = " + ".join(terms) or "0"
+        if buffer is not None:
+            text = f"{_name(buffer)}[{text}]"
+    elif node.op in ("number", "scalar"):
+        text = repr(node.detail) if node.op == "number" else _name(node.detail)
+    else:
+        text = f"{node.op}({', '.join(args)})"
+    if node.op in EFFECTS:
+        return f"{text} = {args[0]}" if node.op == "store" else text
+    return f"v{position}: {dtype_name(node.dtype)} = {text}"
+
+
+def _name(operand: Any) -> str:
+    return identifier(operand.name) if isinstance(operand, Value) else f"arg{operand}"
