@@ -1,0 +1,19 @@
+"""ATen operations written in primitives: one table of rules, filled by one file per family."""
+
+from thunder_compiler.decompositions import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    foreach,
+    functions,
+    indexing,
+    logic,
+    losses,
+    movement,
+    normalization,
+    reductions,
+    views,
+)
+from thunder_compiler.decompositions.expansion import Decomposer, why_not
+
+__all__ = ["Decomposer", "why_not"]

@@ -1,0 +1,181 @@
+"""Applies the rules. Calls that are alike, as in repeated layers, share one expansion."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_compiler.decompositions.table import RULES, Call, Rule, expect
+from thunder_compiler.ir import Kind, Op, Primitive, TensorType, Value, map_values, prims, values_in
+from thunder_compiler.ir.builder import Inexpressible, Term
+from thunder_compiler.torch_private.operators import bind, schema
+
+_DTYPES = frozenset(
+    [
+        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    ]
+)
+_OWN_STRIDES = (prims.copy, prims.update, prims.constant)
+
+
+class Expansion(NamedTuple):
+    """Primitives that compute `outputs` from `inputs`, which stand for those of a call."""
+
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: list[Value]
+
+    def parts_of(self, op: Op) -> tuple[Op, ...]:
+        outputs = op.outputs
+        known = dict(zip(self.inputs + self.outputs, op.inputs + outputs, strict=True))
+        stem, parts = outputs[0].name, []
+        for part in self.ops:
+            if part.target is prims.cat:
+                args = map_values(known.__getitem__, part.args)
+            else:
+                args = tuple([known[x] if type(x) is Value else x for x in part.args])
+            result = part.result
+            if result is not None and result not in known:
+                known[result] = Value(f"{stem}_{result.name}", result.type)
+            parts.append(Op(part.target, args, {}, known.get(result), op.origin))
+        return tuple(parts)
+
+
+def signature(tree: Any) -> Hashable:
+    """Equal for arguments that expand alike. 1, 1.0 and True differ, and so do 0.0 and -0.0."""
+    kind = type(tree)
+    if kind is Value:
+        return tree.type
+    if kind is tuple or kind is list:
+        return tuple([signature(item) for item in tree])
+    if kind is dict:
+        return tuple([(key, signature(item)) for key, item in tree.items()])
+    return repr(tree) if kind is float or kind is bool else tree
+
+
+def find_rule(operator: Any) -> Rule | None:
+    spec = schema(operator)
+    namespace, _, name = spec.name.partition("::")
+    if namespace != "aten" or spec.is_mutable:
+        return None
+    return RULES.get(f"{name}.{spec.overload_name or 'default'}") or RULES.get(name)
+
+
+def expand(op: Op, rule: Rule) -> Expansion:
+    """Raises `Inexpressible` with the reason where the rule does not apply."""
+    args, kwargs = map_values(lambda v: Value(v.name, v.type), (op.args, op.kwargs))
+    inputs = values_in((args, kwargs))
+    arguments = list(bind(op.target, args, kwargs).values())
+    _check_operands(op, arguments)
+    call = Call([value.tensor for value in op.outputs])
+    found = rule.fn(call, *map_values(call.term, arguments))
+    if isinstance(found, Term):
+        terms = [found]
+    else:
+        terms = [t for t, recorded in zip(found, op.result, strict=True) if recorded is not None]
+    outputs: list[Value] = []
+    for term, out in zip(terms, call.outs, strict=True):
+        if rule.is_view:
+            value = _as_view(call, term, out, inputs + outputs)
+        else:
+            value = _as_new_tensor(call, term, out, inputs + outputs)
+        outputs.append(value)
+    return Expansion(inputs, _needed(call.ops, outputs), outputs)
+
+
+def _check_operands(op: Op, arguments: list[Any]) -> None:
+    outputs = op.outputs
+    expect(bool(outputs) and all(v.is_tensor for v in outputs), "its result is not a tensor")
+    for value in op.inputs + outputs:
+        if value.is_tensor:
+            expect(value.tensor.dtype in _DTYPES, f"no primitive takes {value.tensor.dtype}")
+            expect(value.tensor.device == outputs[0].tensor.device, "it spans two devices")
+    expect(outputs[0].tensor.numel > 0, "its result is empty")
+    for x in arguments:
+        expect(not isinstance(x, Value) or not x.is_tensor or x.tensor.numel > 0, "it has no data")
+        for item in x if isinstance(x, list | tuple) else [x]:
+            expect(not isinstance(item, complex | torch.Tensor), "an operand is not a real number")
+
+
+def _as_view(call: Call, term: Term, out: TensorType, taken: list[Value]) -> Value:
+    if term.value in taken:
+        term = call.emit(prims.reshape, term.value, term.shape)
+    rows = zip(out.shape, out.strides, term.type.strides, strict=True)
+    same = term.shape == out.shape and all(n <= 1 or ours == theirs for n, ours, theirs in rows)
+    expect(same and all(op.target.kind is Kind.VIEW for op in call.ops), "its strides are unusual")
+    term.value.type = out
+    return term.value
+
+
+def _as_new_tensor(call: Call, term: Term, out: TensorType, taken: list[Value]) -> Value:
+    """A value of exactly the recorded type, in memory of its own."""
+    if not out.numel:
+        term = call.full(out.shape, 0, out.dtype)
+    elif term.numel == out.numel:
+        term = term.reshape(out.shape).cast(out.dtype)
+    else:
+        term = term.cast(out.dtype).expand(out.shape)
+    value = term.value
+    maker = next((op.target for op in reversed(call.ops) if op.result is value), None)
+    if maker is None or maker.kind is Kind.VIEW or value in taken:
+        return term.copy(out.strides).value
+    if value.type != out:
+        views = (op for op in call.ops if op.target.kind is Kind.VIEW)
+        if maker in _OWN_STRIDES or any(op.args[0] is value for op in views):
+            return term.copy(out.strides).value
+        value.type = out
+    return value
+
+
+def _needed(ops: list[Op], outputs: list[Value]) -> list[Op]:
+    live, kept = set(outputs), []
+    for op in reversed(ops):
+        if op.result is None or op.result in live:
+            live.update(op.inputs)
+            kept.append(op)
+    return kept[::-1]
+
+
+class Decomposer:
+    """Remembers its expansions, so use one for all the operations of a trace."""
+
+    def __init__(self) -> None:
+        self._rules: dict[Any, Rule | None] = {}
+        self._expansions: dict[Hashable, Expansion | None] = {}
+
+    def parts(self, op: Op) -> tuple[Op, ...]:
+        """The primitives that compute an ATen operation, or none."""
+        if op.target not in self._rules:
+            self._rules[op.target] = find_rule(op.target)
+        rule = self._rules[op.target]
+        if rule is None:
+            return ()
+        key = (op.target, signature((op.args, op.kwargs, op.result)))
+        if key not in self._expansions:
+            try:
+                self._expansions[key] = expand(op, rule)
+            except Inexpressible:
+                self._expansions[key] = None
+        expansion = self._expansions[key]
+        return expansion.parts_of(op) if expansion else ()
+
+
+def why_not(op: Op) -> str | None:
+    """Why an operation cannot be written in primitives, or None if it can."""
+    if op.parts:
+        return next(filter(None, map(why_not, op.parts)), None)
+    if not op.is_aten:
+        return (
+            None
+            if isinstance(op.target, Primitive)
+            else f"{op.name} is not made of ATen operations"
+        )
+    rule = find_rule(op.target)
+    if rule is None:
+        return f"{op.name} has no decomposition"
+    try:
+        expand(op, rule)
+    except Inexpressible as error:
+        return f"{op.name} is not decomposed: {error}"
+    return None

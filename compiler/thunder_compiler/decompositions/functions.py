@@ -1,0 +1,107 @@
+"""Roots, exponentials, logarithms, and trigonometric and hyperbolic functions."""
+
+import math
+from typing import Any
+
+import torch
+
+from thunder_compiler.decompositions.logic import clamped
+from thunder_compiler.decompositions.table import Call, expect, pointwise, rule
+from thunder_compiler.ir.builder import Operand, Term
+
+pointwise("sqrt")(Term.sqrt)
+pointwise("rsqrt")(Term.rsqrt)
+pointwise("exp")(Term.exp)
+pointwise("expm1")(Term.expm1)
+pointwise("log")(Term.log)
+pointwise("log1p")(Term.log1p)
+pointwise("sin")(Term.sin)
+pointwise("cos")(Term.cos)
+pointwise("tanh")(Term.tanh)
+pointwise("erf")(Term.erf)
+pointwise("tan")(lambda x: x.sin() / x.cos())
+pointwise("deg2rad")(lambda x: x * (math.pi / 180))
+pointwise("rad2deg")(lambda x: x * (180 / math.pi))
+
+
+def _doubled(x: Term) -> Term:
+    """For formulas that need spare digits, as to get `log2(8)` exactly right."""
+    expect(x.dtype is torch.float32, "it needs more digits than float64 has")
+    return x.cast(torch.float64)
+
+
+pointwise("exp2")(lambda x: (_doubled(x) * math.log(2)).exp().cast(x.dtype))
+pointwise("log2")(lambda x: (_doubled(x).log() * (1 / math.log(2))).cast(x.dtype))
+pointwise("log10")(lambda x: (_doubled(x).log() * (1 / math.log(10))).cast(x.dtype))
+
+
+@pointwise("hypot")
+def hypot(x: Term, y: Term) -> Term:
+    u, v = _doubled(x), _doubled(y)
+    infinite = x.abs().eq(math.inf) | y.abs().eq(math.inf)
+    return infinite.where(math.inf, (u * u + v * v).sqrt().cast(x.dtype))
+
+
+@pointwise("atanh")
+def atanh(x: Term) -> Term:
+    size = x.abs()
+    return (0.5 * (2 * size / (1 - size)).log1p()).copysign(x)
+
+
+@pointwise("asinh")
+def asinh(x: Term) -> Term:
+    size = x.abs()
+    huge, square = size > 2.0**28, size * size
+    log = huge.where(size, size + square / (1 + (1 + square).sqrt())).log1p()
+    return huge.where(log + math.log(2), log).copysign(x)
+
+
+@pointwise("acosh")
+def acosh(x: Term) -> Term:
+    huge, excess = x > 2.0**28, x - 1
+    log = huge.where(x, excess + excess.sqrt() * (x + 1).sqrt()).log1p()
+    return huge.where(log + math.log(2), log)
+
+
+@pointwise("logaddexp")
+def logaddexp(x: Term, y: Term) -> Term:
+    same_infinity = x.eq(y) & x.abs().eq(math.inf)
+    return same_infinity.where(x, x.maximum(y) + (-(x - y).abs()).exp().log1p())
+
+
+def _times_log(b: Call, x: Operand, y: Term, log: Term) -> Term:
+    x = b.widened(x)
+    return y.isnan().where(math.nan, x.eq(0).where(0, x * b.rounded(log)))
+
+
+@rule("xlogy")
+def xlogy(b: Call, x: Operand, y: Operand) -> Term:
+    y = b.widened(y)
+    return _times_log(b, x, y, y.log())
+
+
+@rule("special_xlog1py")
+def xlog1py(b: Call, x: Operand, y: Operand) -> Term:
+    y = b.widened(y)
+    return _times_log(b, x, y, y.log1p())
+
+
+@pointwise("special_entr")
+def entropy(x: Term) -> Term:
+    return (x < 0).where(-math.inf, x.eq(0).where(0, -x * x.log()))
+
+
+@pointwise("sinc")
+def sinc(x: Term) -> Term:
+    angle = x * math.pi
+    return x.eq(0).where(1, angle.sin() / angle)
+
+
+@rule("logit")
+def logit(b: Call, x: Term, eps: Any) -> Term:
+    expect(b.out.dtype.itemsize > 2, "eager's 16-bit rounding depends on the layout")
+    x = b.widened(x)
+    if eps is not None and not eps < 0:
+        expect(eps <= 0.5, "its bounds cross")
+        x = clamped(x, b.widened(eps), 1 - b.widened(eps))
+    return (x / (1 - x)).log()

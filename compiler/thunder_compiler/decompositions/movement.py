@@ -1,0 +1,156 @@
+"""Joining, padding, repeating and reordering, where no index comes from the data."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from thunder_compiler.decompositions.table import Call, axis_of, expect, rule
+from thunder_compiler.decompositions.views import bounds
+from thunder_compiler.ir.builder import Operand, Term
+
+_MOST_PIECES = 32  # a kernel's code grows with each piece, and torch's own loop does not
+
+
+@rule("cat")
+def cat(b: Call, pieces: list[Term], dim: int) -> Term:
+    expect(len(pieces) <= _MOST_PIECES, "it joins too many pieces")
+    return b.cat([x.cast(b.out.dtype) for x in pieces if x.numel], dim % b.out.ndim)
+
+
+@rule("stack")
+def stack(b: Call, pieces: list[Term], dim: int) -> Term:
+    return cat(b, [x.unsqueeze(dim % b.out.ndim) for x in pieces], dim)
+
+
+def padded(x: Term, axis: int, before: int, after: int, value: Operand) -> Term:
+    """A negative amount cuts."""
+    size, b = x.shape[axis], x.builder
+    start, stop = max(-before, 0), size - max(-after, 0)
+    expect(start < stop, "nothing of its input remains")
+    filling = b.tensor(value, x.dtype)
+    pieces = [x.slice(axis, start, stop)]
+    if before > 0:
+        pieces.insert(0, filling.expand(x.resized(axis, before)))
+    if after > 0:
+        pieces.append(filling.expand(x.resized(axis, after)))
+    return b.cat(pieces, axis)
+
+
+def _paddings(x: Term, pad: Sequence[int]) -> list[tuple[int, int, int]]:
+    rows = [(x.ndim - 1 - i // 2, pad[i], pad[i + 1]) for i in range(0, len(pad), 2)]
+    return [row for row in rows if row[1] or row[2]]
+
+
+@rule("constant_pad_nd")
+def constant_pad(b: Call, x: Term, pad: Sequence[int], value: Operand) -> Term:
+    value = b.checked(value)
+    for axis, before, after in _paddings(x, pad):
+        x = padded(x, axis, before, after, value)
+    return x
+
+
+def _pad_from_inside(edge: Callable[[Term, int, int, bool], Term]) -> Callable[..., Term]:
+    def apply(b: Call, x: Term, pad: Sequence[int]) -> Term:
+        expect(min(pad) >= 0, "it also cuts")
+        for axis, before, after in _paddings(x, pad):
+            left = [edge(x, axis, before, False)] if before else []
+            right = [edge(x, axis, after, True)] if after else []
+            x = b.cat([*left, x, *right], axis)
+        return x
+
+    return apply
+
+
+@rule("replication_pad1d", "replication_pad2d", "replication_pad3d")
+@_pad_from_inside
+def _repeated_edge(x: Term, axis: int, width: int, at_end: bool) -> Term:
+    start = x.shape[axis] - 1 if at_end else 0
+    return x.slice(axis, start, start + 1).expand(x.resized(axis, width))
+
+
+@rule("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+@_pad_from_inside
+def _mirrored_edge(x: Term, axis: int, width: int, at_end: bool) -> Term:
+    start = x.shape[axis] - 1 - width if at_end else 1
+    return _reversed(x.slice(axis, start, start + width), axis)
+
+
+def _reversed(x: Term, axis: int) -> Term:
+    size = x.shape[axis]
+    return x if size == 1 else x.gather(axis, size - 1 - x.builder.iota(size, axis, x.ndim))
+
+
+@rule("flip")
+def flip(b: Call, x: Term, dims: Sequence[int]) -> Term:
+    for dim in dims if x.ndim else ():
+        x = _reversed(x, axis_of(x, dim))
+    return x
+
+
+@rule("roll")
+def roll(b: Call, x: Term, shifts: Sequence[int], dims: Sequence[int]) -> Term:
+    if not dims:
+        x, dims = x.reshape([x.numel]), [0]
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis, size = axis_of(x, dim), x.shape[dim]
+        if cut := -shift % size:
+            x = b.cat([x.slice(axis, cut, size), x.slice(axis, 0, cut)], axis)
+    return x
+
+
+@rule("repeat")
+def repeat(b: Call, x: Term, counts: Sequence[int]) -> Term:
+    shape = (1,) * (len(counts) - x.ndim) + x.shape
+    x = x.reshape([n for size in shape for n in (1, size)])
+    return x.expand([n for pair in zip(counts, shape, strict=True) for n in pair])
+
+
+@rule("slice_scatter")
+def slice_scatter(
+    b: Call, x: Term, new: Term, dim: int, start: int | None, stop: int | None, step: int
+) -> Term:
+    expect(b.out.is_dense, "it keeps the gaps of its destination")
+    axis, size, new = axis_of(x, dim), x.shape[dim], new.cast(x.dtype)
+    start, stop, step = bounds(size, start, stop, step)
+    if step == 1 or new.shape[axis] == 1:
+        stop = start + new.shape[axis]
+        return b.cat([_piece(x, axis, 0, start), new, _piece(x, axis, stop, size)], axis)
+    position = b.iota(size, axis, x.ndim) - start
+    index = position.trunc_div(step)
+    inside = (position >= 0) & (position < stop - start) & (index * step).eq(position)
+    return inside.where(new.gather(axis, index), x)
+
+
+def _piece(x: Term, axis: int, start: int, stop: int) -> Term:
+    if x.filling is None:
+        return x.slice(axis, start, stop)
+    return x.builder.full(x.resized(axis, stop - start), x.filling, x.dtype)
+
+
+@rule("select_scatter")
+def select_scatter(b: Call, x: Term, new: Term, dim: int, index: int) -> Term:
+    index %= x.shape[dim]
+    return slice_scatter(b, x, new.unsqueeze(axis_of(x, dim)), dim, index, index + 1, 1)
+
+
+@rule("slice_backward")
+def slice_backward(b: Call, grad: Term, shape: Sequence[int], *window: int) -> Term:
+    return slice_scatter(b, b.full(shape, 0, grad.dtype), grad, *window)
+
+
+@rule("select_backward")
+def select_backward(b: Call, grad: Term, shape: Sequence[int], dim: int, index: int) -> Term:
+    return select_scatter(b, b.full(shape, 0, grad.dtype), grad, dim, index)
+
+
+@rule("pixel_shuffle")
+def pixel_shuffle(b: Call, x: Term, factor: int) -> Term:
+    batch, (channels, height, width) = math.prod(x.shape[:-3]), x.shape[-3:]
+    x = x.reshape([batch, channels // factor**2, factor, factor, height, width])
+    return x.permute([0, 1, 4, 2, 5, 3])
+
+
+@rule("pixel_unshuffle")
+def pixel_unshuffle(b: Call, x: Term, factor: int) -> Term:
+    batch, (channels, height, width) = math.prod(x.shape[:-3]), x.shape[-3:]
+    x = x.reshape([batch, channels, height // factor, factor, width // factor, factor])
+    return x.permute([0, 1, 3, 5, 2, 4])

@@ -1,0 +1,222 @@
+"""Softmax and the normalization layers, with their derivatives."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunder_compiler.decompositions.reductions import moments
+from thunder_compiler.decompositions.table import Call, axes_of, expect, rule
+from thunder_compiler.ir.builder import Operand, Term
+
+Terms = tuple[Term, ...]
+
+
+@rule("_softmax")
+def softmax(b: Call, x: Term, dim: int, half_to_float: bool = False) -> Term:
+    x, axes = x.widened(), axes_of(x, dim)
+    powers = (x - x.amax(axes)).exp()
+    return powers * (1 / powers.sum(axes))
+
+
+@rule("_safe_softmax")
+def safe_softmax(b: Call, x: Term, dim: int, dtype: torch.dtype | None) -> Term:
+    """A row that is masked whole gives zeros."""
+    x, axes = b.widened(x), axes_of(x, dim)
+    top = x.amax(axes)
+    powers = (x - top).exp()
+    return top.eq(-math.inf).where(0, powers * (1 / powers.sum(axes)))
+
+
+@rule("_log_softmax")
+def log_softmax(b: Call, x: Term, dim: int, half_to_float: bool) -> Term:
+    x, axes = x.widened(), axes_of(x, dim)
+    shifted = x - x.amax(axes)
+    return shifted - shifted.exp().sum(axes).log()
+
+
+@rule("_softmax_backward_data")
+def softmax_backward(b: Call, grad: Term, y: Term, dim: int, dtype: torch.dtype) -> Term:
+    grad, y = grad.widened(), y.widened()
+    return y * (grad - (grad * y).sum(axes_of(y, dim)))
+
+
+@rule("_log_softmax_backward_data")
+def log_softmax_backward(b: Call, grad: Term, y: Term, dim: int, dtype: torch.dtype) -> Term:
+    grad = grad.widened()
+    return grad - y.widened().exp() * grad.sum(axes_of(y, dim))
+
+
+def _like(parameter: Term | None, x: Term, shape: Sequence[int] = ()) -> Term | None:
+    """An optional parameter, ready for arithmetic with `x`."""
+    return None if parameter is None else parameter.reshape(shape or parameter.shape).cast(x.dtype)
+
+
+def _affine(x: Term, weight: Term | None, bias: Term | None = None) -> Term:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _statistics(x: Term, axes: Sequence[int], eps: Operand) -> tuple[Term, Term]:
+    """The mean, and the reciprocal of the standard deviation."""
+    mean, squares = moments(x, axes)
+    return mean, (squares / x.count(axes) + x.builder.tensor(eps, x.dtype)).rsqrt()
+
+
+def _input_gradient(grad: Term, normal: Term, scale: Term, axes: Sequence[int]) -> Term:
+    """Back through `normal = (x - mean) * scale`, where both statistics come from `x`."""
+    return (grad - grad.mean(axes) - normal * (grad * normal).mean(axes)) * scale
+
+
+def _split_axes(x: Term, shape: Sequence[int]) -> tuple[range, range]:
+    return range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
+
+
+@rule("native_layer_norm")
+def layer_norm(
+    b: Call, x: Term, shape: Sequence[int], weight: Term | None, bias: Term | None, eps: Operand
+) -> Terms:
+    x = x.widened()
+    mean, scale = _statistics(x, _split_axes(x, shape)[1], eps)
+    return _affine((x - mean) * scale, _like(weight, x), _like(bias, x)), mean, scale
+
+
+@rule("native_layer_norm_backward")
+def layer_norm_backward(
+    b: Call,
+    grad: Term,
+    x: Term,
+    shape: Sequence[int],
+    mean: Term,
+    scale: Term,
+    weight: Term | None,
+    *_: Any,
+) -> Terms:
+    x, grad = x.widened(), grad.widened()
+    outer, inner = _split_axes(x, shape)
+    scale = scale.cast(x.dtype)
+    normal = (x - mean.cast(x.dtype)) * scale
+    to_input = _input_gradient(_affine(grad, _like(weight, x)), normal, scale, inner)
+    return to_input, (grad * normal).sum(outer), grad.sum(outer)
+
+
+@rule("_fused_rms_norm")
+def rms_norm(b: Call, x: Term, shape: Sequence[int], weight: Term | None, eps: Any) -> Terms:
+    x = x.widened()
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    scale = ((x * x).mean(_split_axes(x, shape)[1]) + b.tensor(eps, x.dtype)).rsqrt()
+    return _affine(x * scale, _like(weight, x)), scale
+
+
+@rule("_fused_rms_norm_backward")
+def rms_norm_backward(
+    b: Call, grad: Term, x: Term, shape: Sequence[int], scale: Term, weight: Term | None, _: Any
+) -> Terms:
+    x, grad = x.widened(), grad.widened()
+    outer, inner = _split_axes(x, shape)
+    scale = scale.cast(x.dtype).reshape(x.shape[: len(outer)] + (1,) * len(inner))
+    normal, scaled = x * scale, _affine(grad, _like(weight, x))
+    return (scaled - normal * (scaled * normal).mean(inner)) * scale, (grad * normal).sum(outer)
+
+
+@rule("native_group_norm")
+def group_norm(
+    b: Call,
+    x: Term,
+    weight: Term | None,
+    bias: Term | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: Operand,
+) -> Terms:
+    x = x.reshape([batch, groups, channels // groups, area]).widened()
+    mean, scale = _statistics(x, (2, 3), eps)
+    weight, bias = (_like(p, x, (groups, channels // groups, 1)) for p in (weight, bias))
+    return _affine(x - mean, _affine(scale, weight), bias), mean, scale
+
+
+@rule("native_group_norm_backward")
+def group_norm_backward(
+    b: Call,
+    grad: Term,
+    x: Term,
+    mean: Term,
+    scale: Term,
+    weight: Term | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    _: Any,
+) -> Terms:
+    x, grad = (t.reshape([batch, groups, channels // groups, area]).widened() for t in (x, grad))
+    mean, scale = (t.reshape([batch, groups, 1, 1]).cast(x.dtype) for t in (mean, scale))
+    weight = _like(weight, x, (groups, channels // groups, 1))
+    normal = (x - mean) * scale
+    sums, products = grad.sum([3]), (grad * normal).sum([3])
+    shift, slope = (_affine(t, weight).mean([2]) / area for t in (sums, products))
+    to_input = (_affine(grad, weight) - shift - normal * slope) * scale
+    return to_input, products.sum([0]), sums.sum([0])
+
+
+def _per_channel(x: Term, *parameters: Term | None) -> list[Any]:
+    return [_like(p, x, (x.shape[1],) + (1,) * (x.ndim - 2)) for p in parameters]
+
+
+def _all_but_channels(x: Term) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+@rule("_native_batch_norm_legit_functional")
+def batch_norm_and_update(
+    b: Call, x: Term, *arguments: Any
+) -> tuple[Term, Term, Term, Term | None, Term | None]:
+    """The output, the statistics that it used, and the new running mean and variance."""
+    x, (training, momentum, eps) = x.widened(), arguments[4:]
+    weight, bias, old_mean, old_variance = _per_channel(x, *arguments[:4])
+    mean, variance = new_mean, new_variance = old_mean, old_variance
+    if training:
+        axes = _all_but_channels(x)
+        mean, squares = moments(x, axes)
+        variance, rate = squares / x.count(axes), b.tensor(momentum, x.dtype)
+        if old_mean is not None:
+            new_mean = rate * mean + (1 - rate) * old_mean
+            new_variance = rate * (squares / (x.count(axes) - 1)) + (1 - rate) * old_variance
+    scale = 1 / (variance + b.tensor(eps, x.dtype)).sqrt()
+    return _affine(x - mean, _affine(scale, weight), bias), mean, scale, new_mean, new_variance
+
+
+@rule("native_batch_norm")
+def batch_norm(b: Call, x: Term, *arguments: Any) -> Terms:
+    _, _, mean, variance, training, _, _ = arguments
+    expect(not training or (mean is None and variance is None), "it writes running statistics")
+    return batch_norm_and_update(b, x, *arguments)[:3]
+
+
+@rule("_native_batch_norm_legit_no_training")
+def batch_norm_in_evaluation(b: Call, x: Term, *arguments: Any) -> Terms:
+    return batch_norm(b, x, *arguments[:4], False, *arguments[4:])
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def batch_norm_without_statistics(b: Call, x: Term, *arguments: Any) -> Terms:
+    return batch_norm(b, x, *arguments[:2], None, None, *arguments[2:])
+
+
+@rule("native_batch_norm_backward")
+def batch_norm_backward(b: Call, grad: Term, x: Term, *arguments: Any) -> Terms:
+    x, grad, axes = x.widened(), grad.widened(), _all_but_channels(x)
+    training, eps, _ = arguments[5:]
+    if training:
+        weight, mean, scale = _per_channel(x, arguments[0], *arguments[3:5])
+    else:
+        weight, mean, variance = _per_channel(x, *arguments[:3])
+        scale = 1 / (variance + b.tensor(eps, x.dtype)).sqrt()
+    normal = (x - mean) * scale
+    to_weight, to_bias = (grad * normal).sum(axes), grad.sum(axes)
+    if training:
+        grad = grad - to_bias / x.count(axes) - normal * (to_weight / x.count(axes))
+    return grad * _affine(scale, weight), to_weight, to_bias

@@ -1,0 +1,119 @@
+"""The table of rules, and what rules share.
+
+A rule takes a `Call` and then the operator's arguments in the order of its schema, with `Term`s
+for tensors and run-time numbers. It returns a term for each result, which is then cast, and
+reshaped or broadcast, to the recorded type. It raises `Inexpressible` where eager would differ.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from thunder_compiler.ir import TensorType
+from thunder_compiler.ir.builder import (
+    SIXTEEN_BIT,
+    Builder,
+    Inexpressible,
+    Operand,
+    Term,
+    computed_in,
+    converted,
+)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Call(Builder):
+    """Builds the parts of one call, whose recorded results have the types `outs`."""
+
+    def __init__(self, outs: Sequence[TensorType]) -> None:
+        super().__init__(outs[0].device)
+        self.outs = outs
+        self.out = outs[0]
+        self.on_cpu = self.device.type == "cpu"
+
+    def widened(self, x: Operand) -> Term:
+        """An operand as eager's kernel reads it: in the result's dtype, ready for arithmetic."""
+        dtype = self.out.dtype
+        if isinstance(x, Term):
+            return x.widened(dtype)
+        return self.full((), converted(x, dtype), computed_in(dtype))
+
+    def precise(self, x: Operand) -> Term:
+        """As `widened`, but a number is not rounded to 16 bits on its way to float32."""
+        if self.out.dtype in SIXTEEN_BIT and is_number(x):
+            return self.tensor(x, torch.float32)
+        return self.widened(x)
+
+    def rounded(self, x: Term) -> Term:
+        """An intermediate result that eager stores in the result's dtype."""
+        return x.widened(self.out.dtype)
+
+    def checked(self, x: Operand) -> Operand:
+        """A `Scalar` argument, for which eager raises if the result's dtype cannot hold it."""
+        dtype = self.out.dtype
+        if not isinstance(x, Term) or dtype is torch.bool or x.dtype in (dtype, torch.bool):
+            return x
+        if dtype is torch.float16:
+            size = x.cast(torch.float64).abs()
+            self.require(~(size > torch.finfo(dtype).max) | size.eq(math.inf))
+        elif not dtype.is_floating_point:
+            wide, limits = x.cast(torch.float64), torch.iinfo(dtype)
+            self.require((wide >= limits.min) & (wide <= limits.max))
+        return x
+
+
+class Rule(NamedTuple):
+    fn: Callable[..., Any]
+    is_view: bool
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str, view: bool = False) -> Callable[[Function], Function]:
+    """Register a rule for `name.overload`, or under `name` for the remaining overloads."""
+
+    def register(fn: Function) -> Function:
+        RULES.update(dict.fromkeys(names, Rule(fn, view)))
+        return fn
+
+    return register
+
+
+def pointwise(*names: str) -> Callable[[Function], Function]:
+    """Register a formula of operands that are ready for arithmetic. Fixed numbers stay numbers."""
+
+    def register(formula: Function) -> Function:
+        @rule(*names)
+        def apply(b: Call, first: Operand, *rest: Any) -> Any:
+            others = [b.precise(x) if isinstance(x, Term) else x for x in rest]
+            return formula(b.precise(first), *others)
+
+        return formula
+
+    return register
+
+
+def is_number(x: Operand) -> bool:
+    """Whether the user passed a Python number, fixed or not."""
+    return not isinstance(x, Term) or x.is_number
+
+
+def expect(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise Inexpressible(otherwise)
+
+
+def axis_of(x: Term, dim: int) -> int:
+    return dim % max(x.ndim, 1)
+
+
+def axes_of(x: Term, dims: int | Sequence[int] | None) -> tuple[int, ...]:
+    """The axes that a reduction's `dim` names: all of them if it is None or empty."""
+    dims = [dims] if isinstance(dims, int) else dims
+    if not dims or not x.ndim:
+        return tuple(range(x.ndim))
+    return tuple(sorted(dim % x.ndim for dim in dims))
