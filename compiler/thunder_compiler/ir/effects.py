@@ -1,0 +1,165 @@
+"""What an operation does beside computing its result, and which values share memory."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from thunder_compiler.ir import prims
+from thunder_compiler.ir.mutation import OnCopy
+from thunder_compiler.ir.ops import Op, values_in
+from thunder_compiler.ir.targets import Expression, Kernel, Kind, Primitive
+from thunder_compiler.ir.values import Value
+from thunder_compiler.torch_private import traits
+from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
+
+_RANDOM, _FALLIBLE, _WRITES = 1, 2, 4
+
+# Whether these raise depends on types alone, as it does for views, reductions and most pointwise
+# operators. Any operator that is not known to be so is taken to be able to fail.
+_INFALLIBLE = frozenset(
+    """
+    mm bmm addmm baddbmm addbmm mv addmv dot linear matmul convolution cat stack flip roll repeat
+    clone copy _to_copy fill zero masked_fill where tril triu constant_pad_nd sort topk cumsum
+    cumprod arange linspace eye scalar_tensor lift_fresh_copy _local_scalar_dense equal
+    empty empty_like empty_strided new_empty new_empty_strided full full_like new_full
+    zeros zeros_like new_zeros ones ones_like new_ones gelu glu hardswish log_sigmoid_forward
+    sum mean amax amin max min argmax argmin any all var var_mean std logsumexp linalg_vector_norm
+    _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
+    native_layer_norm native_group_norm native_batch_norm cudnn_batch_norm _fused_rms_norm
+    _native_batch_norm_legit _native_batch_norm_legit_no_training mse_loss
+    max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d
+    upsample_nearest2d upsample_bilinear2d slice_scatter select_scatter
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    rand rand_like randn randn_like randint randperm native_dropout uniform
+    _fused_adam _fused_adamw _fused_sgd _fused_adagrad
+    """.split()
+)
+_DIVISIONS = frozenset(["div", "floor_divide", "remainder", "fmod"])
+
+
+def is_random(op: Op) -> bool:
+    """Whether it may draw random numbers."""
+    return bool(_effects(op) & _RANDOM)
+
+
+def can_fail(op: Op) -> bool:
+    """Whether it may raise on some data of the recorded types."""
+    return bool(_effects(op) & _FALLIBLE)
+
+
+def is_writing(op: Op) -> bool:
+    """Whether it changes a tensor that exists already."""
+    return bool(_effects(op) & _WRITES)
+
+
+def is_pure(op: Op) -> bool:
+    """Whether it only computes its result, so that it may be dropped, moved or repeated."""
+    return not _effects(op)
+
+
+def is_repeatable(op: Op) -> bool:
+    """Whether the same arguments always give the same result, or the same error."""
+    return not _effects(op) & (_RANDOM | _WRITES)
+
+
+def is_view(op: Op) -> bool:
+    """Whether it neither reads nor makes any elements."""
+    target = op.target
+    if isinstance(target, Primitive):
+        return target.kind is Kind.VIEW
+    if op.is_aten:
+        return traits.is_view(target)
+    return bool(op.parts) and not isinstance(target, Kernel) and all(map(is_view, op.parts))
+
+
+def written(op: Op) -> list[Value]:
+    """The tensors that this operation, or any part of it, writes into."""
+    if op.is_aten:
+        names = written_arguments(op.target, op.args, op.kwargs)
+        bound = bind(op.target, op.args, op.kwargs) if names else {}
+        return values_in([bound[name] for name in names])
+    if op.target is prims.write:
+        return [op.args[0]]
+    return [value for part in op.parts for value in written(part)]
+
+
+def _effects(op: Op) -> int:
+    target = op.target
+    if isinstance(target, Primitive):
+        return {Kind.CHECK: _FALLIBLE, Kind.WRITE: _WRITES}.get(target.kind, 0)
+    if isinstance(target, OnCopy):
+        return _operator_effects(target.operator, op)
+    if op.is_aten:
+        writes = _WRITES if written_arguments(target, op.args, op.kwargs) else 0
+        return _operator_effects(target, op) | writes
+    if op.parts:
+        return _joined(op.parts)
+    if isinstance(target, Expression):
+        return _FALLIBLE  # Python's arithmetic raises on a zero divisor and on overflow
+    return _RANDOM | _FALLIBLE
+
+
+def _joined(ops: Iterable[Op]) -> int:
+    effects = 0
+    for op in ops:
+        effects |= _effects(op)
+    return effects
+
+
+def _operator_effects(operator: Any, op: Op) -> int:
+    effects = _declared_effects(operator)
+    if effects & _RANDOM:
+        return effects & ~_RANDOM if _draws_nothing(operator, op) else effects
+    if operator_name(operator).removesuffix("_") in _DIVISIONS:
+        tensors = [value.tensor for value in op.outputs or op.inputs if value.is_tensor]
+        return 0 if tensors[0].dtype.is_floating_point else _FALLIBLE
+    if effects and op.parts:  # a decomposition states its conditions with `prims.require`
+        return _joined(op.parts)
+    return effects
+
+
+@functools.cache
+def _declared_effects(operator: Any) -> int:
+    if operator.namespace != "aten":
+        return _RANDOM | _FALLIBLE
+    name = operator_name(operator).removesuffix("_")
+    safe = name in _INFALLIBLE or name.endswith("_backward")
+    safe = safe or traits.is_view(operator) or traits.is_pointwise(operator)
+    return (_RANDOM if traits.is_seeded(operator) else 0) | (0 if safe else _FALLIBLE)
+
+
+def _draws_nothing(operator: Any, op: Op) -> bool:
+    """Attention is tagged as random for its dropout."""
+    return operator.namespace == "aten" and bind(operator, op.args, op.kwargs).get("dropout_p") == 0
+
+
+def _aliases(op: Op) -> Iterator[tuple[Value, Value]]:
+    """Each value made here, at any level, that may share the memory of another, with that one."""
+    if op.parts and not op.is_aten:
+        if not isinstance(op.target, OnCopy):
+            for part in op.parts:
+                yield from _aliases(part)
+        return
+    viewing = is_view(op)
+    for value in op.outputs:
+        if value.is_tensor and (viewing or value.place):
+            yield from ((value, base) for base in op.inputs[: 1 if viewing else None])
+
+
+class Storages:
+    """Groups the values of some operations by the memory that they may share."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self._roots: dict[Value, Value] = {}
+        for op in ops:
+            for view, base in _aliases(op):
+                ours, theirs = self.root(view), self.root(base)
+                if ours is not theirs and base.is_tensor:
+                    self._roots[ours] = theirs
+
+    def root(self, value: Value) -> Value:
+        """The value that stands for the group: the one whose operation made the memory."""
+        while value in self._roots:
+            value = self._roots[value]
+        return value

@@ -1,0 +1,28 @@
+"""The pure form of an operator that writes into its arguments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from thunder_compiler.ir.ops import Op
+from thunder_compiler.ir.targets import TorchCall
+
+
+@dataclass(frozen=True, eq=False)
+class OnCopy(TorchCall):
+    """Runs `operator` on copies of the tensors that it would write.
+
+    `slots` maps the position of each written tensor among the operation's `inputs` to the views
+    that lead from it to what the operator is given; mostly there are none. The operation's
+    `outputs` are one copy for each position in `copied`, and then the operator's own. Slots that
+    hold the same tensor share a copy.
+
+    Parts, if any, compute the same in a form that can be fused. They are claimed all or none.
+    """
+
+    operator: Any
+    slots: Mapping[int, tuple[Op, ...]]
+    copied: tuple[int, ...]
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__

@@ -1,0 +1,83 @@
+"""Gives each operation to the first executor that takes it, as a whole or in parts."""
+
+from collections.abc import Iterator, Sequence
+
+from thunder_compiler.executors.base import Executor
+from thunder_compiler.ir import Kernel, Op, TorchCall, Trace, Value, effects, prims
+from thunder_compiler.ir.mutation import OnCopy
+from thunder_compiler.passes.dead_code import remove_dead_code
+
+_IN_PLACE = "torch stores it in place, where a kernel would copy the whole tensor"
+
+
+def claim(trace: Trace, executors: Sequence[Executor]) -> Trace:
+    """`executors` are in order of priority. The last is `torch`, which takes anything."""
+    claimer = _Claimer(executors[:-1])
+    ops = [claimed for op in trace.ops for claimed in claimer.claim(op)]
+    return remove_dead_code(trace.with_ops(ops))
+
+
+class _Claimer:
+    def __init__(self, executors: Sequence[Executor]) -> None:
+        self.executors = executors
+        self.answers: dict[tuple[Op, str], str | None] = {}
+        self.stored: set[Value] = set()  # what torch may compute in the memory of its operand
+
+    def claim(self, op: Op) -> Iterator[Op]:
+        if isinstance(op.target, Kernel):  # an executor's own gradient
+            yield op
+            return
+        declined = {}
+        in_place = self._is_better_in_place(op)
+        for executor in self.executors:
+            reason = _IN_PLACE if in_place else self._ask(executor, op)
+            if reason is None:
+                yield op.replace(executor=executor.name, declined=declined)
+                return
+            if not in_place and self._is_worth_opening(executor, op):
+                for part in op.parts:
+                    yield from self.claim(part)
+                return
+            declined[executor.name] = reason
+        if isinstance(op.target, OnCopy) or op.target is prims.update:
+            self.stored.update(op.outputs)
+        elif effects.is_view(op) and op.inputs[0] in self.stored:
+            self.stored.update(op.outputs)
+        yield op.replace(executor="torch", declined=declined)
+
+    def _is_better_in_place(self, op: Op) -> bool:
+        if op.target is prims.update:
+            return (
+                4 * op.args[1].tensor.numel <= op.args[0].tensor.numel or op.args[0] in self.stored
+            )
+        return op.target is prims.write and op.args[1] in self.stored
+
+    def _ask(self, executor: Executor, op: Op) -> str | None:
+        key = (op, executor.name)
+        if key not in self.answers:
+            self.answers[key] = executor.decline(op)
+        return self.answers[key]
+
+    def _is_worth_opening(self, executor: Executor, op: Op) -> bool:
+        """Whether the executor takes some of the work inside an operation.
+
+        One operator on torch beats its primitives on torch, so that is opened only if torch gets
+        none of them.
+        """
+        if effects.is_view(op):
+            return bool(op.parts) and all(self._takes_any(executor, part) for part in op.parts)
+        if not any(self._takes_work(executor, part) for part in op.parts):
+            return False
+        is_call = isinstance(op.target, TorchCall) and not isinstance(op.target, OnCopy)
+        return is_call or all(map(self._is_taken, op.parts))
+
+    def _takes_any(self, executor: Executor, op: Op) -> bool:
+        return self._ask(executor, op) is None or self._is_worth_opening(executor, op)
+
+    def _takes_work(self, executor: Executor, op: Op) -> bool:
+        return not effects.is_view(op) and "empty" not in op.name and self._takes_any(executor, op)
+
+    def _is_taken(self, op: Op) -> bool:
+        if effects.is_view(op) or any(self._ask(each, op) is None for each in self.executors):
+            return True
+        return bool(op.parts) and all(map(self._is_taken, op.parts))

@@ -1,0 +1,95 @@
+"""Computes at compile time what does not depend on the inputs, such as masks and positions."""
+
+from typing import Any
+
+import torch
+
+from thunder_compiler.ir import (
+    Expression,
+    Op,
+    Primitive,
+    TensorType,
+    TorchCall,
+    Trace,
+    Value,
+    effects,
+    map_values,
+    prims,
+)
+from thunder_compiler.passes.dead_code import remove_dead_code
+from thunder_compiler.torch_private.traits import plain_torch
+
+MAX_TENSOR_BYTES = 1 << 18
+MAX_TOTAL_BYTES = 1 << 24
+
+_NUMBER = Expression("constant", "{0}")
+
+
+def fold_constants(trace: Trace) -> Trace:
+    storages = effects.Storages(trace.ops)
+    returned = {storages.root(value) for value in trace.outputs}
+    known: dict[Value, Any] = {}
+    budget, ops = MAX_TOTAL_BYTES, []
+    with plain_torch():
+        for op in trace.ops:
+            if not all(value in known for value in op.inputs) or not effects.is_repeatable(op):
+                ops.append(op)
+                continue
+            viewing = effects.is_view(op)
+            size = 0 if viewing else sum(map(_bytes, op.outputs))
+            # A result is new memory on each call, and what is uninitialized is about to be filled.
+            wanted = returned.isdisjoint(map(storages.root, op.outputs)) and "empty" not in op.name
+            if not wanted or size > min(MAX_TENSOR_BYTES, budget) or not _evaluate(op, known):
+                ops.append(op)
+                continue
+            budget -= size
+            if viewing or op.target is prims.constant or _is_uniform(op):
+                ops.append(op)
+            else:
+                ops += [_constant(value, known[value], op) for value in op.outputs]
+    return remove_dead_code(trace.with_ops(ops))
+
+
+def _bytes(value: Value) -> int:
+    return value.tensor.extent * value.tensor.dtype.itemsize if value.is_tensor else 0
+
+
+def _is_uniform(op: Op) -> bool:
+    """A kernel has one number in a register, where it would have to load a constant."""
+    return not op.inputs and any(leaf.target is prims.full for leaf in op.leaves())
+
+
+def _constant(value: Value, data: Any, op: Op) -> Op:
+    return Op(prims.constant if value.is_tensor else _NUMBER, (data,), {}, value, op.origin)
+
+
+def _evaluate(op: Op, known: dict[Value, Any]) -> bool:
+    """Adds the results to `known`. An operation that raises is left to raise at run time."""
+    target = op.target
+    if not (op.is_aten or isinstance(target, Primitive | TorchCall)):
+        return False
+    if any(value.is_tensor and value.tensor.device.type == "meta" for value in op.outputs):
+        return False
+    args, kwargs = map_values(known.__getitem__, (op.args, op.kwargs))
+    try:
+        found = _pair(op.result, getattr(target, "fn", target)(*args, **kwargs))
+    except Exception:
+        return False
+    # The default dtype and device may have changed since the call was recorded.
+    if not all(_fits(value, data) for value, data in found.items()):
+        return False
+    known.update(found)
+    return True
+
+
+def _fits(value: Value, data: Any) -> bool:
+    if not isinstance(data, torch.Tensor):
+        return type(data) is value.type
+    return TensorType.of(data) == value.type and not data.is_conj() and not data.is_neg()
+
+
+def _pair(result: Any, data: Any) -> dict[Value, Any]:
+    if isinstance(result, Value):
+        return {result: data}
+    pairs = zip(result, data, strict=True) if result else ()
+    return {value: x for pair in pairs for value, x in _pair(*pair).items()}

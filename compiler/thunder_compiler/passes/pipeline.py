@@ -1,0 +1,85 @@
+"""The passes, in their order."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from thunder_compiler.errors import InvalidTrace
+from thunder_compiler.ir import Trace, checker
+from thunder_compiler.options import Options
+from thunder_compiler.passes.claim import claim
+from thunder_compiler.passes.common_subexpressions import merge_common_subexpressions
+from thunder_compiler.passes.constants import fold_constants
+from thunder_compiler.passes.dead_code import remove_dead_code
+from thunder_compiler.passes.decompose import decompose
+from thunder_compiler.passes.free import free_after_last_use
+from thunder_compiler.passes.functionalize import functionalize
+from thunder_compiler.passes.lower import lower
+from thunder_compiler.passes.reuse import reuse_memory
+from thunder_compiler.passes.user import as_pass
+
+Pass = tuple[str, Callable[[Trace], Trace]]
+Progress = Callable[[str], None] | None
+
+
+def run_passes(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:
+    """The captured trace and one for each pass. The last is the one to execute."""
+    traces = [trace, *prepare(trace, options, progress)]
+    return traces + optimize(traces[-1], options, progress)
+
+
+def prepare(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:
+    """One new trace for each pass. The last is pure but for its final writes, and decomposed."""
+    transformed = apply(map(as_pass, options.transforms), trace, progress, checker.check)
+    passes: list[Pass] = [
+        ("functionalize", functionalize),
+        ("dead code", remove_dead_code),
+        ("common subexpressions", merge_common_subexpressions),
+        ("decompose", decompose),
+        ("constant folding", fold_constants),
+    ]
+    return transformed + apply(passes, [trace, *transformed][-1], progress)
+
+
+def optimize(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:
+    """One new trace for each pass, from a prepared trace to the one to execute."""
+    *executors, torch = options.executors
+    traces = apply([("claim", partial(claim, executors=options.executors))], trace, progress)
+    busy = {op.executor for op in traces[-1].ops}
+    fusers = [e if options.check_kernels else e.unchecked() for e in executors if e.name in busy]
+    lowering = partial(lower, strict=options.strict, check=_check_if_asked)
+    passes: list[Pass] = [
+        *((f"lower {e.name}", partial(lowering, executor=e)) for e in fusers),
+        ("reuse memory", reuse_memory),
+        ("lower torch", torch.lower),
+        ("free", free_after_last_use),
+    ]
+    return traces + apply(passes, traces[-1], progress)
+
+
+def _check_if_asked(trace: Trace) -> None:
+    if os.environ.get("THUNDER_MAGIC_CHECK") == "1":
+        checker.check(trace)
+
+
+def apply(
+    passes: Iterable[Pass],
+    trace: Trace,
+    progress: Progress = None,
+    check: Callable[[Trace], None] = _check_if_asked,
+) -> list[Trace]:
+    """The trace that each pass gives, with the name of the pass and the time that it took."""
+    traces = []
+    for name, run in passes:
+        if progress:
+            progress(name)
+        start = time.perf_counter()
+        try:
+            trace = run(trace.replace(notes=()))
+            trace = trace.replace(stage=name, seconds=time.perf_counter() - start)
+            check(trace)
+        except InvalidTrace as error:
+            raise InvalidTrace(f"the pass {name!r} gave an invalid trace: {error}") from error
+        traces.append(trace)
+    return traces

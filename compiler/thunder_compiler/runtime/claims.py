@@ -1,0 +1,50 @@
+"""Who runs each operation of a compilation, and who would not."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from thunder_compiler.ir import Kernel, Op, Primitive, Source, Trace, prims
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`fusion` names the kernel that holds the operation. `declined` maps executors to reasons."""
+
+    op: str
+    executor: str
+    fusion: str | None
+    declined: Mapping[str, str]
+    stack: tuple[Source, ...]
+
+    @property
+    def source(self) -> Source | None:
+        return self.stack[-1] if self.stack else None
+
+
+def claims_of(traces: Sequence[Trace]) -> list[Claim]:
+    """The claims of one list of traces, in the order in which their operations run.
+
+    The primitives that one call was opened into count as one operation in each kernel.
+    """
+    stages = [trace.stage for trace in traces]
+    if not stages:
+        return []
+    # The later passes only choose how torch is called.
+    lowered = traces[stages.index("reuse memory") - 1] if "reuse memory" in stages else traces[-1]
+    claims: dict[object, Claim] = {}
+    for op, part, fusion in _operations(lowered):
+        call = part.origin if isinstance(part.target, Primitive) else None
+        name = call.name if call else part.name.replace("_on_copy", "_")
+        stack = part.origin.stack if part.origin else ()
+        claim = Claim(name, op.executor or "torch", fusion, {**op.declined, **part.declined}, stack)
+        claims.setdefault((call or part, op.executor, fusion), claim)
+    return list(claims.values())
+
+
+def _operations(trace: Trace) -> Iterator[tuple[Op, Op, str | None]]:
+    for op in trace.ops:
+        if isinstance(op.target, Kernel):
+            fusion = op.target.name if op.target.is_fusion else None
+            yield from ((op, part, fusion) for part in op.parts or (op,))
+        elif op.target not in (prims.advance_versions, prims.constant):
+            yield op, op, None
