@@ -4,7 +4,6 @@ from thunder_compiler.decompositions import (  # noqa: F401
     activations,
     arithmetic,
     creation,
-    foreach,
     functions,
     indexing,
     logic,
