@@ -1,0 +1,52 @@
+"""Follows what a first call saves through saved tensor hooks, such as a checkpoint's."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from thunder_compiler.torch_private import autograd
+
+
+class Packed:
+    """What the outer pack hook made of a tensor, and a note of ours."""
+
+    def __init__(self, inner: Any, note: Any) -> None:
+        self.inner = inner
+        self.note = note
+
+
+class FirstGraph:
+    """True while some graph holds tensors that eager's nodes saved through the caller's hooks."""
+
+    def __init__(self) -> None:
+        self._alive: weakref.WeakSet[Packed] = weakref.WeakSet()
+
+    def __bool__(self) -> bool:
+        return bool(self._alive)
+
+    @contextlib.contextmanager
+    def extended(self) -> Iterator[None]:
+        """Count what is saved meanwhile, too."""
+        with wrapped(lambda _: None, lambda packed, unpack: unpack(packed.inner), self._alive.add):
+            yield
+
+
+def wrapped(
+    note: Callable[[torch.Tensor], Any],
+    unpack: Callable[[Packed, Callable[[Any], torch.Tensor]], torch.Tensor],
+    made: Callable[[Packed], None] = lambda _: None,
+) -> contextlib.AbstractContextManager[Any]:
+    """Hooks around those that are in force, if any."""
+    outer = autograd.saved_tensor_hooks()
+    if outer is None:
+        return contextlib.nullcontext()
+
+    def pack(tensor: torch.Tensor) -> Packed:
+        packed = Packed(outer[0](tensor), note(tensor))
+        made(packed)
+        return packed
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: unpack(packed, outer[1]))

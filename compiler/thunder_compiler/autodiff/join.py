@@ -1,0 +1,244 @@
+"""Runs a compiled forward, and gives its results their place in autograd's graph."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thunder_compiler.autodiff import replay
+from thunder_compiler.autodiff.graph import INPUT, Graph, Port
+from thunder_compiler.autodiff.tape import Leaf, Segment, Tape, View
+from thunder_compiler.errors import CheckFailed
+from thunder_compiler.ir import TensorType, Trace, Value, effects, map_values
+from thunder_compiler.torch_private import autograd
+
+Tensor = torch.Tensor
+
+_SPENT = (
+    "Trying to backward through the graph a second time: backward() has run inside the jitted "
+    "function, and has freed the saved intermediate values. Specify retain_graph=True there."
+)
+
+
+class Escaped(Exception):
+    """The forward has run, so the call must not run again. The cause is for the caller."""
+
+
+@dataclass
+class Backward:
+    """A compiled segment. `run` empties its one argument, a list of what was saved and the seeds.
+
+    Positions count through the call's inputs and then the forward's results. `watched` is saved
+    only so that autograd notices a change in place, as it does in eager.
+    """
+
+    run: Callable[[list[Any]], Sequence[Tensor]] | None
+    tensors: list[int]
+    numbers: list[tuple[int, int]]  # where among the saved, and the position
+    watched: list[int]
+
+
+class Joined:
+    """The callable of a program that needs gradients."""
+
+    def __init__(
+        self,
+        computation: Trace,
+        tape: Tape,
+        forward: Callable[..., Sequence[Any]],
+        backwards: dict[Segment, Backward],
+    ) -> None:
+        self.tape, self.forward, self.backwards = tape, forward, backwards
+        self.inputs = computation.inputs
+        self.count = len(computation.outputs)
+        self.values = [*computation.outputs, *tape.bases]
+        self.carriers = {port: i for i, port in enumerate(tape.ports) if port}
+        self.tensor_inputs = [i for i, value in enumerate(self.inputs) if value.is_tensor]
+        replayed = computation.ops if tape.script is not None else ()
+        changed = {v.place.root if v.place else v for op in replayed for v in effects.written(op)}
+        self.changed = [i for i in self.tensor_inputs if self.inputs[i] in changed]
+        drawing = [op for op in replayed if effects.is_random(op)]
+        tensors = [v for op in drawing for v in (*op.inputs, *op.outputs) if v.is_tensor]
+        self.devices = {value.tensor.device for value in tensors}
+        self.generators = [i for i, v in enumerate(self.inputs) if v.type is torch.Generator]
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        if autograd.saved_tensor_hooks() and self.tape.first_graph:
+            return self._as_first_call(inputs)
+        call = _Call(self, inputs)
+        with torch.no_grad():
+            made = self.forward(*inputs)
+        call.note_versions()
+        try:
+            with torch.enable_grad():
+                return self._attach(call, inputs, made)
+        except Exception as error:
+            raise Escaped from error
+
+    def _as_first_call(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """A checkpoint around this call needs the same tensors saved when it runs it again.
+
+        The first call saved eager's. So do all calls, until the last of those has been let go.
+        """
+        try:
+            with self.tape.first_graph.extended():
+                found = replay.Replay(self.tape, self.inputs, inputs).results(self.values)
+        except CheckFailed:
+            raise
+        except Exception as error:
+            raise Escaped from error
+        return tuple(found[: self.count])
+
+    def _attach(self, call: "_Call", inputs: Sequence[Any], made: Sequence[Any]) -> tuple[Any, ...]:
+        results = list(made[: len(self.values)])
+        held: dict[Port, Tensor] = {}
+        views: dict[Value, Any] = {}
+
+        def at(port: Port) -> Tensor:
+            return inputs[port.slot] if port.node == INPUT else held[port]
+
+        for step in self.tape.steps:
+            if isinstance(step, Segment):
+                outputs = tuple(
+                    made[self.carriers[port]].detach() if port in self.carriers else _stand_in(seed)
+                    for port, seed in zip(step.entries, (v.tensor for v in step.seeds), strict=True)
+                )
+                payload = (call, step, (*inputs, *made), outputs)
+                outputs = Compiled.apply(payload, *map(at, step.exits))
+                held.update(zip(step.entries, outputs, strict=True))
+            elif isinstance(step, View):
+                views[step.source] = at(step.parent)
+                held[step.port] = _view(step, views)
+            elif isinstance(step, Leaf):
+                position = self.carriers.get(step.port)
+                leaf = _stand_in(step.type) if position is None else made[position].detach()
+                held[step.port] = leaf.requires_grad_()
+        for i, port in enumerate(self.tape.ports):
+            if port:
+                results[i] = at(port)
+            elif i in self.tape.constants:
+                results[i] = results[i].detach()
+        return tuple(results[: self.count])
+
+
+def _stand_in(type: TensorType) -> Tensor:
+    """Carries a gradient from one segment to another, and holds one element."""
+    strides = [0] * type.ndim
+    return torch.empty_strided(type.shape, strides, dtype=type.dtype, device=type.device)
+
+
+def _view(step: View, views: dict[Value, Any]) -> Tensor:
+    for op in step.ops:
+        if op.outputs[0] not in views:
+            args, kwargs = map_values(views.__getitem__, (op.args, op.kwargs))
+            replay.bind(op.result, replay.call(op, args, kwargs), views)
+    return views[step.value]
+
+
+class _Call:
+    """What the slow path needs to run one call again."""
+
+    def __init__(self, joined: Joined, inputs: Sequence[Any]) -> None:
+        self.joined = joined
+        self.inputs = inputs if joined.tape.script is not None else ()
+        self.old = {i: inputs[i].detach().clone() for i in joined.changed}
+        self.generators = [_default_generator(device) for device in joined.devices]
+        self.generators += [inputs[i] for i in joined.generators]
+        self.states = [generator.get_state() for generator in self.generators]
+        self.versions: list[int] = []
+
+    def note_versions(self) -> None:
+        self.versions = self._versions()
+
+    def _versions(self) -> list[int]:
+        positions = self.joined.tensor_inputs if self.inputs else ()
+        return [autograd.version(self.inputs[i]) for i in positions]
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        joined = self.joined
+        if joined.tape.script is None:
+            raise RuntimeError(_SPENT)
+        for i, then, now in zip(joined.tensor_inputs, self.versions, self._versions(), strict=True):
+            if then != now and i not in self.old:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: {joined.inputs[i].name!r}. This backward runs the jitted "
+                    "forward again, so it needs all of its inputs unchanged."
+                )
+        inputs = list(self.inputs)
+        with torch.enable_grad(), autograd.no_autocast(), self._random_as_then():
+            for i, old in self.old.items():
+                inputs[i] = inputs[i].clone()
+                inputs[i].detach().copy_(old)
+            return replay.Replay(joined.tape, joined.inputs, inputs).graph(joined.values)
+
+    @contextlib.contextmanager
+    def _random_as_then(self) -> Iterator[None]:
+        now = [generator.get_state() for generator in self.generators]
+        try:
+            for generator, state in zip(self.generators, self.states, strict=True):
+                generator.set_state(state)
+            yield
+        finally:
+            for generator, state in zip(self.generators, now, strict=True):
+                generator.set_state(state)
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index or 0]
+
+
+class Compiled(torch.autograd.Function):
+    """One segment of one call. Its outputs have been computed already."""
+
+    @staticmethod
+    def forward(ctx: Any, payload: Any, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.segment, everything, outputs = payload
+        backward = ctx.backward = ctx.call.joined.backwards[ctx.segment]
+        ctx.numbers = [(where, everything[i]) for where, i in backward.numbers]
+        ctx.save_for_backward(*[everything[i] for i in backward.tensors + backward.watched])
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, segment, backward = ctx.call, ctx.segment, ctx.backward
+        if segment.spent:
+            raise RuntimeError(_SPENT)
+        arguments = list(ctx.saved_tensors[: len(backward.tensors)])
+        if not autograd.graph_is_kept():
+            autograd.release_saved(ctx)
+            ctx.call = None
+        if segment.custom is None and all(grad is None for grad in grads):
+            return (None,) * (1 + len(segment.exits))
+        if backward.run and not torch.is_grad_enabled() and _suits(segment, grads):
+            for where, number in ctx.numbers:
+                arguments.insert(where, number)
+            arguments += grads if segment.custom else map(_as_typed, grads, segment.seeds)
+            with contextlib.suppress(CheckFailed), autograd.no_autocast():
+                found = iter(backward.run(arguments))
+                return None, *[value and next(found) for value in segment.grads]
+        if call is None:
+            raise RuntimeError(_SPENT)
+        return None, *replay.gradients(call.graph, segment, grads)
+
+
+def _suits(segment: Segment, grads: Sequence[Tensor | None]) -> bool:
+    return segment.custom is not None or all(
+        port not in segment.needed if grad is None else autograd.is_plain(grad)
+        for port, grad in zip(segment.entries, grads, strict=True)
+    )
+
+
+def _as_typed(grad: Tensor | None, seed: Value) -> Tensor:
+    type = seed.tensor
+    if grad is not None and grad.stride() == type.strides:
+        return grad
+    new = torch.empty_strided(type.shape, type.strides, dtype=type.dtype, device=type.device)
+    return new.zero_() if grad is None else new.copy_(grad)

@@ -1,0 +1,158 @@
+"""The passes of a call that needs gradients, in their order.
+
+Forward and backward are prepared as one trace, split by a minimum cut, and optimized apart.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from thunder_compiler.autodiff.join import Backward, Joined
+from thunder_compiler.autodiff.saving import bytes_of
+from thunder_compiler.autodiff.split import Half, split
+from thunder_compiler.autodiff.tape import Segment, Tape
+from thunder_compiler.ir import Expression, Op, Trace, Value, effects, prims
+from thunder_compiler.options import Options
+from thunder_compiler.passes import pipeline
+from thunder_compiler.passes.dead_code import open_where_needed
+from thunder_compiler.passes.free import free_after_last_use
+from thunder_compiler.passes.pipeline import Progress
+from thunder_compiler.runtime.record import Program
+
+_SPLIT = "save or recompute"
+
+
+def build(computation: Trace, tape: Tape, options: Options, progress: Progress = None) -> Program:
+    segments = [segment for segment in tape.segments if segment.recorded]
+    results = [*computation.outputs, *tape.bases]
+    traces = [computation]
+    traces += pipeline.apply(
+        [("differentiate", lambda trace: _joint(trace, results, segments))], computation, progress
+    )
+    traces += pipeline.prepare(traces[-1], options, progress)
+
+    joint, count = traces[-1], len(computation.inputs)
+    seeds, outputs = iter(joint.inputs[count:]), iter(joint.outputs)
+    prepared = [next(outputs) for _ in results]
+    halves = [
+        Half(
+            [next(seeds) for _ in segment.seeds],
+            [next(outputs) for grad in segment.grads if grad],
+            {op.origin for op in segment.ops},
+        )
+        for segment in segments
+    ]
+    root = effects.Storages(computation.ops).root
+    eager_saves = [_read_by(segment, root) for segment in segments]
+    visible = [root(value) for value in (*computation.inputs, *results)]
+    watched = [[i for i, v in enumerate(visible) if v in roots] for roots in eager_saves]
+    in_checkpoints = (op for op in computation.ops if op.origin in tape.regions)
+    reread = {root(value) for op in in_checkpoints for value in op.inputs}
+    free = {i for row in watched for i in row} | {i for i in range(count) if visible[i] in reread}
+
+    def save_or_recompute(joint: Trace) -> Trace:
+        present = [*joint.inputs[:count], *prepared]
+        kept = [present[i] for i in free]
+        forward = split(joint, prepared, halves, kept, tape.regions, options.executors)
+        eager = set().union(*eager_saves).difference(computation.inputs)
+        return forward.replace(notes=_notes(forward, halves, None if tape.regions else eager))
+
+    traces += pipeline.apply([(_SPLIT, save_or_recompute)], joint, progress)
+    forward = traces[-1]
+    traces += pipeline.optimize(forward, options, progress)
+
+    positions = {v: i for i, v in reversed(list(enumerate((*forward.inputs, *forward.outputs))))}
+    backwards = {segment: Backward(None, [], [], []) for segment in tape.segments}
+    histories = []
+    for segment, half, row in zip(segments, halves, watched, strict=True):
+        history = [half.trace.replace(stage=_SPLIT)]
+        history += pipeline.optimize(history[0], options, progress)
+        histories.append(history)
+        tensors = [positions[value] for value in half.saved if value.is_tensor]
+        numbers = [(i, positions[v]) for i, v in enumerate(half.saved) if not v.is_tensor]
+        also = [i for i in row if i not in tensors]
+        backwards[segment] = Backward(_consuming(history[-1]), tensors, numbers, also)
+    run = Joined(computation, tape, traces[-1].to_function(), backwards)
+    shown = [_recorded(computation, segments), *_side_by_side(histories[::-1])] if segments else []
+    return Program(run, traces, shown)
+
+
+def _joint(computation: Trace, results: Sequence[Value], segments: Sequence[Segment]) -> Trace:
+    last = [op for op in computation.ops if op.target is prims.advance_versions]
+    ops = [op for op in computation.ops if op.target is not prims.advance_versions]
+    ops += [op for segment in reversed(segments) for op in segment.ops]
+    seeds = [seed for segment in segments for seed in segment.seeds]
+    outputs = (*results, *(grad for segment in segments for grad in segment.grads if grad))
+    joint = computation.with_ops(open_where_needed([*ops, *last], outputs))
+    return joint.replace(inputs=(*computation.inputs, *seeds), result=outputs)
+
+
+def _from_outside(ops: Iterable[Op], own: Iterable[Value]) -> list[Value]:
+    known, found = set(own), []
+    for op in ops:
+        found += [value for value in dict.fromkeys(op.inputs) if value not in known]
+        known.update(op.inputs, op.outputs)
+    return found
+
+
+def _read_by(segment: Segment, root: Callable[[Value], Value]) -> set[Value]:
+    """The memory that eager's nodes keep."""
+    return {root(v) for v in _from_outside(segment.ops, segment.seeds) if v.is_tensor}
+
+
+def _notes(forward: Trace, halves: Sequence[Half], eager: set[Value] | None) -> tuple[str, ...]:
+    saved = dict.fromkeys(value for half in halves for value in half.saved if value.is_tensor)
+    inputs = set(forward.inputs)
+    own = [value for value in saved if value not in inputs]
+    total = f"Saved for backward: {sum(map(bytes_of, own)):,} bytes in {len(own)} tensors"
+    total += f", and {len(saved) - len(own)} of the inputs."
+    if eager is not None:
+        total += f" Eager saves {sum(map(bytes_of, eager)):,} bytes in {len(eager)} tensors."
+    return total, *(f"  {v.name}: {v.type_text}, {bytes_of(v):,} bytes" for v in own)
+
+
+def _consuming(trace: Trace) -> Callable[[list[Any]], Any]:
+    """The trace as a function that empties a list of its inputs, to free each when it is spent."""
+    box = Value("saved_and_seeds", list)
+    ops = [
+        Op(Expression("unpack", "{0}"), (box,), {}, trace.inputs),
+        Op(Expression("clear", "{0}.clear()"), (box,)),
+        *(op for op in trace.ops if op.name != "del"),
+    ]
+    return free_after_last_use(trace.replace(inputs=(box,), ops=tuple(ops))).to_function()
+
+
+def _recorded(computation: Trace, segments: Sequence[Segment]) -> Trace:
+    """The backward as PyTorch's formulas gave it, from what eager saves."""
+    ops = tuple(op for segment in reversed(segments) for op in segment.ops)
+    seeds = [seed for segment in reversed(segments) for seed in segment.seeds]
+    grads = tuple(grad for segment in reversed(segments) for grad in segment.grads if grad)
+    inputs = (*_from_outside(ops, seeds), *seeds)
+    return Trace(f"{computation.name}_backward", inputs, ops, grads)
+
+
+def _side_by_side(histories: Sequence[list[Trace]]) -> list[Trace]:
+    """One trace for each pass, that shows all segments in the order in which they run."""
+    stages: list[str] = []
+    for history in histories:  # an executor's pass is missing where it has claimed nothing
+        after = -1
+        for trace in history:
+            if trace.stage not in stages:
+                stages.insert(after + 1, trace.stage)
+            after = stages.index(trace.stage)
+    merged, latest = [], [history[0] for history in histories]
+    notes = (f"{len(latest)} segments. Autograd runs each when its gradients arrive.",)
+    for stage in stages:
+        new = [next((t for t in history if t.stage == stage), None) for history in histories]
+        latest = [trace or old for trace, old in zip(new, latest, strict=True)]
+        merged.append(
+            Trace(
+                latest[0].name,
+                tuple(value for trace in latest for value in trace.inputs),
+                tuple(op for trace in latest for op in trace.ops),
+                tuple(value for trace in latest for value in trace.outputs),
+                stage,
+                sum(trace.seconds for trace in new if trace),
+                (notes if len(latest) > 1 else ()) + tuple(n for t in new if t for n in t.notes),
+            )
+        )
+    return merged

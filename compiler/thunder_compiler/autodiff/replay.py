@@ -1,0 +1,124 @@
+"""The slow path: run the recorded forward again, on torch, with autograd on.
+
+That rebuilds eager's graph, node for node. It serves whatever the compiled backward cannot:
+`create_graph=True`, data that takes another path through a formula, and formulas that raise.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunder_compiler.autodiff.graph import Graph, Port, edge_of
+from thunder_compiler.autodiff.tape import Applied, Link, Noted, Segment, Tape
+from thunder_compiler.ir import Expression, Op, TorchCall, Value, map_values
+from thunder_compiler.torch_private import autograd
+
+Tensor = torch.Tensor
+
+
+class Replay:
+    """The values of one run of a tape's script."""
+
+    def __init__(self, tape: Tape, values: Sequence[Value], inputs: Sequence[Any]) -> None:
+        self._tape = tape
+        self._held: dict[Value, Any] = dict(zip(values, inputs, strict=True))
+        self._leaves: dict[Value, Tensor] = {}
+        self._edges = {
+            edge_of(x): i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad
+        }
+        with torch.enable_grad():
+            for entry in tape.script or ():
+                self._apply(entry) if isinstance(entry, Applied) else self._run(entry)
+
+    def results(self, values: Sequence[Value]) -> list[Any]:
+        """The results and bases of the call, each as differentiable as it was."""
+        return [
+            self._read(value, Link.COMPUTED if port else Link.CONSTANT)
+            for value, port in zip(values, self._tape.ports, strict=True)
+        ]
+
+    def graph(self, values: Sequence[Value]) -> Graph:
+        pairs = zip(self.results(values), self._tape.ports, strict=True)
+        graph = Graph([edge_of(x) for x, port in pairs if port], self._edges)
+        if [node_name(node) for node in graph.nodes] != self._tape.node_names:
+            raise RuntimeError(
+                "the autograd graph of this compiled call could not be rebuilt for a backward "
+                "that needs it; call the function without jit where create_graph=True is used"
+            )
+        return graph
+
+    def _read(self, value: Value, link: Link) -> Any:
+        found = self._held[value]
+        if not isinstance(found, Tensor):
+            return found
+        if link is Link.CONSTANT:
+            return found.detach() if found.requires_grad else found
+        if not found.requires_grad or (link is Link.LEAF and edge_of(found) not in self._edges):
+            if value not in self._leaves:
+                self._leaves[value] = found.detach().requires_grad_()
+            return self._leaves[value]
+        return found
+
+    def _run(self, entry: Noted) -> None:
+        op, links = entry.op, iter(entry.links)
+        args, kwargs = map_values(
+            lambda value: self._read(value, next(links, Link.CONSTANT)), (op.args, op.kwargs)
+        )
+        bind(op.result, call(op, args, kwargs), self._held)
+
+    def _apply(self, applied: Applied) -> None:
+        arguments = [self._read(value, link) for value, link in applied.arguments]
+        held = self._held | {v: x for (v, _), x in zip(applied.arguments, arguments, strict=True)}
+        made = {v: held[v].detach() for v, _ in applied.outputs if v}
+        outputs = _Custom.apply(applied, held | made, *arguments)
+        self._held.update((v, x) for (v, _), x in zip(applied.outputs, outputs, strict=True) if v)
+
+
+class _Custom(torch.autograd.Function):
+    """A custom Function whose forward has been replayed already."""
+
+    @staticmethod
+    def forward(ctx: Any, applied: Applied, held: dict[Value, Any], *_: Tensor) -> tuple[Any, ...]:
+        ctx.applied, ctx.attributes = applied, map_values(held.get, applied.attributes)
+        ctx.save_for_backward(*map_values(held.get, applied.saved))
+        ctx.mark_non_differentiable(*(held[v] for v, needs in applied.outputs if v and not needs))
+        ctx.set_materialize_grads(False)
+        return tuple(v and held[v] for v, _ in applied.outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        return None, None, *ctx.applied.backward(grads, ctx.saved_tensors, ctx.attributes)
+
+
+def node_name(node: autograd.Node) -> str:
+    return "Function" if autograd.is_written_in_python(node) else node.name()
+
+
+def call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run one operation on real arguments."""
+    if isinstance(op.target, Expression):
+        names = {f"x{i}": arg for i, arg in enumerate(args)}
+        return eval(op.target.template.format(*names), {"torch": torch}, names)
+    return (op.target.fn if isinstance(op.target, TorchCall) else op.target)(*args, **kwargs)
+
+
+def bind(pattern: Any, found: Any, held: dict[Value, Any]) -> None:
+    if isinstance(pattern, Value):
+        held[pattern] = found
+    elif isinstance(pattern, tuple | list):
+        for item, part in zip(pattern, found, strict=True):
+            bind(item, part, held)
+
+
+def gradients(graph: Graph, segment: Segment, grads: Sequence[Tensor | None]) -> list[Any]:
+    """What eager's own nodes give for one segment."""
+    seeds: dict[Port, Tensor] = {
+        port: grad for port, grad in zip(segment.entries, grads, strict=True) if grad is not None
+    }
+    found = graph.propagate(segment.nodes, seeds, set(segment.exits), _run_node)
+    return [found.get(port) for port in segment.exits]
+
+
+def _run_node(node: autograd.Node, grads: list[Any]) -> Any:
+    return node.apply(*grads)[2:] if autograd.is_written_in_python(node) else node(*grads)

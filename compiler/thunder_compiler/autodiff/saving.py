@@ -1,0 +1,151 @@
+"""Chooses which values the forward saves, and which the backward computes again.
+
+The choice is a minimum cut between what cannot be computed again and what the backward reads.
+Cutting at a value costs its bytes, and each operation beyond the cut costs a little.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+from thunder_compiler.autodiff.flow import UNCUTTABLE, Network
+from thunder_compiler.executors.base import Executor
+from thunder_compiler.ir import Kind, Op, Origin, Primitive, TorchCall, Value, effects, prims
+from thunder_compiler.ir.mutation import OnCopy
+
+# Costs, in 64ths of the cost of keeping one byte.
+_KEEP = 64  # per byte
+_STORE_AND_KEEP = 80  # per byte of a value that a fused forward would not have written at all
+_KEEP_IN_CHECKPOINT = 1 << 20  # per byte
+_CHEAP, _DEAR = 4, 32  # per element that is computed again
+_DEAR_PRIMITIVES = frozenset(
+    [prims.exp, prims.expm1, prims.log, prims.log1p, prims.sin, prims.cos, prims.tanh, prims.erf]
+) | {prims.pow, prims.fmod, prims.gather}
+
+
+class Atoms:
+    """Operations, opened as far as the executors will open them. A cut can fall between any two."""
+
+    def __init__(self, ops: Iterable[Op], executors: Sequence[Executor]) -> None:
+        self._executors = executors[:-1]  # torch fuses nothing
+        self._fusible: dict[Op, bool] = {}
+        self.of: dict[Op, list[Op]] = {}  # the atoms of each operation, at every level
+        self.top = list(ops)
+        self.ops = [atom for op in self.top for atom in self._open(op)]
+        self.maker = {value: atom for atom in self.ops for value in atom.outputs}
+        self.root = effects.Storages(self.ops).root
+
+    def is_fusible(self, op: Op) -> bool:
+        if op not in self._fusible:
+            if op.parts:
+                answer = all(effects.is_view(part) or self.is_fusible(part) for part in op.parts)
+            else:
+                answer = isinstance(op.target, Primitive) and self._taker(op) is not None
+            self._fusible[op] = answer
+        return self._fusible[op]
+
+    def is_alias(self, op: Op) -> bool:
+        outputs = op.outputs
+        return bool(outputs) and all(self.root(value) is not value for value in outputs)
+
+    def _taker(self, op: Op) -> Executor | None:
+        return next((each for each in self._executors if each.decline(op) is None), None)
+
+    def _open(self, op: Op) -> list[Op]:
+        opens = op.parts and not effects.is_view(op) and self._may_open(op)
+        self.of[op] = [atom for part in op.parts for atom in self._open(part)] if opens else [op]
+        return self.of[op]
+
+    def _may_open(self, op: Op) -> bool:
+        if taker := self._taker(op):  # it may have a kernel for the whole, and none for the parts
+            leaves = (leaf for leaf in op.leaves() if not effects.is_view(leaf))
+            return all(taker.decline(leaf) is None for leaf in leaves)
+        is_call = isinstance(op.target, TorchCall) and not isinstance(op.target, OnCopy)
+        return is_call or self.is_fusible(op)
+
+    def ancestors(self, values: Iterable[Value], stops: Callable[[Value], bool]) -> set[Op]:
+        """The atoms that lead to these values from those where `stops` holds."""
+        found, pending = set(), list(values)
+        for value in pending:  # grows meanwhile
+            op = self.maker.get(value)
+            if op is not None and op not in found and not stops(value):
+                found.add(op)
+                pending += op.inputs
+        return found
+
+    def is_cheap(self, op: Op) -> bool:
+        """Whether computing it again takes no pass over memory of its own."""
+        if self.is_alias(op) or op.target is prims.constant:
+            return effects.is_repeatable(op)
+        kind = op.target.kind if isinstance(op.target, Primitive) else None
+        return kind in (Kind.POINTWISE, Kind.CREATE, Kind.MOVE) and self.is_fusible(op)
+
+
+def choose(
+    atoms: Atoms,
+    backward: Collection[Op],
+    wanted: Iterable[Value],
+    free: Collection[Value],
+    regions: Mapping[Origin, int],
+) -> list[Value]:
+    """The values to save, from which the forward's atoms can make all that is `wanted`.
+
+    `free` values stay in memory anyway. `regions` numbers the checkpoints.
+    """
+
+    def region(op: Op) -> int | None:
+        return regions.get(op.origin) if op.origin else None
+
+    stored: set[Value] = set()  # what the forward has in memory at some time
+    leaving: set[Value] = set()  # what a checkpoint hands on
+    for op in atoms.ops:
+        if op not in backward and not atoms.is_alias(op):
+            if not atoms.is_cheap(op):
+                stored.update(map(atoms.root, op.inputs), op.outputs)
+            for root in map(atoms.root, op.inputs) if regions else ():
+                if root in atoms.maker and region(atoms.maker[root]) != region(op):
+                    leaving.add(root)
+
+    def cost_to_keep(value: Value, inside: bool) -> float:
+        if not value.is_tensor or value in free:
+            return 0
+        if atoms.root(value) is not value:
+            return UNCUTTABLE  # a view keeps all of its base
+        rate = _KEEP_IN_CHECKPOINT if inside else _KEEP if value in stored else _STORE_AND_KEEP
+        return 1 + rate * bytes_of(value)
+
+    network, pending = Network(), list(dict.fromkeys(wanted))
+    seen: set[Value | Op] = set(pending)
+    for value in pending:
+        network.connect(("read", value), "sink")
+    for value in pending:  # grows meanwhile
+        op = atoms.maker.get(value)
+        inside = op is not None and region(op) is not None and value not in leaving
+        if op is None or value in leaving or not value.is_tensor:
+            again = False
+        else:
+            again = effects.is_repeatable(op) if inside else atoms.is_cheap(op)
+        if op is None or not again:
+            cost = cost_to_keep(value, inside)
+            network.connect("source", ("read", value), min(cost, 1 << 62))
+            continue
+        network.connect(op, ("read", value), cost_to_keep(value, inside))
+        if op not in seen:
+            seen.add(op)
+            network.connect("source", op, _cost_to_repeat(atoms, op))
+            for operand in op.inputs:
+                network.connect(("read", operand), op)
+                if operand not in seen:
+                    seen.add(operand)
+                    pending.append(operand)
+    beyond = network.sink_side("source", "sink")
+    return [v for v in pending if ("read", v) in beyond and atoms.maker.get(v) not in beyond]
+
+
+def _cost_to_repeat(atoms: Atoms, op: Op) -> int:
+    if atoms.is_alias(op) or not op.inputs:
+        return 0
+    rate = _DEAR if op.target in _DEAR_PRIMITIVES else _CHEAP
+    return rate * sum(value.tensor.numel for value in op.outputs if value.is_tensor)
+
+
+def bytes_of(value: Value) -> int:
+    return value.tensor.extent * value.tensor.dtype.itemsize if value.is_tensor else 0

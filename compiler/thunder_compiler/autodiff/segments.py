@@ -1,0 +1,124 @@
+"""Group the nodes of a call into segments, each of which becomes one node of autograd's graph.
+
+Nodes share a segment when the same results depend on them. So the engine runs just what eager
+would run: an unused result costs nothing, and leaves its inputs' gradients None.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from thunder_compiler.autodiff.graph import INPUT, Graph, Port
+from thunder_compiler.autodiff.tape import Leaf, Segment, Step, View
+from thunder_compiler.ir import TensorType
+from thunder_compiler.torch_private import autograd
+
+
+def group(
+    graph: Graph,
+    results: Collection[Port],
+    views: Mapping[Port, View],
+    alone: Collection[int],
+    pieces: int,
+) -> list[Step]:
+    """The steps of a call, inputs first. The nodes in `alone` get a segment each.
+
+    No segment holds much more than `1 / pieces` of the inputs' gradients.
+    """
+    bits = (1 << position for position in itertools.count())
+    marks: dict[Port, int] = defaultdict(int)  # one bit for each result that depends on the port
+    for port in results:
+        marks[port] |= next(bits)
+    ranked: list[tuple[int, Step]] = []
+    groups: dict[int, list[int]] = defaultdict(list)
+    views_by_node = defaultdict(list)
+    for view in views.values():
+        views_by_node[view.port.node].append(view)
+    order = sorted(range(len(graph.nodes)), key=lambda n: _rank(graph.nodes[n]), reverse=True)
+    for number in order:
+        for view in views_by_node.get(number, ()):
+            marks[view.parent] |= marks[view.port] | next(bits)
+            ranked.append((marks[view.port], view))
+        mark = 0
+        for port in _ports(graph, number):
+            mark |= 0 if port in views else marks[port]
+        if not mark:
+            continue
+        if autograd.is_accumulator(graph.nodes[number]):
+            ranked.append((mark | next(bits), _leaf(graph, Port(number, 0))))
+            continue
+        mark |= next(bits) if number in alone else 0
+        groups[mark].append(number)
+        for target in filter(None, graph.next_ports[number]):
+            marks[target] |= mark | (next(bits) if number in alone else 0)
+    inputs = {p for ports in graph.next_ports for p in ports if p and p.node == INPUT}
+    share = sum(_size(graph, port) for port in inputs) / pieces
+    for mark, numbers in groups.items():
+        runs = _cut(graph, numbers, share) if pieces > 1 else [numbers]
+        ranked += [(mark, _segment(graph, run, views)) for run in reversed(runs)]
+    steps = [step for _, step in sorted(ranked, key=lambda pair: -pair[0].bit_count())]
+    _find_entries(graph, steps, results, views)
+    return steps
+
+
+def _rank(node: autograd.Node) -> int:
+    return -1 if autograd.is_accumulator(node) else autograd.sequence_number(node)
+
+
+def _ports(graph: Graph, number: int) -> list[Port]:
+    count = len(autograd.expected_gradients(graph.nodes[number]))
+    return [Port(number, slot) for slot in range(count)]
+
+
+def _size(graph: Graph, port: Port) -> int:
+    return math.prod(graph.expected(port).shape)
+
+
+def _leaf(graph: Graph, port: Port) -> Leaf:
+    expected = graph.expected(port)
+    return Leaf(port, TensorType.dense(expected.shape, expected.dtype, expected.device))
+
+
+def _segment(graph: Graph, numbers: list[int], views: Collection[Port]) -> Segment:
+    inside = set(numbers)
+    targets = (port for number in numbers for port in graph.next_ports[number] if port)
+    exits = dict.fromkeys(port for port in targets if port.node not in inside or port in views)
+    return Segment(numbers, [], list(exits))
+
+
+def _find_entries(
+    graph: Graph, steps: Sequence[Step], results: Collection[Port], views: Collection[Port]
+) -> None:
+    segments = [step for step in steps if isinstance(step, Segment)]
+    fed = {*results, *(port for segment in segments for port in segment.exits)}.difference(views)
+    for segment in segments:
+        segment.entries = [p for n in segment.nodes for p in _ports(graph, n) if p in fed]
+
+
+def _cut(graph: Graph, numbers: list[int], share: float) -> list[list[int]]:
+    """Runs of nodes that each finish about `share` elements of the inputs' gradients.
+
+    Each cut falls where the fewest elements are in flight, which is between layers.
+    """
+    finished, in_flight = [], []
+    total, pending = 0, dict[Port, int]()
+    for number in numbers:
+        for port in _ports(graph, number):
+            pending.pop(port, None)
+        for port in filter(None, graph.next_ports[number]):
+            if port.node == INPUT:
+                total += _size(graph, port)
+            else:
+                pending[port] = _size(graph, port)
+        finished.append(total)
+        in_flight.append(sum(pending.values()))
+    runs, start, done = [], 0, 0
+    while True:
+        later = [i for i in range(start, len(numbers)) if done + share / 2 < finished[i] < total]
+        if not later:
+            return [*runs, numbers[start:]]
+        near = [i for i in later if finished[i] <= done + share * 1.5] or later[:1]
+        end = min(near, key=lambda i: (in_flight[i], abs(finished[i] - done - share)))
+        runs.append(numbers[start : end + 1])
+        start, done = end + 1, finished[end]

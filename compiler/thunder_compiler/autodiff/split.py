@@ -1,0 +1,193 @@
+"""Splits a joint trace into a forward that saves some values, and backwards that read them."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from thunder_compiler.autodiff import saving
+from thunder_compiler.autodiff.saving import Atoms
+from thunder_compiler.executors.base import Executor
+from thunder_compiler.ir import Op, Origin, Place, TensorType, TorchCall, Trace, Value, effects, map_values, prims
+from thunder_compiler.ir.mutation import OnCopy
+from thunder_compiler.passes.dead_code import open_where_needed, remove_dead_code
+
+
+@dataclass
+class Half:
+    """One backward. `split` adds `trace`, which takes `saved` and then the seeds."""
+
+    seeds: Sequence[Value]
+    grads: Sequence[Value]
+    origins: Collection[Origin | None]
+    saved: list[Value] = field(default_factory=list)
+    trace: Trace = field(init=False)
+
+
+def split(
+    joint: Trace,
+    results: Sequence[Value],
+    halves: Sequence[Half],
+    watched: Iterable[Value],
+    regions: Mapping[Origin, int],
+    executors: Sequence[Executor],
+) -> Trace:
+    """The forward, which returns `results` and then whatever else the halves save.
+
+    Eager saves the `watched` inputs and results too. The caller is free to overwrite the others
+    before the backward, so they are saved only as copies.
+    """
+    atoms = Atoms(narrow_masks(joint.ops, executors), executors)
+    seeds = {seed for half in halves for seed in half.seeds}
+    inputs = [value for value in joint.inputs if value not in seeds]
+    late = {origin for half in halves for origin in half.origins} - {None}
+    backward = bound_to_backward(atoms, seeds, late)
+    written = {atoms.root(value) for op in atoms.ops for value in effects.written(op)}
+    free = {atoms.root(value) for value in watched} - written
+    exposed = {*inputs, *map(atoms.root, results)} - free
+
+    checks = [[op for op in backward if not op.outputs and op.origin in h.origins] for h in halves]
+    goals = [
+        [*half.grads, *(value for op in ops for value in op.inputs)]
+        for half, ops in zip(halves, checks, strict=True)
+    ]
+    wanted = [value for values in goals for value in values]
+    bound = atoms.ancestors(wanted, lambda value: atoms.maker[value] not in backward)
+    wanted += [value for op in backward if op in bound for value in op.inputs]
+    wanted = [v for v in wanted if v not in seeds and atoms.maker.get(v) not in backward]
+    saved = {*saving.choose(atoms, backward, wanted, free, regions)}
+    for half, values, ops in zip(halves, goals, checks, strict=True):
+        chosen = atoms.ancestors(values, saved.__contains__).union(ops)
+        ops = schedule(atoms, chosen, saved, late)
+        read = [*(value for op in ops for value in op.inputs), *half.grads]
+        half.saved = [value for value in dict.fromkeys(read) if value in saved]
+        taken = {value: Value(value.name, value.type) for value in (*half.saved, *half.seeds)}
+        rename = Renaming(taken)
+        ops = list(map(rename, ops))
+        grads = tuple(map(rename.read, half.grads))
+        ops = open_where_needed(ops, grads)
+        half.trace = Trace(f"{joint.name}_backward", tuple(taken.values()), tuple(ops), grads)
+
+    kept = dict.fromkeys(value for half in halves for value in half.saved)
+    copies = {v: _copy(v, atoms) for v in kept if v.is_tensor and atoms.root(v) in exposed}
+    for half in halves:
+        half.saved = [copies[value].result if value in copies else value for value in half.saved]
+    extra = dict.fromkeys(value for half in halves for value in half.saved)
+    ops = []
+    for op in atoms.top:
+        parts = atoms.of[op]
+        whole = op.origin not in late and backward.keys().isdisjoint(parts)
+        ops += [op] if whole else [part for part in parts if part not in backward]
+    first_write = next((i for i, op in enumerate(ops) if effects.is_writing(op)), len(ops))
+    ops[first_write:] = sorted([*ops[first_write:], *copies.values()], key=effects.is_writing)
+    present = {*inputs, *results}
+    result = (*results, *(value for value in extra if value not in present))
+    return remove_dead_code(joint.replace(inputs=tuple(inputs), ops=tuple(ops), result=result))
+
+
+def bound_to_backward(
+    atoms: Atoms, seeds: Collection[Value], late: Collection[Origin | None]
+) -> dict[Op, None]:
+    """The atoms that cannot run in the forward, in order. Cheap ones may, to save less."""
+    ops: dict[Op, None] = {}
+    tainted = set(seeds)
+    for op in atoms.ops:
+        if not tainted.isdisjoint(op.inputs) or (op.origin in late and not atoms.is_cheap(op)):
+            ops[op] = None
+            tainted.update(op.outputs)
+    return ops
+
+
+def narrow_masks(ops: Iterable[Op], executors: Sequence[Executor]) -> Iterator[Op]:
+    """Pass each Bernoulli draw through bool, so that a dropout mask can be saved as bytes."""
+    renaming: dict[Value, Value] = {}
+
+    def visit(op: Op) -> Iterator[Op]:
+        if not isinstance(op.target, OnCopy) and op.parts and effects.is_random(op):
+            parts = tuple(piece for part in op.parts for piece in visit(part))
+            yield op.substitute(renaming).replace(parts=parts)
+            return
+        yield op.substitute(renaming)
+        if _is_mask(op):
+            (drawn,) = op.outputs
+            type = drawn.tensor
+            mask = Value("mask", TensorType(type.shape, type.strides, torch.bool, type.device))
+            narrow = Op(prims.cast, (drawn, torch.bool), {}, mask, op.origin)
+            if any(executor.decline(narrow) is None for executor in executors[:-1]):
+                renaming[drawn] = Value(drawn.name, type)
+                yield narrow
+                yield Op(prims.cast, (mask, type.dtype), {}, renaming[drawn], op.origin)
+
+    for op in ops:
+        yield from visit(op)
+
+
+def _is_mask(op: Op) -> bool:
+    if not isinstance(op.target, OnCopy) or any(op.target.slots.values()):
+        return False
+    return op.target.operator is torch.ops.aten.bernoulli_.float and op.result.tensor.is_dense
+
+
+def _copy(value: Value, atoms: Atoms) -> Op:
+    copy, maker = Value(f"{value.name}_copy", value.type), atoms.maker.get(value)
+    origin = maker.origin if maker else Origin("copy")
+    if value.tensor.is_dense:
+        return Op(prims.copy, (value, value.tensor.strides), {}, copy, origin)
+    return Op(TorchCall("copy", "", copy_with_gaps), (value,), {}, copy, origin)
+
+
+def copy_with_gaps(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided([TensorType.of(x).extent], [1]).clone().as_strided(x.shape, x.stride())
+
+
+def schedule(
+    atoms: Atoms, chosen: set[Op], saved: Collection[Value], late: Collection[Origin | None]
+) -> list[Op]:
+    """The chosen atoms as whole operations where possible, each recomputed as late as can be."""
+    known = {*saved, *(value for op in chosen for value in (*op.inputs, *op.outputs))}
+
+    def units(op: Op) -> Iterator[Op]:
+        parts = atoms.of[op]
+        if chosen.isdisjoint(parts):
+            return
+        complete = chosen.issuperset(parts) or op.origin in late
+        intact = all(value not in saved for part in parts for value in part.outputs)
+        if parts == [op] or (complete and intact and known.issuperset(op.inputs)):
+            yield op
+        else:
+            for part in op.parts:
+                yield from units(part)
+
+    ops = [unit for op in atoms.top for unit in units(op)]
+    first_read: dict[Value, int] = {}
+    due: dict[Op, int] = {}
+    for index, op in reversed(list(enumerate(ops))):
+        made = (value for part in atoms.of[op] for value in part.outputs)
+        reads = [first_read[value] for value in made if value in first_read]
+        due[op] = index if op.origin in late or not reads else min(reads)
+        for value in (value for part in (op, *atoms.of[op]) for value in part.inputs):
+            first_read[value] = min(first_read.get(value, due[op]), due[op])
+    return sorted(ops, key=due.__getitem__)
+
+
+class Renaming:
+    """Gives operations new results, so that they can run beside their originals."""
+
+    def __init__(self, fixed: Mapping[Value, Value]) -> None:
+        self._fixed = fixed
+        self._new: dict[Value, Value] = {}
+
+    def read(self, value: Value) -> Value:
+        return self._fixed.get(value) or self._new.get(value, value)
+
+    def _define(self, value: Value) -> Value:
+        if value not in self._new:
+            place = value.place and Place(self.read(value.place.root), value.place.offset)
+            self._new[value] = Value(value.name, value.type, place)
+        return self._new[value]
+
+    def __call__(self, op: Op) -> Op:
+        args, kwargs = map_values(self.read, (op.args, op.kwargs))
+        parts = tuple(map(self, op.parts))
+        result = map_values(self._define, op.result)
+        return Op(op.target, args, kwargs, result, op.origin, parts, op.executor, op.declined)

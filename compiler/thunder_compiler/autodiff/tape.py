@@ -1,0 +1,104 @@
+"""What capture learned about the backward of one call."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from thunder_compiler.autodiff.graph import Port
+from thunder_compiler.autodiff.hooks import FirstGraph
+from thunder_compiler.ir import Op, Origin, TensorType, Value
+
+
+class Link(enum.Enum):
+    """How a tensor stood to autograd when an operation read it."""
+
+    CONSTANT = "constant"
+    LEAF = "leaf"
+    COMPUTED = "computed"
+
+
+class Noted(NamedTuple):
+    """An ATen operation of the forward, with the link of each of `op.inputs`."""
+
+    op: Op
+    links: tuple[Link, ...]
+
+
+@dataclass(eq=False)
+class Applied:
+    """One `apply` of a custom Function. `backward` takes `(grads, saved, attributes)`."""
+
+    name: str
+    backward: Callable[..., tuple[Any, ...]]
+    arguments: list[tuple[Value, Link]]
+    outputs: list[tuple[Value | None, bool]]  # each with whether it is differentiable
+    saved: list[Value | None]
+    attributes: dict[str, Any]
+    origin: Origin | None
+
+
+@dataclass(eq=False)
+class Segment:
+    """Nodes that run together or not at all. In a compiled call they are one node.
+
+    `ops` compute `grads`, which go to `exits`, from `seeds`, which arrive at `entries`.
+    """
+
+    nodes: list[int]
+    entries: list[Port]
+    exits: list[Port]
+    seeds: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    grads: list[Value | None] = field(default_factory=list)
+    recorded: bool = False  # if not, its formulas raised, and autograd gets to raise again
+    spent: bool = False  # a `backward()` inside the call has freed it
+    custom: Applied | None = None
+    needed: frozenset[Port] = frozenset()  # entries where zeros are no stand-in for no gradient
+
+
+@dataclass(eq=False)
+class View:
+    """A result that is a view of an input or of another result. Autograd makes it, by `ops`."""
+
+    port: Port
+    parent: Port
+    source: Value
+    ops: list[Op]
+    value: Value
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A tensor that the call made, and made to require a gradient."""
+
+    port: Port
+    type: TensorType
+
+
+Step = Segment | View | Leaf
+
+
+@dataclass(eq=False)
+class Tape:
+    """`steps` join the results to autograd, inputs first.
+
+    The forward also returns `bases`, which several results are views of. `ports` has the port of
+    each result and each base, or None. `script` and `node_names` serve the slow path.
+    """
+
+    steps: list[Step] = field(default_factory=list)
+    bases: list[Value] = field(default_factory=list)
+    ports: list[Port | None] = field(default_factory=list)
+    constants: set[int] = field(default_factory=set)  # results that only share memory with a port
+    script: list[Noted | Applied] | None = None
+    node_names: list[str] = field(default_factory=list)
+    regions: dict[Origin, int] = field(default_factory=dict)  # the checkpoint that each is under
+    inner_backward: set[Origin] = field(default_factory=set)  # of a `backward()` inside the call
+    first_graph: FirstGraph = field(default_factory=FirstGraph)
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [step for step in self.steps if isinstance(step, Segment)]
