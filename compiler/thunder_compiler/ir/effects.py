@@ -73,6 +73,11 @@ def is_view(op: Op) -> bool:
     return bool(op.parts) and not isinstance(target, Kernel) and all(map(is_view, op.parts))
 
 
+def is_detaching(op: Op) -> bool:
+    """Whether it cuts a view off from autograd, which a view primitive would not."""
+    return op.name == "detach" or any(map(is_detaching, op.parts))
+
+
 def written(op: Op) -> list[Value]:
     """The tensors that this operation, or any part of it, writes into."""
     if op.is_aten:

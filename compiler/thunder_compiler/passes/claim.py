@@ -12,13 +12,24 @@ _IN_PLACE = "torch stores it in place, where a kernel would copy the whole tenso
 
 def claim(trace: Trace, executors: Sequence[Executor]) -> Trace:
     """`executors` are in order of priority. The last is `torch`, which takes anything."""
-    claimer = _Claimer(executors[:-1])
+    root = effects.Storages(trace.ops).root
+    exposed = {root(value) for value in trace.outputs}.intersection(trace.inputs)
+    detaching = {
+        op
+        for op in trace.ops
+        if exposed
+        and effects.is_detaching(op)
+        and effects.is_view(op)
+        and root(op.inputs[0]) in exposed
+    }
+    claimer = _Claimer(executors[:-1], detaching)
     ops = [claimed for op in trace.ops for claimed in claimer.claim(op)]
     return remove_dead_code(trace.with_ops(ops))
 
 
 class _Claimer:
-    def __init__(self, executors: Sequence[Executor]) -> None:
+    def __init__(self, executors: Sequence[Executor], closed: set[Op]) -> None:
+        self.closed = closed  # detached views of inputs that the caller may get back
         self.executors = executors
         self.answers: dict[tuple[Op, str], str | None] = {}
         self.stored: set[Value] = set()  # what torch may compute in the memory of its operand
@@ -34,7 +45,7 @@ class _Claimer:
             if reason is None:
                 yield op.replace(executor=executor.name, declined=declined)
                 return
-            if not in_place and self._is_worth_opening(executor, op):
+            if not in_place and op not in self.closed and self._is_worth_opening(executor, op):
                 for part in op.parts:
                     yield from self.claim(part)
                 return

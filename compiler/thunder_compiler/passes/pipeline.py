@@ -52,10 +52,17 @@ def optimize(trace: Trace, options: Options, progress: Progress = None) -> list[
     passes: list[Pass] = [
         *((f"lower {e.name}", partial(lowering, executor=e)) for e in fusers),
         ("reuse memory", reuse_memory),
+        *([("cuda graphs", _cuda_graphs)] if options.cuda_graphs else []),
         ("lower torch", torch.lower),
         ("free", free_after_last_use),
     ]
     return traces + apply(passes, traces[-1], progress)
+
+
+def _cuda_graphs(trace: Trace) -> Trace:
+    from thunder_compiler.executors.cuda_graphs import group
+
+    return group(trace)
 
 
 def _check_if_asked(trace: Trace) -> None:

@@ -1,7 +1,7 @@
 """Who runs each operation of a compilation, and who would not."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from thunder_compiler.ir import Kernel, Op, Primitive, Source, Trace, prims
 
@@ -14,11 +14,12 @@ class Claim:
     executor: str
     fusion: str | None
     declined: Mapping[str, str]
-    stack: tuple[Source, ...]
+    operation: Op = field(repr=False, compare=False)
+    kernel: Kernel | None = field(repr=False, compare=False)
 
     @property
     def source(self) -> Source | None:
-        return self.stack[-1] if self.stack else None
+        return self.operation.origin.source if self.operation.origin else None
 
 
 def claims_of(traces: Sequence[Trace]) -> list[Claim]:
@@ -35,8 +36,10 @@ def claims_of(traces: Sequence[Trace]) -> list[Claim]:
     for op, part, fusion in _operations(lowered):
         call = part.origin if isinstance(part.target, Primitive) else None
         name = call.name if call else part.name.replace("_on_copy", "_")
-        stack = part.origin.stack if part.origin else ()
-        claim = Claim(name, op.executor or "torch", fusion, {**op.declined, **part.declined}, stack)
+        kernel = op.target if isinstance(op.target, Kernel) else None
+        claim = Claim(
+            name, op.executor or "torch", fusion, {**op.declined, **part.declined}, part, kernel
+        )
         claims.setdefault((call or part, op.executor, fusion), claim)
     return list(claims.values())
 

@@ -1,0 +1,42 @@
+"""Calls operators through torch's Python functions, which take half the time of `torch.ops`."""
+
+from typing import Any
+
+import torch
+
+from thunder_compiler.ir import Expression, Op, TorchCall, Value, prims
+from thunder_compiler.torch_private.bindings import python_binding
+from thunder_compiler.torch_private.operators import schema
+
+_PRIMITIVES = {
+    prims.constant: Expression("constant", "{0}"),
+    prims.write: Expression("write", "{0}.data.copy_({1})"),
+}
+
+
+def direct_call(op: Op) -> Op:
+    """The same operation, with the original as its only part."""
+    if op.is_aten and (binding := python_binding(op.target)) and _is_unambiguous(op):
+        return op.replace(target=TorchCall(op.name, *binding), parts=(op,))
+    if op.target is prims.constant or op.target is prims.write:
+        return op.replace(target=_PRIMITIVES[op.target], parts=(op,))
+    return op
+
+
+def _is_unambiguous(op: Op) -> bool:
+    """A function picks its overload from the arguments, and fills in other defaults for None."""
+    if op.name.removesuffix("_") in ("add", "sub", "rsub") and len(op.args) > 2:
+        return False  # a positional `alpha` has a deprecated meaning
+    specs = schema(op.target).arguments
+    for position, (spec, x) in enumerate(zip(specs, op.args, strict=False)):
+        wants_tensor = isinstance(spec.type, torch.TensorType)
+        if wants_tensor and not _is_tensor(x) and (position != 1 or op.name not in _TAKE_NUMBERS):
+            return False
+    return True
+
+
+_TAKE_NUMBERS = frozenset(["add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_"])
+
+
+def _is_tensor(x: Any) -> bool:
+    return isinstance(x, Value) and x.is_tensor

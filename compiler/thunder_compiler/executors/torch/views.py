@@ -1,0 +1,75 @@
+"""Makes each view with one call, or with none, however long the chain that led to it."""
+
+from thunder_compiler.ir import (
+    Expression,
+    Kind,
+    Op,
+    Primitive,
+    TorchCall,
+    Trace,
+    Value,
+    effects,
+    prims,
+)
+
+_SAME = Expression("rename", "{0}")
+
+
+def collapse_views(trace: Trace) -> Trace:
+    windows: dict[Value, tuple[Value, int, int]] = {}  # view -> base, offset, calls from the base
+    returned, ops = set(trace.outputs), []
+    for op in trace.ops:
+        offsets = _offsets(op)
+        if not offsets:
+            ops.append(op)
+            continue
+        base, start, calls = windows.get(op.inputs[0], (op.inputs[0], 0, 0))
+        windows.update({view: (base, start + offsets[view], calls + 1) for view in op.outputs})
+        if isinstance(op.target, TorchCall) and not calls:
+            ops.append(op)
+            continue
+        for view in op.outputs:
+            ops.append(_cut(op, view, base, start + offsets[view], view in returned))
+    needed, kept = returned, []
+    for op in reversed(ops):
+        if not op.outputs or any(v in needed or v not in windows for v in op.outputs):
+            needed.update(op.inputs)
+            kept.append(op)
+    return trace.with_ops(reversed(kept))
+
+
+def _offsets(op: Op) -> dict[Value, int]:
+    """How many elements after the first of its operand each view starts, if that is all it does."""
+    if not effects.is_view(op) or effects.is_detaching(op):
+        return {}
+    offsets = {op.inputs[0]: 0}
+    for leaf in op.leaves():
+        target = leaf.target
+        if not (isinstance(target, Primitive) and target.kind is Kind.VIEW):
+            return {}
+        if leaf.args[0] not in offsets:
+            return {}
+        offset = offsets[leaf.args[0]]
+        if target is prims.slice:
+            offset += leaf.args[0].tensor.strides[leaf.args[1]] * leaf.args[2]
+        offsets[leaf.result] = offset + (leaf.args[3] if target is prims.strided else 0)
+    return offsets
+
+
+def _cut(op: Op, view: Value, base: Value, offset: int, returned: bool) -> Op:
+    if view.type == base.type and not offset and not returned:
+        return op.replace(
+            target=_SAME, args=(base,), kwargs={}, result=view, parts=(_as_prim(op, view, base, 0),)
+        )
+    start = f", {{0}}.storage_offset() + {offset}" if offset else ""
+    target = Expression("as_strided", f"{{0}}.as_strided({{1}}, {{2}}{start})")
+    args = (base, view.tensor.shape, view.tensor.strides)
+    return op.replace(
+        target=target, args=args, kwargs={}, result=view, parts=(_as_prim(op, view, base, offset),)
+    )
+
+
+def _as_prim(op: Op, view: Value, base: Value, offset: int) -> Op:
+    return Op(
+        prims.strided, (base, view.tensor.shape, view.tensor.strides, offset), {}, view, op.origin
+    )
