@@ -1,13 +1,59 @@
-"""The `triton` executor."""
+"""The `triton` executor: GPU kernels from the same loop nests as `llvm`'s."""
 
-from thunder_compiler.executors.base import Executor
+import functools
+import importlib.util
+import os
+from collections.abc import Callable
+
+import torch
+
+from thunder_compiler.executors.gpu.executor import Generated, GpuExecutor, no_gpu
+from thunder_compiler.executors.gpu.first_run import Run
+from thunder_compiler.executors.triton.program import Gpu, OnGpu, Program, interpreted
+from thunder_compiler.fusion.regions import Region
+from thunder_compiler.ir import Trace, Value
+
+_OLDEST = 70
+_INTERPRETED = Gpu(capability=90, processors=4)  # few, so that small tensors take every path
 
 
-class _Unwritten(Executor):
+class TritonExecutor(GpuExecutor):
     name = "triton"
+    bundle_bytes = 1 << 20
+    builds_in_threads = True
 
-    def unavailable(self) -> str:
-        return "it is not written yet"
+    def unavailable(self) -> str | None:
+        missing = None
+        if importlib.util.find_spec("triton") is None:
+            missing = "Triton is not installed (pip install triton; CUDA builds of torch bring it)"
+        problems = [missing, None if _is_interpreting() else no_gpu()]
+        return ", and ".join(filter(None, problems)) or None
+
+    def unfit(self, device: torch.device) -> str | None:
+        if _is_interpreting() and device.type == "cpu":
+            return None
+        if reason := super().unfit(device):
+            return reason
+        if self.gpu(device).capability < _OLDEST:
+            return f"Triton needs a GPU of compute capability {_OLDEST / 10} or later"
+        return None
+
+    def gpu(self, device: torch.device) -> Gpu:
+        if _is_interpreting():
+            return _INTERPRETED
+        facts = torch.cuda.get_device_properties(device)
+        return Gpu(10 * facts.major + facts.minor, facts.multi_processor_count)
+
+    def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
+        program = Program(region, self.gpu)
+        return Generated(program.code, functools.partial(self.build, program))
+
+    def build(self, program: Program) -> Run:
+        return interpreted(program) if _is_interpreting() else OnGpu(program)
 
 
-executor = _Unwritten()
+def _is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+executor = TritonExecutor()

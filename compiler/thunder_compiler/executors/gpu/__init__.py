@@ -1,0 +1,1 @@
+"""What the executors that generate GPU kernels share."""

@@ -1,0 +1,124 @@
+"""Trusts a generated kernel only once it has given torch's results, and else runs torch."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_compiler.errors import ThunderWarning
+from thunder_compiler.executors.gpu import comparison, reference, reproducer
+from thunder_compiler.ir import Trace, prims
+
+Tensors = tuple[torch.Tensor, ...]
+Run = Callable[..., Tensors]
+
+
+class Supervised:
+    """Calls `kernel`, which computes `region`, until it raises or fails its first comparison.
+
+    `code` is the kernel's source: a module with a function `run`.
+    """
+
+    def __init__(self, kernel: Run, region: Trace, code: Callable[[], str], compare: bool) -> None:
+        self.problem: str | None = None  # why torch has taken over
+        self._kernel = kernel
+        self._region = region
+        self._code = code
+        self._lock = threading.Lock()
+        self._is_trusted = not compare
+
+    def __call__(self, *args: Any) -> Tensors:
+        if not self._is_trusted:
+            return self._run_with_care(args)
+        try:
+            return self._kernel(*args)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._replace(f"it raised {type(error).__name__}: {error}", args)
+        return reference.run(self._region, *args)
+
+    def script(self) -> str:
+        """The source as a script that runs by itself."""
+        note = f"# torch runs in place of this, because {summary(self.problem or '')}\n"
+        return note * bool(self.problem) + reproducer.script(self._code(), self._region)
+
+    def _run_with_care(self, args: Sequence[Any]) -> Tensors:
+        # A comparison makes the host wait, which the capture of a CUDA graph does not allow.
+        if not self.problem and not is_capturing():
+            with self._lock:
+                if not self.problem and not self._is_trusted:
+                    results = self._compare(args)
+                    if results is not None:
+                        return results
+            if self._is_trusted:
+                return self(*args)
+        return reference.run(self._region, *args)
+
+    def _compare(self, args: Sequence[Any]) -> Tensors | None:
+        """The kernel's results if they are right. Otherwise the inputs are left as they were."""
+        region = self._region
+        targets = [args[position] for position in reference.written(region)]
+        before: list[torch.Tensor] = []
+
+        def trial(run: Run) -> Tensors:
+            """The results and the new contents of the targets, which get their old ones back."""
+            try:
+                return (*run(*args), *(target.clone() for target in targets))
+            finally:
+                _store(targets, before)
+
+        def on_torch(precise: bool) -> Tensors:
+            return trial(lambda *given: reference.run(region, *given, precise=precise))
+
+        try:
+            before += [target.clone() for target in targets]
+            expected, found = on_torch(False), trial(self._kernel)
+            problem = comparison.difference(region, found, expected, lambda: on_torch(True))
+        except torch.OutOfMemoryError:
+            self._is_trusted = True
+            warn(f"the kernel {region.name} was not compared with torch, for want of GPU memory.")
+            return None
+        except Exception as error:
+            problem = f"it raised {type(error).__name__}: {error}"
+        if problem:
+            self._replace(problem, args)
+            return None
+        count = len(region.outputs)
+        _store(targets, found[count:])
+        self._is_trusted = True
+        return found[:count]
+
+    def _replace(self, problem: str, args: Sequence[Any]) -> None:
+        self.problem, self._is_trusted = problem, False
+        report(self._region, self._code(), problem, None if is_capturing() else args)
+
+
+def report(region: Trace, code: str, problem: str, args: Sequence[Any] | None = None) -> None:
+    sources = [op.origin.source for op in region.ops if op.origin and op.origin.source]
+    where = f" ({sources[-1]})" if sources else ""
+    warn(
+        f"torch runs in place of the kernel {region.name}{where}, because {summary(problem)}. "
+        + reproducer.save(code, region, problem, args)
+    )
+
+
+def summary(problem: str) -> str:
+    """Compilers' errors run to pages. The reproducer has the whole text."""
+    text = " ".join(problem.split()).rstrip(".")
+    return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ThunderWarning, stacklevel=3)
+
+
+def _store(targets: Sequence[torch.Tensor], contents: Sequence[torch.Tensor]) -> None:
+    for target, new in zip(targets, contents, strict=True):
+        prims.write(target, new)

@@ -1,0 +1,72 @@
+"""Runs a region on torch, operator by operator: to judge a kernel, or to stand in for it."""
+
+from typing import Any
+
+import torch
+
+from thunder_compiler.executors.gpu.numbers import convert
+from thunder_compiler.executors.results import copy_as, with_strides
+from thunder_compiler.ir import Kind, Op, Trace, Value, effects, map_values, prims
+
+Tensor = torch.Tensor
+
+
+def run(region: Trace, *args: Any, precise: bool = False) -> tuple[Tensor, ...]:
+    """With `precise`, float32 arithmetic is done, and its results returned, in float64."""
+    known = dict(zip(region.inputs, args, strict=True))
+    last_use = {value: op for op in region.ops for value in op.inputs}
+    kept, views = set(region.outputs), set(region.inputs)
+    for op in region.ops:
+        operands, options = map_values(known.__getitem__, (op.args, op.kwargs))
+        if effects.is_view(op):
+            views.update(op.outputs)
+            known.update(_pairs(op.result, op.target(*operands, **options)))
+        elif op.target is prims.write:
+            prims.write(operands[0], operands[1].clone() if op.args[1] in views else operands[1])
+        else:
+            for value, tensor in _pairs(op.result, _compute(op, operands, options, precise)):
+                known[value] = with_strides(tensor, value.tensor)
+        for value in op.inputs:
+            if last_use[value] is op and value not in kept:
+                known.pop(value, None)
+    return tuple(copy_as(known[v], v.tensor) if v in views else known[v] for v in region.outputs)
+
+
+def written(region: Trace) -> list[int]:
+    """The positions of the inputs that the region changes."""
+    root = effects.Storages(region.ops).root
+    changed = {root(op.args[0]) for op in region.ops if op.target is prims.write}
+    return [position for position, value in enumerate(region.inputs) if value in changed]
+
+
+def _pairs(result: Any, found: Any) -> list[tuple[Value, Tensor]]:
+    if isinstance(result, tuple | list):
+        return [pair for both in zip(result, found, strict=True) for pair in _pairs(*both)]
+    return [] if result is None else [(result, found)]
+
+
+def _compute(op: Op, operands: Any, options: dict[str, Any], precise: bool) -> Any:
+    # Unlike the primitives' `torch.tensor`, `torch.full` does not make the host wait for a GPU.
+    if op.target is prims.full:
+        shape, number, dtype, device = operands
+        return torch.full(shape, convert(number, dtype), dtype=dtype, device=device)
+    kind = None if op.is_aten else op.target.kind
+    if kind is Kind.POINTWISE and op.target not in (prims.cast, prims.copy):
+        like = [x.tensor for x in op.inputs if x.is_tensor][-1]
+        operands = [
+            x
+            if isinstance(x, Tensor)
+            else torch.full((), convert(x, like.dtype), dtype=like.dtype, device=like.device)
+            for x in operands
+        ]
+    if precise and kind in (None, Kind.POINTWISE, Kind.REDUCE):
+        operands, options = _widened(operands), {key: _widened(x) for key, x in options.items()}
+    return op.target(*operands, **options)
+
+
+def _widened(x: Any) -> Any:
+    if type(x) in (tuple, list):
+        return [_widened(item) for item in x]
+    if x is torch.float32:
+        return torch.float64
+    return x.double() if isinstance(x, Tensor) and x.dtype == torch.float32 else x

@@ -1,0 +1,59 @@
+"""Replaces runs of consecutive operations by one call each."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from thunder_compiler.ir import Expression, Kernel, Op, Trace, Value, effects
+
+
+def is_alias(op: Op) -> bool:
+    """Whether its results are its first operand's memory under other names."""
+    if isinstance(op.target, Expression) and not op.parts:
+        return op.name in ("rename", "data")
+    return effects.is_view(op)
+
+
+def replace_stretches(
+    trace: Trace,
+    executor: str,
+    belongs: Callable[[Op], object],
+    build: Callable[[Trace], Kernel | None],
+) -> Trace:
+    """Neighbours for which `belongs` gives the same true value form a stretch.
+
+    `build` gets it as a function whose results are separate memory, and may refuse it. The views
+    that are used afterwards are cut again from those results, so aliasing stays as it was.
+    """
+    last_use = {value: k for k, op in enumerate(trace.ops) for value in op.inputs}
+    last_use.update(dict.fromkeys(trace.outputs, len(trace.ops)))
+    ops: list[Op] = []
+    end, numbers = 0, itertools.count()
+    for key, group in itertools.groupby(trace.ops, belongs):
+        inside = list(group)
+        end += len(inside)
+        if key:
+            later = {v for op in inside for v in op.outputs if last_use.get(v, 0) >= end}
+            stretch, views = _cut_out(f"{executor}{next(numbers)}", inside, later)
+            if kernel := build(stretch):
+                origin = next((op.origin for op in reversed(inside) if op.origin), None)
+                args = (kernel, stretch.inputs, {}, stretch.result, origin, stretch.ops, executor)
+                inside = [Op(*args)]
+                inside += [op.replace(executor="torch") for op in views]
+        ops += inside
+    return trace.with_ops(ops)
+
+
+def _cut_out(name: str, ops: Sequence[Op], later: set[Value]) -> tuple[Trace, list[Op]]:
+    views, kept, needed = [], [], set()
+    for op in reversed(ops):
+        if is_alias(op) and later.intersection(op.outputs):
+            views.append(op)
+            later.update(op.inputs)
+        if not is_alias(op) or needed.intersection(op.outputs):
+            kept.append(op)
+            needed.update(op.inputs)
+    kept.reverse()
+    defined = {value for op in kept for value in op.outputs}
+    inputs = dict.fromkeys(value for op in kept for value in op.inputs if value not in defined)
+    results = [value for op in kept if not is_alias(op) for value in op.outputs if value in later]
+    return Trace(name, tuple(inputs), tuple(kept), tuple(results)), views[::-1]

@@ -1,0 +1,66 @@
+"""Runs kernels under `TRITON_INTERPRET=1`, with what Triton's interpreter lacks or gets wrong."""
+
+import dataclasses
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from thunder_compiler.executors.triton.operations import LIBDEVICE
+
+_lock = threading.Lock()  # the interpreter keeps its state in globals
+
+
+def complete(namespace: dict[str, Any]) -> None:
+    """The interpreter has no libdevice, and reduces with our combiners one element at a time."""
+    functions = {name: getattr(torch, name.replace("rint", "round")) for name in LIBDEVICE}
+    library = {name: _on_torch(function) for name, function in functions.items()}
+    namespace["libdevice"] = types.SimpleNamespace(**library)
+    namespace["amax"] = _on_torch(lambda x: x.amax(1))
+    namespace["amin"] = _on_torch(lambda x: x.amin(1))
+
+
+def launch(kernel: Any, programs: int, args: list[Any]) -> None:
+    args = [arg if isinstance(arg, torch.Tensor) else _scalar(arg) for arg in args]
+    builder = interpreter.interpreter_builder
+    with _lock, np.errstate(all="ignore"):
+        with mock.patch.object(builder, "cast_impl", _rounding(builder.cast_impl)):
+            kernel[(programs,)](*args)
+
+
+def _scalar(number: float) -> Any:
+    ours, theirs = (np.float64, tl.float64) if isinstance(number, float) else (np.int64, tl.int64)
+    return tl.tensor(interpreter.TensorHandle(np.array([number], ours), theirs), theirs)
+
+
+def _on_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    def run(*operands: Any) -> Any:
+        data = function(*(torch.from_numpy(np.array(x.handle.data)) for x in operands)).numpy()
+        first = operands[0]
+        is_block = any(x.type.is_block() for x in operands)
+        type = tl.block_type(first.dtype, list(data.shape)) if is_block else first.dtype
+        return tl.tensor(dataclasses.replace(first.handle, data=data), type)
+
+    return run
+
+
+def _rounding(cast: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """The interpreter truncates to bfloat16, where a GPU rounds."""
+
+    def run(source: Any, target: Any) -> Any:
+        pair = (source.dtype.scalar, target.scalar)
+        if pair == (tl.float32, tl.bfloat16):
+            data = torch.from_numpy(np.array(source.data)).bfloat16().view(torch.uint16)
+        elif pair == (tl.bfloat16, tl.float32):
+            data = torch.from_numpy(np.array(source.data)).view(torch.bfloat16).float()
+        else:
+            return cast(source, target)
+        return interpreter.TensorHandle(data.numpy(), target.scalar)
+
+    return run
