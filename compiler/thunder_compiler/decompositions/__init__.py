@@ -10,6 +10,8 @@ from thunder_compiler.decompositions import (  # noqa: F401
     losses,
     movement,
     normalization,
+    pooling,
+    products,
     reductions,
     views,
 )

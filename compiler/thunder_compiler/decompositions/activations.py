@@ -31,7 +31,7 @@ def threshold_backward(grad: Term, x: Term, limit: Operand) -> Term:
 
 @pointwise("hardtanh_backward")
 def hardtanh_backward(grad: Term, x: Term, low: Operand, high: Operand) -> Term:
-    return ((x <= low) | (x >= high)).where(0, grad)
+    return ((x > low) & (x < high)).where(grad, 0)
 
 
 @pointwise("leaky_relu", "_prelu_kernel")
@@ -124,7 +124,7 @@ def elu_backward(
         slope = x + alpha * scale
     else:
         slope = _scaled(_scaled(x, input_scale).exp(), alpha * scale)
-    return (x <= 0).where(_scaled(grad, input_scale) * slope, _scaled(grad, scale))
+    return (x > 0).where(_scaled(grad, scale), _scaled(grad, input_scale) * slope)
 
 
 @pointwise("softplus")
@@ -163,7 +163,7 @@ def hardsigmoid_backward(grad: Term, x: Term) -> Term:
 
 @pointwise("hardswish_backward")
 def hardswish_backward(grad: Term, x: Term) -> Term:
-    return (x <= -3).where(0, (x < 3).where(grad * (x / 3 + 0.5), grad))
+    return (x <= -3).where(0, (x >= 3).where(grad, grad * (x / 3 + 0.5)))
 
 
 @rule("hardshrink")
@@ -173,13 +173,13 @@ def hardshrink(b: Call, x: Term, limit: Operand) -> Term:
 
 @rule("hardshrink_backward", "softshrink_backward")
 def shrink_backward(b: Call, grad: Term, x: Term, limit: Operand) -> Term:
-    return (b.widened(x).abs() <= b.widened(limit)).where(0, grad)
+    return (b.widened(x).abs() > b.widened(limit)).where(grad, 0)
 
 
 @pointwise("softshrink")
 def softshrink(x: Term, limit: Operand) -> Term:
     expect(not isinstance(limit, Term), "eager raises if the limit is negative")
-    return (x > limit).where(x - limit, (x < -limit).where(x + limit, x * 0))
+    return (x.abs() <= limit).where(0, (x > 0).where(x - limit, x + limit))
 
 
 @pointwise("log_sigmoid_forward")

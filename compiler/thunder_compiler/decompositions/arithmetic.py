@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from thunder_compiler.decompositions.table import Call, expect, is_number, pointwise, rule
-from thunder_compiler.ir.builder import SIXTEEN_BIT, Operand, Term
+from thunder_compiler.decompositions.table import Call, expect, pointwise, rule
+from thunder_compiler.ir.builder import SIXTEEN_BIT, Inexpressible, Operand, Term
 
 _LONGEST_PRODUCT = 8  # a float power up to this is multiplied out, within 4 ulp
 
@@ -205,8 +205,8 @@ def round_decimals(b: Call, x: Term, decimals: int) -> Term:
 
 
 def _shift_factor(b: Call, count: Operand) -> int:
-    expect(not isinstance(count, Term) and is_number(count), "the shift varies")
-    assert not isinstance(count, Term)
+    if isinstance(count, Term):
+        raise Inexpressible("the shift varies")
     expect(not b.out.dtype.is_floating_point and b.out.dtype != torch.bool, "it shifts no integer")
     expect(0 <= count < 8 * b.out.dtype.itemsize - 1, "the shift is as wide as the dtype")
     return 1 << int(count)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.decompositions.table import Call, expect, rule
-from thunder_compiler.ir.builder import Operand, Term
+from thunder_compiler.ir.builder import SIXTEEN_BIT, Operand, Term
 
 
 def _filled(b: Call, value: Operand, options: Sequence[Any] = ()) -> Term:
@@ -34,6 +34,9 @@ def arange(b: Call, start: Any, end: Any, step: Any, *options: Any) -> Term:
     expect(not any(isinstance(x, Term) for x in (start, end, step)), "its length may vary")
     whole = isinstance(start, int) and isinstance(step, int)
     expect(whole or b.out.dtype.is_floating_point, "it has fractional steps")
+    if b.out.dtype in SIXTEEN_BIT:
+        is_exact = whole and max(abs(start), abs(end)) <= 2 / torch.finfo(b.out.dtype).eps
+        expect(is_exact, "eager's 16-bit rounding depends on the width of its vectors")
     index = b.iota(b.out.numel)
     index = index if whole else index.cast(torch.float64)
     index = index if step == 1 else index * step

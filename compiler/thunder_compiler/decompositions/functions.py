@@ -42,6 +42,65 @@ def hypot(x: Term, y: Term) -> Term:
     return infinite.where(math.inf, (u * u + v * v).sqrt().cast(x.dtype))
 
 
+# Chebyshev fits of (atan(t) / t - 1) / t**2 in t**2, for |t| <= tan(pi / 8). Highest power first.
+_ATAN_SERIES = {
+    torch.float32: (-0.064519282, 0.10743731, -0.14263956, 0.1999954, -0.33333332),
+    torch.float64: (
+        *(-0.01917688711906226, 0.03923165829558719, -0.0508544973794026, 0.0585814891280221),
+        *(-0.06664511447381948, 0.07692183190826087, -0.09090904578123903, 0.11111111015256361),
+        *(-0.14285714284666542, 0.1999999999999552, -0.3333333333333333),
+    ),
+}
+
+
+def _angle(slope: Term, is_steep: Term) -> Term:
+    """`atan(slope)` for a slope from 0 to 1, or where it is steep `atan(1 / slope)`."""
+    is_far = slope > math.tan(math.pi / 8)
+    t = is_far.where((slope - 1) / (slope + 1), slope)
+    square, (first, *rest) = t * t, _ATAN_SERIES[t.dtype]
+    series = square * first
+    for coefficient in rest:
+        series = square * (series + coefficient)
+    angle = t + t * series
+    angle = is_far.where(angle + math.pi / 4, angle)
+    return is_steep.where(math.pi / 2 - angle, angle)
+
+
+@pointwise("atan")
+def atan(x: Term) -> Term:
+    size = x.abs()
+    is_steep = size > 1
+    return _angle(is_steep.where(1 / size, size), is_steep).copysign(x)
+
+
+@pointwise("atan2")
+def atan2(y: Term, x: Term) -> Term:
+    rise, run = y.abs(), x.abs()
+    is_steep = rise > run
+    slope = is_steep.where(run, rise) / is_steep.where(rise, run)
+    slope = rise.eq(run).where((rise > 0).cast(y.dtype), slope)  # also 0 / 0 and inf / inf
+    angle = _angle(slope, is_steep)
+    return x.signbit().where(math.pi - angle, angle).copysign(y)
+
+
+pointwise("asin")(lambda x: atan2(x, ((1 - x) * (1 + x)).sqrt()))
+pointwise("acos")(lambda x: atan2(((1 - x) * (1 + x)).sqrt(), x))
+
+
+@pointwise("sinh")
+def sinh(x: Term) -> Term:
+    """By way of half the argument, because `exp(x)` overflows before `sinh(x)` does."""
+    excess = (x.abs() * 0.5).expm1()
+    root = excess + 1
+    return (0.5 * excess * (excess + 2) * (1 + 1 / (root * root))).copysign(x)
+
+
+@pointwise("cosh")
+def cosh(x: Term) -> Term:
+    root = (x.abs() * 0.5).exp()
+    return (0.5 * root * root + 0.5 / (root * root)).maximum(1)
+
+
 @pointwise("atanh")
 def atanh(x: Term) -> Term:
     size = x.abs()
@@ -52,14 +111,14 @@ def atanh(x: Term) -> Term:
 def asinh(x: Term) -> Term:
     size = x.abs()
     huge, square = size > 2.0**28, size * size
-    log = huge.where(size, size + square / (1 + (1 + square).sqrt())).log1p()
+    log = huge.where(size - 1, size + square / (1 + (1 + square).sqrt())).log1p()
     return huge.where(log + math.log(2), log).copysign(x)
 
 
 @pointwise("acosh")
 def acosh(x: Term) -> Term:
     huge, excess = x > 2.0**28, x - 1
-    log = huge.where(x, excess + excess.sqrt() * (x + 1).sqrt()).log1p()
+    log = huge.where(excess, excess + excess.sqrt() * (x + 1).sqrt()).log1p()
     return huge.where(log + math.log(2), log)
 
 

@@ -103,7 +103,7 @@ def binary_cross_entropy_with_logits(
     x, target = b.widened(x), b.widened(target)
     log = b.rounded(x.minimum(0) - (-x.abs()).exp().log1p())
     if positive is not None:
-        log = b.rounded(log * b.rounded((b.widened(positive) - 1) * target + 1))
+        log = b.rounded(log * b.rounded(b.rounded(b.rounded(b.widened(positive) - 1) * target) + 1))
     loss = b.rounded(b.rounded(1 - target) * x) - log
     return _reduced(b, loss if weight is None else b.rounded(loss) * b.widened(weight), reduction)
 

@@ -154,3 +154,9 @@ def pixel_unshuffle(b: Call, x: Term, factor: int) -> Term:
     batch, (channels, height, width) = math.prod(x.shape[:-3]), x.shape[-3:]
     x = x.reshape([batch, channels, height // factor, factor, width // factor, factor])
     return x.permute([0, 1, 3, 5, 2, 4])
+
+
+@rule("channel_shuffle")
+def channel_shuffle(b: Call, x: Term, groups: int) -> Term:
+    x = x.reshape([x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    return x.permute([0, 2, 1, *range(3, x.ndim)])

@@ -186,6 +186,8 @@ def batch_norm_and_update(
             new_mean = rate * mean + (1 - rate) * old_mean
             new_variance = rate * (squares / (x.count(axes) - 1)) + (1 - rate) * old_variance
     scale = 1 / (variance + b.tensor(eps, x.dtype)).sqrt()
+    if training:  # eager reads back the statistics that it has stored
+        mean, scale = mean.widened(b.outs[1].dtype), scale.widened(b.outs[2].dtype)
     return _affine(x - mean, _affine(scale, weight), bias), mean, scale, new_mean, new_variance
 
 

@@ -113,10 +113,10 @@ rule("var.correction")(lambda *arguments: var_mean(*arguments)[0])
 rule("std.correction")(lambda *arguments: std_mean(*arguments)[0])
 
 
-@rule("linalg_vector_norm")
+@rule("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
 def vector_norm(b: Call, x: Term, order: Any, dims: Dims, *_: Any) -> Term:
     expect(not isinstance(order, Term), "its order varies")
-    x, axes = b.widened(x), axes_of(x, dims)
+    x, axes, order = b.widened(x), axes_of(x, dims), 2 if order is None else order
     if order == 0:
         return x.ne(0).cast(x.dtype).sum(axes)
     if x.count(axes) == 1:
