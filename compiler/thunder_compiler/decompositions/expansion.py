@@ -1,5 +1,6 @@
 """Applies the rules. Calls that are alike, as in repeated layers, share one expansion."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -46,7 +47,8 @@ def signature(tree: Any) -> Hashable:
     """Equal for arguments that expand alike. 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     kind = type(tree)
     if kind is Value:
-        return tree.type
+        t = tree.type
+        return (t.shape, t.strides, t.dtype, t.device) if type(t) is TensorType else t
     if kind is tuple or kind is list:
         return tuple([signature(item) for item in tree])
     if kind is dict:
@@ -54,6 +56,7 @@ def signature(tree: Any) -> Hashable:
     return repr(tree) if kind is float or kind is bool else tree
 
 
+@functools.cache
 def find_rule(operator: Any) -> Rule | None:
     spec = schema(operator)
     namespace, _, name = spec.name.partition("::")
@@ -141,23 +144,21 @@ class Decomposer:
     """Remembers its expansions, so use one for all the operations of a trace."""
 
     def __init__(self) -> None:
-        self._rules: dict[Any, Rule | None] = {}
         self._expansions: dict[Hashable, Expansion | None] = {}
 
     def parts(self, op: Op) -> tuple[Op, ...]:
         """The primitives that compute an ATen operation, or none."""
-        if op.target not in self._rules:
-            self._rules[op.target] = find_rule(op.target)
-        rule = self._rules[op.target]
+        rule = find_rule(op.target)
         if rule is None:
             return ()
         key = (op.target, signature((op.args, op.kwargs, op.result)))
-        if key not in self._expansions:
+        expansion = self._expansions.get(key)
+        if expansion is None and key not in self._expansions:
             try:
-                self._expansions[key] = expand(op, rule)
+                expansion = expand(op, rule)
             except Inexpressible:
-                self._expansions[key] = None
-        expansion = self._expansions[key]
+                expansion = None
+            self._expansions[key] = expansion
         return expansion.parts_of(op) if expansion else ()
 
 

@@ -1,6 +1,7 @@
 """Comparisons, bit operations, and choices between values."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -31,17 +32,17 @@ def _logical(combine: Binary) -> Callable[..., Term]:
 
 rule("eq")(_comparison(Term.eq))
 rule("ne")(_comparison(Term.ne))
-rule("lt")(_comparison(Term.__lt__))
-rule("le")(_comparison(Term.__le__))
-rule("gt")(_comparison(Term.__gt__))
-rule("ge")(_comparison(Term.__ge__))
-rule("bitwise_and")(_bitwise(Term.__and__))
-rule("bitwise_or")(_bitwise(Term.__or__))
-rule("bitwise_xor")(_bitwise(Term.__xor__))
+rule("lt")(_comparison(operator.lt))
+rule("le")(_comparison(operator.le))
+rule("gt")(_comparison(operator.gt))
+rule("ge")(_comparison(operator.ge))
+rule("bitwise_and")(_bitwise(operator.and_))
+rule("bitwise_or")(_bitwise(operator.or_))
+rule("bitwise_xor")(_bitwise(operator.xor))
 rule("bitwise_not")(lambda b, x: ~x)
-rule("logical_and")(_logical(Term.__and__))
-rule("logical_or")(_logical(Term.__or__))
-rule("logical_xor")(_logical(Term.__xor__))
+rule("logical_and")(_logical(operator.and_))
+rule("logical_or")(_logical(operator.or_))
+rule("logical_xor")(_logical(operator.xor))
 rule("logical_not")(lambda b, x: ~x.cast(torch.bool))
 
 

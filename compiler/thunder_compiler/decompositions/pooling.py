@@ -19,11 +19,11 @@ _MOST_TAPS = 16  # each is a copy of the code
 
 
 class _Window(NamedTuple):
-    """How a window slides along one axis of `size` elements, to `count` positions."""
+    """How a window slides along one axis of `size` elements, to `steps` positions."""
 
     axis: int
     size: int
-    count: int
+    steps: int
     width: int
     stride: int
     padding: int
@@ -31,7 +31,7 @@ class _Window(NamedTuple):
 
     def starts(self, x: Term) -> Term:
         """The index of the first element at each position, which is negative in the padding."""
-        return x.builder.iota(self.count, self.axis, x.ndim) * self.stride - self.padding
+        return x.builder.iota(self.steps, self.axis, x.ndim) * self.stride - self.padding
 
 
 def _windows(b: Call, x: Term, *sizes: Sizes) -> list[_Window]:
@@ -49,12 +49,12 @@ def _windows(b: Call, x: Term, *sizes: Sizes) -> list[_Window]:
 def _taps(x: Term, windows: Sequence[_Window], outside: float) -> Iterator[tuple[Term, Sizes]]:
     """For each place in the window: the elements there, and how far it is from the first."""
     for w in windows:
-        reach = (w.count - 1) * w.stride + (w.width - 1) * w.dilation + 1
+        reach = (w.steps - 1) * w.stride + (w.width - 1) * w.dilation + 1
         x = padded(x, w.axis, w.padding, max(reach - w.padding - w.size, 0), outside)
     for place in itertools.product(*(range(0, w.width * w.dilation, w.dilation) for w in windows)):
         tap = x
         for w, start in zip(windows, place, strict=True):
-            tap = tap.slice(w.axis, start, start + (w.count - 1) * w.stride + 1, w.stride)
+            tap = tap.slice(w.axis, start, start + (w.steps - 1) * w.stride + 1, w.stride)
         yield tap.widened(), place
 
 
@@ -87,7 +87,7 @@ def average_pool(b: Call, x: Term, *arguments: Any) -> Term:
         divisor = 1
         for w in windows:
             margin = w.padding if counts_padding else 0
-            last = (w.count - 1) * w.stride - w.padding + w.width
+            last = (w.steps - 1) * w.stride - w.padding + w.width
             if w.padding <= margin and last <= w.size + margin:
                 divisor = divisor * w.width
             else:

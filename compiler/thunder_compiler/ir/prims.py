@@ -86,7 +86,8 @@ ge = _pointwise("ge", torch.ge, torch.bool)
 def where(condition: Tensor, a: Any, b: Any) -> Tensor:
     """At least one of `a` and `b` is a tensor."""
     like = a if isinstance(a, Tensor) else b
-    return torch.where(condition, *(_as_tensor(x, like.dtype, like.device) for x in (a, b)))
+    a, b = (_as_tensor(x, like.dtype, like.device) for x in (a, b))
+    return torch.where(condition, a, b)
 
 
 @_primitive(Kind.POINTWISE, lambda x, dtype: layouts.pointwise([x], dtype))
@@ -124,7 +125,7 @@ def broadcast(x: Tensor, shape: Shape) -> Tensor:
 
 @_primitive(Kind.VIEW, layouts.permuted)
 def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return x.permute(axes)
+    return x.permute(tuple(axes))
 
 
 @_primitive(Kind.VIEW, layouts.reshaped)
