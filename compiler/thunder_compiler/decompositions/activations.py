@@ -188,8 +188,9 @@ def log_sigmoid(x: Term) -> tuple[Term, Term]:
     return x.minimum(0) - power.log1p(), power
 
 
-@pointwise("log_sigmoid_backward")
-def log_sigmoid_backward(grad: Term, x: Term, _: Any) -> Term:
+@rule("log_sigmoid_backward", takes_empty=True)
+def log_sigmoid_backward(b: Call, grad: Term, x: Term, _: Any) -> Term:
+    grad, x = grad.widened(), x.widened()
     power = (-x.abs()).exp()
     share = power / (1 + power)
     return grad * (x < 0).where(1 - share, share)

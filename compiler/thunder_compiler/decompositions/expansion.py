@@ -71,6 +71,8 @@ def expand(op: Op, rule: Rule) -> Expansion:
     inputs = values_in((args, kwargs))
     arguments = list(bind(op.target, args, kwargs).values())
     _check_operands(op, arguments)
+    is_empty = any(value.is_tensor and not value.tensor.numel for value in inputs)
+    expect(rule.takes_empty or not is_empty, "an operand is empty")
     call = Call([value.tensor for value in op.outputs])
     found = rule.fn(call, *map_values(call.term, arguments))
     if isinstance(found, Term):
@@ -96,7 +98,6 @@ def _check_operands(op: Op, arguments: list[Any]) -> None:
             expect(value.tensor.device == outputs[0].tensor.device, "it spans two devices")
     expect(outputs[0].tensor.numel > 0, "its result is empty")
     for x in arguments:
-        expect(not isinstance(x, Value) or not x.is_tensor or x.tensor.numel > 0, "it has no data")
         for item in x if isinstance(x, list | tuple) else [x]:
             expect(not isinstance(item, complex | torch.Tensor), "an operand is not a real number")
 

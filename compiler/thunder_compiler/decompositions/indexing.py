@@ -1,14 +1,14 @@
 """Reads and writes at positions that come from the data. Eager raises for those out of range."""
 
 import functools
-import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from thunder_compiler.decompositions.table import Call, axis_of, expect, rule
-from thunder_compiler.ir import layouts
+from thunder_compiler.ir import layouts, prims
 from thunder_compiler.ir.builder import Operand, Term
 
 
@@ -48,16 +48,10 @@ def gather(b: Call, x: Term, dim: int, index: Term, sparse_grad: bool) -> Term:
     return x.gather(axis, in_range(index, x.shape[axis]))
 
 
-def _merged(b: Call, x: Term, start: int, stop: int) -> Term:
-    shape = (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
-    is_view = layouts.view_strides(x.type, shape) is not None
-    expect(is_view or x.numel <= b.out.numel, "its source would have to be copied")
-    return x.reshape(shape)
-
-
 @rule("take")
 def take(b: Call, x: Term, index: Term) -> Term:
-    return _rows(_merged(b, x, 0, x.ndim), 0, _wrapped(index, x.numel))
+    expect(layouts.view_strides(x.type, (x.numel,)) is not None, "its source would be copied")
+    return _rows(x.reshape([x.numel]), 0, _wrapped(index, x.numel))
 
 
 @rule("index.Tensor", "_unsafe_index")
@@ -65,12 +59,18 @@ def index(b: Call, x: Term, indices: Sequence[Term | None]) -> Term:
     given = {axis: i for axis, i in enumerate(indices) if i is not None}
     is_mask = any(i.dtype in (torch.bool, torch.uint8) for i in given.values())
     expect(not is_mask, "the size of its result depends on a mask")
-    positions = [(_wrapped(i, x.shape[axis]), x.shape[axis]) for axis, i in given.items()]
-    flat = functools.reduce(lambda total, i: total * i[1] + i[0], positions[1:], positions[0][0])
-    first = min(given)
-    if max(given) - first >= len(given):  # axes that are not neighbours go to the front
-        x, first = x.permute([*given, *(a for a in range(x.ndim) if a not in given)]), 0
-    return _rows(_merged(b, x, first, first + len(given)), first, flat)
+    given = {axis: _wrapped(i, x.shape[axis]) for axis, i in given.items()}
+    first, strides = min(given), x.type.strides
+    if len(given) == 1:
+        return _rows(x, first, given[first])
+    # The indexed axes become one that runs over their memory. It stands where they did if they
+    # were neighbours, and otherwise in front.
+    place = first if max(given) - first < len(given) else 0
+    axes = [(x.shape[axis], strides[axis]) for axis in range(x.ndim) if axis not in given]
+    axes.insert(place, (1 + sum((x.shape[axis] - 1) * strides[axis] for axis in given), 1))
+    window = b.emit(prims.strided, x.value, *zip(*axes, strict=True), 0)
+    address = functools.reduce(operator.add, (i * strides[axis] for axis, i in given.items()))
+    return _rows(window, place, address)
 
 
 def _single_hit(b: Call, x: Term, dim: int, index: Term) -> Term:

@@ -10,7 +10,7 @@ from thunder_compiler.ir.builder import Operand, Term
 _MOST_PIECES = 32  # a kernel's code grows with each piece, and torch's own loop does not
 
 
-@rule("cat")
+@rule("cat", takes_empty=True)
 def cat(b: Call, pieces: list[Term], dim: int) -> Term:
     expect(len(pieces) <= _MOST_PIECES, "it joins too many pieces")
     return b.cat([x.cast(b.out.dtype) for x in pieces if x.numel], dim % b.out.ndim)

@@ -208,7 +208,7 @@ def batch_norm_without_statistics(b: Call, x: Term, *arguments: Any) -> Terms:
     return batch_norm(b, x, *arguments[:2], None, None, *arguments[2:])
 
 
-@rule("native_batch_norm_backward")
+@rule("native_batch_norm_backward", takes_empty=True)
 def batch_norm_backward(b: Call, grad: Term, x: Term, *arguments: Any) -> Terms:
     x, grad, axes = x.widened(), grad.widened(), _all_but_channels(x)
     training, eps, _ = arguments[5:]

@@ -68,16 +68,19 @@ class Call(Builder):
 class Rule(NamedTuple):
     fn: Callable[..., Any]
     is_view: bool
+    takes_empty: bool  # operands without elements
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str, view: bool = False) -> Callable[[Function], Function]:
+def rule(
+    *names: str, view: bool = False, takes_empty: bool = False
+) -> Callable[[Function], Function]:
     """Register a rule for `name.overload`, or under `name` for the remaining overloads."""
 
     def register(fn: Function) -> Function:
-        RULES.update(dict.fromkeys(names, Rule(fn, view)))
+        RULES.update(dict.fromkeys(names, Rule(fn, view, takes_empty)))
         return fn
 
     return register
