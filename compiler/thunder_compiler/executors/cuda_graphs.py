@@ -14,8 +14,8 @@ DEVICE_TYPE = "cuda"
 _FEWEST_LAUNCHES = 3  # a replay also copies inputs and results
 
 
-def group(trace: Trace, free: Callable[[Trace], Trace]) -> Trace:
-    """`free` is the pass that frees each tensor after its last use."""
+def group(trace: Trace, finish: Callable[[Trace], Trace]) -> Trace:
+    """`finish` runs the remaining passes on each stretch."""
     root = _memories(trace)
 
     def build(stretch: Trace) -> Kernel | None:
@@ -25,10 +25,10 @@ def group(trace: Trace, free: Callable[[Trace], Trace]) -> Trace:
         sharing = Counter(map(root, stretch.inputs))
         written = [k for k, value in enumerate(stretch.inputs) if root(value) in changed]
         pinned = [k for k in written if sharing[root(stretch.inputs[k])] > 1]
-        freed, device = free(stretch), _device(stretch.ops[0])
+        finished, device = finish(stretch), _device(stretch.ops[0])
         assert device is not None
-        run = Replayed(freed, device, written, pinned)
-        return Kernel(stretch.name, run, lambda: str(freed), is_fusion=False)
+        run = Replayed(finished, device, written, pinned)
+        return Kernel(stretch.name, run, lambda: str(finished), is_fusion=False)
 
     grouped = replace_stretches(trace, "cuda_graph", _device, build)
     count = sum(isinstance(getattr(op.target, "fn", None), Replayed) for op in grouped.ops)

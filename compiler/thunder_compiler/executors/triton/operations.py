@@ -126,6 +126,8 @@ def pointwise(name: str, operands: list[str], dtype: torch.dtype, result: torch.
         return text if result == torch.bool else cast(f"({text})", torch.float32, result)
     if name == "signbit" and dtype.is_floating_point:
         return f"{operands[0]}.to({type_name(_BITS[dtype])}, bitcast=True) < 0"
+    if name == "bitwise_not" and dtype == torch.uint8:
+        return f"{operands[0]} ^ 255"  # the interpreter fails on `~` here
     tables = (
         _ON_FLOAT32 if dtype == torch.float32 else {},
         _ON_FLOATS if dtype.is_floating_point else {},

@@ -1,0 +1,110 @@
+"""The ways in which a GPU executor can be tested here. THUNDER_MAGIC_BACKENDS picks among them.
+
+| name               | what it does                                                            |
+|--------------------|-------------------------------------------------------------------------|
+| `nvfuser`          | runs on a GPU                                                           |
+| `triton`           | runs on a GPU                                                           |
+| `triton-interpret` | runs the kernels in Triton's interpreter; needs TRITON_INTERPRET=1      |
+| `triton-compile`   | compiles the kernels for sm_90; torch supplies the results              |
+| `nvfuser-compile`  | real nvFuser compiles for sm_90, and needs mock_device.c preloaded      |
+| `nvfuser-meaning`  | evaluates the definitions on torch; `nvfuser-compile` does that as well |
+"""
+
+import functools
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from gpu import nvfuser_on_torch
+from thunder_compiler.executors.base import Executor
+from thunder_compiler.executors.gpu import reference
+from thunder_compiler.executors.gpu.executor import Generated
+from thunder_compiler.executors.nvfuser import NvFuserExecutor, fusion
+from thunder_compiler.executors.triton import TritonExecutor
+from thunder_compiler.executors.triton.program import Gpu, Program, compile_kernel
+
+H100 = Gpu(capability=90, processors=132)
+
+
+class Backend(NamedTuple):
+    executor: Executor
+    device: str
+    is_slow: bool = False  # takes small tensors only
+
+
+class _OnCpu:
+    def unavailable(self):
+        return None
+
+    def unfit(self, device):
+        return None
+
+
+class TritonCompiled(_OnCpu, TritonExecutor):
+    def generate(self, region, trace, root):
+        program = Program(region, lambda _: H100)
+
+        def build():
+            for launch in program.launches:
+                compiled = compile_kernel(launch.kernel, (), H100.capability)
+                assert ".target sm_90" in compiled.asm["ptx"]
+                assert compiled.asm["cubin"].startswith(b"\x7fELF")
+            return functools.partial(reference.run, trace)
+
+        return Generated(program.code, build)
+
+
+class NvFuserMeaning(_OnCpu, NvFuserExecutor):
+    def build(self, fused):
+        return fused.bound(nvfuser_on_torch.FusionDefinition(fused.definition.body))
+
+
+class NvFuserCompiled(NvFuserMeaning):
+    def build(self, fused):
+        compile_for_h100(fused)
+        return super().build(fused)
+
+
+def compile_for_h100(fused):
+    """Schedules and compiles on meta tensors. Gives nvFuser's CUDA source."""
+    fd = fusion.defined(fused.definition, fused.device)
+    inputs = [
+        torch.empty_strided(v.type.shape, v.type.strides, dtype=v.type.dtype, device="meta")
+        if v.is_tensor
+        else v.type(1)
+        for v in fused.region.inputs
+    ]
+    try:
+        fd.execute(inputs, device=0, _disable_options=fusion.DISABLED)
+    except RuntimeError as error:
+        if "driver version is insufficient" not in str(error):  # the launch needs a real driver
+            raise
+    assert fd.fec.is_compiled(inputs)
+    return fd, inputs
+
+
+_BACKENDS = {
+    "nvfuser": lambda: Backend(NvFuserExecutor(), "cuda"),
+    "triton": lambda: Backend(TritonExecutor(), "cuda"),
+    "triton-interpret": lambda: Backend(TritonExecutor(), "cpu", is_slow=True),
+    "triton-compile": lambda: Backend(TritonCompiled(), "cpu"),
+    "nvfuser-compile": lambda: Backend(NvFuserCompiled(), "cpu"),
+    "nvfuser-meaning": lambda: Backend(NvFuserMeaning(), "cpu"),
+}
+NAMES = os.environ.get("THUNDER_MAGIC_BACKENDS", "nvfuser-meaning").split()
+
+
+@functools.cache
+def load(name):
+    backend = _BACKENDS[name]()
+    if problem := backend.executor.unavailable():
+        pytest.fail(f"{name} was asked for, but {problem}")
+    return backend
+
+
+def needs(*names):
+    """Marks a test that runs only beside one of these backends."""
+    reason = f"needs the backend {' or '.join(names)}: see tests/gpu/gpu.mk"
+    return pytest.mark.skipif(set(NAMES).isdisjoint(names), reason=reason)

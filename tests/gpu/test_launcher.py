@@ -1,0 +1,132 @@
+"""Our launcher against a stand-in for the CUDA driver, and against Triton's own launcher."""
+
+import ctypes
+import struct
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpu import backends
+from thunder_compiler.executors.triton import driver
+from thunder_compiler.executors.triton import program as programs
+from thunder_compiler.fusion import regions
+from thunder_compiler.ir import Kernel, Op, TensorType, Trace, Value, prims
+
+pytestmark = backends.needs("triton-compile")
+STREAM = 0x7F12_3456_789A
+
+
+class Driver:
+    def __init__(self, path):
+        self.folder, self.library = path.parent, ctypes.CDLL(str(path))
+
+    def integer(self, name):
+        return ctypes.c_int.in_dll(self.library, name)
+
+    def last(self):
+        count = self.integer("parameter_count").value
+        launch = (ctypes.c_uint64 * 10).in_dll(self.library, "last_launch")
+        return list(launch), list((ctypes.c_uint64 * count).in_dll(self.library, "last_parameters"))
+
+
+@pytest.fixture(scope="module")
+def mock(tmp_path_factory):
+    import triton
+
+    headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
+    path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    source = Path(__file__).with_name("mock_driver.c")
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{headers}"]
+    subprocess.run(["cc", *flags, source, "-o", path], check=True)
+    return Driver(path)  # whoever asks for libcuda.so.1 now gets this one
+
+
+@pytest.fixture
+def program(mock, monkeypatch):
+    """`(x * scale).sum(1)` and `counts + step`, as if on the second GPU."""
+    cpu = torch.device("cpu")
+    x = Value("x", TensorType.dense([600, 1024], torch.float32, cpu))
+    counts = Value("counts", TensorType.dense([600, 1], torch.int64, cpu))
+    scale, step, ops = Value("scale", float), Value("step", int), []
+
+    def emit(primitive, *args):
+        result = Value("v", primitive.infer(*args))
+        ops.append(Op(primitive, args, {}, result, executor="triton"))
+        return result
+
+    total = emit(prims.sum, emit(prims.mul, x, scale), (1,))
+    result = emit(prims.add, total, emit(prims.cast, emit(prims.add, counts, step), torch.float32))
+    found = []
+    trace = Trace("case", (x, counts, scale, step), tuple(ops), (result,))
+    regions.fuse(trace, "triton", lambda region: found.append(region) or Kernel("k", print))
+    made = programs.Program(*found, lambda _: backends.H100)
+    outputs = made.allocate()
+    made.device, made.allocate = torch.device("cuda", 1), lambda: outputs
+    monkeypatch.setattr(programs, "current_stream", {1: STREAM}.get)
+    (launch,) = made.launches
+    ptx = programs.compile_kernel(launch.kernel, (), 90).asm["ptx"]
+    mock.integer("parameter_count").value = ptx[ptx.index(".entry") :].split(")")[0].count(".param")
+    return made
+
+
+def arguments(program, x):
+    given = {"x": x, "counts": torch.zeros(600, 1, dtype=torch.int64), "scale": -0.1, "step": -3}
+    return [given[value.name] for value in program.inputs]
+
+
+def test_passes_the_driver_what_tritons_launcher_does(mock, program, monkeypatch):
+    from triton.backends.nvidia import driver as theirs
+
+    args = arguments(program, torch.zeros(600, 1024))
+    results = programs.OnGpu(program)(*args)
+    ours = mock.last()
+    assert mock.library.context_depth() == 0
+    assert struct.unpack("Q", struct.pack("d", -0.1))[0] in ours[1] and 2**64 - 3 in ours[1]
+    assert ours[0][7:9] == [STREAM, 2**40 + 1]
+
+    monkeypatch.setattr(theirs, "library_dirs", lambda: [str(mock.folder)])
+    (launch,) = program.launches
+    compiled = programs.compile_kernel(launch.kernel, (), 90)
+    operands = [[*args, *results][slot] for slot in launch.slots]
+    grid, function = (launch.kernel.programs, 1, 1), 2**40 + 1
+    with driver.context(1):
+        theirs.CudaLauncher(compiled.src, compiled.metadata)(
+            *grid, STREAM, function, compiled.packed_metadata, None, None, None, *operands
+        )
+    assert mock.last() == ours
+
+
+def test_an_odd_address_gets_a_kernel_without_wide_loads(program, monkeypatch):
+    compile_kernel, seen = programs.compile_kernel, []
+    run = programs.OnGpu(program)
+    monkeypatch.setattr(
+        programs, "compile_kernel", lambda *key: seen.append(compile_kernel(*key)) or seen[-1]
+    )
+    run(*arguments(program, torch.zeros(600 * 1024 + 1)[1:].view(600, 1024)))
+    assert "ld.global.v4" in compile_kernel(program.launches[0].kernel, (), 90).asm["ptx"]
+    assert ["ld.global.v" in compiled.asm["ptx"] for compiled in seen] == [False]
+
+
+def test_launches_from_a_thread_that_has_no_context(mock, program):
+    run, results = programs.OnGpu(program), []
+    args = arguments(program, torch.zeros(600, 1024))
+    thread = threading.Thread(target=lambda: results.extend(run(*args)))
+    thread.start()
+    thread.join()
+    assert results[0].data_ptr() in mock.last()[1]
+
+
+def test_a_refused_launch_raises_and_restores_the_context(mock, program):
+    run = programs.OnGpu(program)
+    mock.integer("next_launch_status").value = 701
+    with pytest.raises(driver.DriverError, match="too many resources"):
+        run(*arguments(program, torch.zeros(600, 1024)))
+    assert mock.library.context_depth() == 0
+
+
+def test_much_shared_memory_is_asked_for(mock):
+    driver.Function(0, b"\x7fELF", "kernel", "Q", grid=1, threads=32, shared=100_000)
+    assert mock.integer("granted_shared_bytes").value == 100_000
