@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from thunder_compiler.errors import InvalidTrace
+from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Trace, checker
 from thunder_compiler.options import Options
 from thunder_compiler.passes.claim import claim
@@ -52,17 +53,17 @@ def optimize(trace: Trace, options: Options, progress: Progress = None) -> list[
     passes: list[Pass] = [
         *((f"lower {e.name}", partial(lowering, executor=e)) for e in fusers),
         ("reuse memory", reuse_memory),
-        *([("cuda graphs", _cuda_graphs)] if options.cuda_graphs else []),
+        *([("cuda graphs", partial(_cuda_graphs, torch=torch))] if options.cuda_graphs else []),
         ("lower torch", torch.lower),
         ("free", free_after_last_use),
     ]
     return traces + apply(passes, traces[-1], progress)
 
 
-def _cuda_graphs(trace: Trace) -> Trace:
+def _cuda_graphs(trace: Trace, torch: Executor) -> Trace:
     from thunder_compiler.executors.cuda_graphs import group
 
-    return group(trace)
+    return group(trace, lambda stretch: free_after_last_use(torch.lower(stretch)))
 
 
 def _check_if_asked(trace: Trace) -> None:

@@ -1,10 +1,12 @@
 """Calls operators through torch's Python functions, which take half the time of `torch.ops`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from thunder_compiler.ir import Expression, Op, TorchCall, Value, prims
+from thunder_compiler.ir import Expression, Kind, Op, Primitive, Shape, TorchCall, Value, prims
 from thunder_compiler.torch_private.bindings import python_binding
 from thunder_compiler.torch_private.operators import schema
 
@@ -20,7 +22,23 @@ def direct_call(op: Op) -> Op:
         return op.replace(target=TorchCall(op.name, *binding), parts=(op,))
     if op.target is prims.constant or op.target is prims.write:
         return op.replace(target=_PRIMITIVES[op.target], parts=(op,))
+    if isinstance(op.target, Primitive) and _picks_its_strides(op):
+        target = TorchCall(
+            op.name, "", partial(_with_strides, op.target.fn, op.result.tensor.strides)
+        )
+        return op.replace(target=target, parts=(op,))
     return op
+
+
+def _picks_its_strides(op: Op) -> bool:
+    if op.target is prims.copy:
+        return tuple(op.args[1]) != op.result.tensor.strides
+    return bool(op.outputs) and op.target.kind is not Kind.VIEW
+
+
+def _with_strides(fn: Callable[..., torch.Tensor], strides: Shape, *args: Any) -> torch.Tensor:
+    result = fn(*args)
+    return result if result.stride() == strides else prims.copy(result, strides)
 
 
 def _is_unambiguous(op: Op) -> bool:
