@@ -1,0 +1,78 @@
+// Each compilation, what caused it, and where its time went.
+
+import { h, message } from "./dom.js";
+import { bar, count, duration } from "./format.js";
+
+/** @param {Compilation} compilation @returns {[string, number][]} */
+function stages({ capture_seconds, pass_seconds }) {
+  return [["capture, with the call itself", capture_seconds], ...pass_seconds];
+}
+
+/** @param {Compilation} compilation */
+function drawTimes(compilation) {
+  const rows = stages(compilation);
+  const most = Math.max(...rows.map(([, seconds]) => seconds));
+  return h(
+    ".times",
+    {},
+    rows.map(([name, seconds]) => [
+      h("span", { title: name }, name),
+      bar(seconds / most),
+      h("span.figure", {}, duration(seconds)),
+    ]),
+  );
+}
+
+/** @param {Context} context @param {Compilation} compilation @param {Compilation} [previous] */
+function drawCompilation({ number: shown, go }, compilation, previous) {
+  const { number, cause, hits, pass_seconds } = compilation;
+  const seconds = stages(compilation).reduce((sum, [, part]) => sum + part, 0);
+  const compare = () => {
+    const against = `compilation ${previous?.number}`;
+    go({ compilation: number, view: "Passes", phase: "forward", pass: "capture", against });
+  };
+  const why = cause
+    ? [
+        h("code", {}, cause.subject),
+        " was ",
+        h("del", {}, cause.old),
+        ", now ",
+        h("ins", {}, cause.new),
+      ]
+    : previous
+      ? "No earlier compilation applied"
+      : "First call";
+  const times = pass_seconds.length ? duration(seconds) : "passes not run yet";
+  return h(
+    "li.compilation",
+    { "aria-current": number === shown },
+    h(
+      "button.ordinal",
+      { onclick: () => go({ compilation: number }), title: `Show compilation ${number}` },
+      number,
+    ),
+    h(
+      "div",
+      {},
+      h(".cause", {}, why),
+      h(
+        ".dim",
+        {},
+        `${count(hits, "hit")} · ${times}`,
+        previous && [
+          " · ",
+          h("button.link", { onclick: compare }, `compare with ${previous.number}`),
+        ],
+      ),
+      number === shown && drawTimes(compilation),
+    ),
+  );
+}
+
+/** @param {Context} context @returns {View} */
+export function historyView(context) {
+  const { compilations } = context.summary;
+  if (!compilations.length) return message("Nothing has been compiled.");
+  const items = compilations.map((item, n) => drawCompilation(context, item, compilations[n - 1]));
+  return { node: h("ol.history.scrolls", {}, items) };
+}

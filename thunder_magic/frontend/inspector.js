@@ -1,0 +1,219 @@
+// One function: its headline, and the views that open below it.
+
+import { claimsView } from "./claims.js";
+import { fill, h, iconButton, menu, message } from "./dom.js";
+import { count, place } from "./format.js";
+import { graphView } from "./graph.js";
+import { headline } from "./headline.js";
+import { historyView } from "./history.js";
+import { sameLine, stacksThrough } from "./lookup.js";
+import { measureView } from "./measure.js";
+import { passesView } from "./passes.js";
+import { sourceView } from "./source.js";
+
+const VERSION = 1;
+
+/** @param {(context: Context, details: Details) => View} view @returns {(context: Context) => View} */
+const withDetails = (view) => (context) => {
+  const { details, number, summary } = context;
+  if (details) return view(context, details);
+  if (number !== null) return message("Waiting for the kernel to send this compilation…");
+  if (summary.fallbacks.length)
+    return message("There is no trace. Source says why it runs eagerly.");
+  if (summary.inside) return message(`Its operations are in the trace of ${summary.inside}.`);
+  return message("Call the function, in any cell, and its trace appears here.");
+};
+
+/** @type {Record<string, (context: Context) => View>} */
+const VIEWS = {
+  Source: sourceView,
+  Passes: withDetails(passesView),
+  Claims: withDetails(claimsView),
+  Graph: withDetails(graphView),
+  History: historyView,
+  Measure: measureView,
+};
+
+/** @returns {Choices} */
+export function firstChoices() {
+  return {
+    open: false,
+    view: "Source",
+    compilation: null,
+    line: null,
+    phase: "forward",
+    pass: null,
+    against: "previous",
+    sideBySide: false,
+    kernel: null,
+  };
+}
+
+export class Inspector {
+  /** @type {View | null} */
+  #view = null;
+  /** @type {unknown[]} what the view was drawn from */
+  #drawnFrom = [];
+  #toggle = h("button.toggle", { onclick: (/** @type {Event} */ event) => this.#toggled(event) });
+  #chosen = h(".chosen");
+  #body = h(".body", { tabindex: -1 });
+
+  /** @param {Feed} feed @param {Choices} choices */
+  constructor(feed, choices) {
+    this.feed = feed;
+    this.choices = choices;
+    // The JupyterLab extension answers these, and its style sheet makes them visible.
+    const actions = [
+      iconButton("cell", "Go to its cell", () => this.#ask("cell"), "to-cell"),
+      iconButton("side", "Open the side panel", () => this.#ask("side"), "to-side"),
+      iconButton("wide", "Open wide", () => this.#ask("wide"), "to-wide"),
+    ];
+    const attributes = {
+      "data-lm-suppress-shortcuts": "true", // or the notebook would take our keys for its own
+      "data-function": feed.summary().name,
+      onkeydown: (/** @type {KeyboardEvent} */ event) => this.#pressed(event),
+    };
+    const header = h(".header", {}, this.#toggle, h(".actions", {}, actions));
+    this.node = h(".inspector", attributes, header, this.#body);
+    this.node.addEventListener("thunder-magic:open", () => this.go({ open: true }));
+    this.update();
+  }
+
+  /** Show the feed's news. A view is drawn again only if the news concerns it. */
+  update() {
+    const summary = this.feed.summary();
+    if (summary.version !== VERSION) {
+      fill(this.node, message(`This report has format ${summary.version}, not ${VERSION}.`).node);
+      return;
+    }
+    fill(this.#toggle, headline(summary, this.feed.status()));
+    this.#toggle.setAttribute("aria-expanded", `${this.choices.open}`);
+    if (this.#sources().some((source, n) => source !== this.#drawnFrom[n])) this.#drawBody();
+  }
+
+  /** @param {Partial<Choices>} changes */
+  go(changes) {
+    Object.assign(this.choices, changes);
+    this.#drawnFrom = [];
+    this.update();
+  }
+
+  #number() {
+    const { compilations, current } = this.feed.summary();
+    const { compilation } = this.choices;
+    return compilations.some(({ number }) => number === compilation) ? compilation : current;
+  }
+
+  #sources() {
+    const { open, view, against } = this.choices;
+    if (!open) return [false];
+    const { compilations, fallbacks, timing, verdict, inside } = this.feed.summary();
+    const number = this.#number();
+    const shown = { Source: fallbacks, History: compilations, Measure: [timing, verdict] }[view];
+    const rival = against.startsWith("compilation ") && Number(against.split(" ")[1]);
+    return [
+      true,
+      number,
+      number !== null && this.feed.details(number),
+      rival !== false && this.feed.details(rival),
+      JSON.stringify([compilations.length, inside, shown]),
+    ];
+  }
+
+  #drawBody() {
+    const { feed, choices } = this;
+    this.#drawnFrom = this.#sources();
+    this.#view = null;
+    this.#body.hidden = !choices.open;
+    if (!choices.open) return fill(this.#body);
+
+    const [summary, number] = [feed.summary(), this.#number()];
+    const details = number === null ? null : feed.details(number);
+    if (number !== null && !details) feed.request(number);
+    const focused = this.#body.contains(document.activeElement);
+    const scrolled = this.#body.querySelector(".tm-history")?.scrollTop ?? 0;
+    this.#view = VIEWS[choices.view]({
+      feed,
+      summary,
+      number,
+      details,
+      choices,
+      go: (changes) => this.go(changes),
+      choose: (line) => this.#choose(line),
+    });
+    const panel = h(".view", { role: "tabpanel", "aria-label": choices.view }, this.#view.node);
+    fill(this.#body, this.#drawTabs(summary, number), this.#chosen, panel);
+    this.#drawChosen();
+    this.#body.querySelector(".tm-history")?.scrollTo(0, scrolled);
+    if (focused) this.#body.focus({ preventScroll: true });
+  }
+
+  /** @param {Summary} summary @param {number | null} shown */
+  #drawTabs({ compilations, current }, shown) {
+    const tabs = Object.keys(VIEWS).map((view, index) => {
+      const selected = view === this.choices.view;
+      const attributes = { role: "tab", title: `Key: ${index + 1}`, "aria-selected": selected };
+      return h("button", { ...attributes, onclick: () => this.go({ view }) }, view);
+    });
+    /** @type {[number, string][]} */
+    const options = compilations.map(({ number }) => [number, `Compilation ${number}`]);
+    /** @param {number} number */
+    const change = (number) => this.go({ compilation: number === current ? null : number });
+    const chooser =
+      options.length > 1 && shown !== null && menu("Compilation", options, shown, change);
+    return h(".tabs", {}, h("div", { role: "tablist" }, tabs), chooser);
+  }
+
+  /** @param {Line | null} line */
+  #choose(line) {
+    this.choices.line = sameLine(line, this.choices.line) ? null : line;
+    this.#drawChosen();
+    this.#view?.mark?.();
+  }
+
+  #drawChosen() {
+    const { line } = this.choices;
+    const number = this.#number();
+    const details = number === null ? null : this.feed.details(number);
+    this.#chosen.hidden = !line;
+    if (!line) return;
+    const marks = details ? stacksThrough(details, line) : [];
+    const claims = details?.claims.filter((claim) => marks[claim.stack]) ?? [];
+    const backward = claims.filter((claim) => claim.phase === "backward").length;
+    const tally = count(claims.length - backward, "operation");
+    fill(
+      this.#chosen,
+      h("b", {}, place(line)),
+      h("code", {}, line.text),
+      h("span.dim", {}, backward ? `${tally}, ${backward} in backward` : tally),
+      iconButton("close", "Stop marking this line", () => this.#choose(null)),
+    );
+  }
+
+  /** A badge opens the view that explains it. @param {Event} event */
+  #toggled({ target }) {
+    const view = /** @type {Element} */ (target).closest("[data-view]")?.getAttribute("data-view");
+    this.go(view ? { open: true, view } : { open: !this.choices.open });
+  }
+
+  /** @param {"cell" | "side" | "wide"} action */
+  #ask(action) {
+    const detail = { action, cell: this.feed.cell(), name: this.feed.summary().name };
+    this.node.dispatchEvent(new CustomEvent("thunder-magic:action", { bubbles: true, detail }));
+  }
+
+  /** @param {KeyboardEvent} event */
+  #pressed(event) {
+    const { key, target } = event;
+    if (event.ctrlKey || event.metaKey || event.altKey || !this.#view) return;
+    const view = Object.keys(VIEWS)[Number(key) - 1];
+    if (target instanceof HTMLInputElement || target instanceof HTMLSelectElement) {
+      if (key !== "Escape") return;
+      this.#body.focus({ preventScroll: true });
+    } else if (view) this.go({ view });
+    else if (key === "Escape" && this.choices.line) this.#choose(null);
+    else if (!this.#view.key?.(key)) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}

@@ -1,0 +1,119 @@
+// The report, as thunder_magic/report/model.py defines it, and the inspector's own state.
+
+type Phase = "forward" | "backward" | "prologue" | "epilogue";
+type Line = { file: string; line: number; function: string; text: string };
+type Listing = { file: string; function: string; first: number; lines: string[] };
+type Row = [text: string, remark: string, executor: string, stack: number, parts: number[]];
+type Pass = { name: string; seconds: number; notes: string[]; rows: number[] };
+type Claim = {
+  phase: Phase;
+  op: string;
+  executor: string;
+  kernel: string;
+  declined: Record<string, string>;
+  stack: number;
+};
+type Kernel = {
+  phase: Phase;
+  name: string;
+  executor: string;
+  boundary: string;
+  language: string;
+  code: number;
+};
+type GraphNode = [name: string, row: number, reads: string[], defines: string[], GraphNode[]];
+type Graph = { inputs: Record<string, string>; outputs: string[]; nodes: GraphNode[] };
+type Details = {
+  lines: Line[];
+  stacks: number[][];
+  listings: Listing[];
+  rows: Row[];
+  passes: Partial<Record<Phase, Pass[]>>;
+  claims: Claim[];
+  kernels: Kernel[];
+  codes: string[];
+  graphs: Partial<Record<Phase, Graph>>;
+};
+type Compilation = {
+  number: number;
+  cause: { subject: string; old: string; new: string } | null;
+  hits: number;
+  capture_seconds: number;
+  pass_seconds: [string, number][];
+};
+type Fallback = { reason: string; remedy: string; calls: number; details: string; stack: Line[] };
+type Step = {
+  phase: Phase;
+  name: string;
+  executor: string;
+  seconds: number;
+  bytes: number;
+  lines: Line[];
+};
+type Timing = { call: string; eager: number[]; compiled: number[]; steps: Step[]; note: string };
+type Comparison = { subject: string; agrees: boolean; finding: string };
+type Verdict = { call: string; comparisons: Comparison[]; culprit: string; note: string };
+type Summary = {
+  version: number;
+  name: string;
+  hits: number;
+  misses: number;
+  current: number | null;
+  operations: number;
+  kernels: number;
+  shares: [string, number][];
+  inside: string;
+  compilations: Compilation[];
+  fallbacks: Fallback[];
+  listings: Listing[];
+  timing: Timing | null;
+  verdict: Verdict | null;
+};
+
+/** Where an inspector gets its report: a kernel's widget, or an exported page. */
+interface Feed {
+  summary(): Summary;
+  status(): string;
+  cell(): string;
+  details(compilation: number): Details | null;
+  /** Ask the kernel for details that it has not sent. */
+  request(compilation: number): void;
+}
+
+/** What the user has chosen in one inspector. */
+interface Choices {
+  open: boolean;
+  view: string;
+  /** Null follows the latest. */
+  compilation: number | null;
+  line: Line | null;
+  phase: Phase;
+  /** By name, so that it carries over to another compilation. */
+  pass: string | null;
+  /** "previous", "nothing", "pass NAME" or "compilation NUMBER". */
+  against: string;
+  sideBySide: boolean;
+  kernel: string | null;
+}
+
+interface Context {
+  feed: Feed;
+  summary: Summary;
+  number: number | null;
+  details: Details | null;
+  choices: Choices;
+  /** Change choices, and draw the view anew. */
+  go(changes: Partial<Choices>): void;
+  /** Choose a line of source, or drop it if it is the chosen one. */
+  choose(line: Line | null): void;
+}
+
+interface View {
+  node: HTMLElement;
+  /** Show that another line is chosen. */
+  mark?(): void;
+  /** Returns whether the key was used. */
+  key?(key: string): boolean;
+}
+
+type Child = Node | string | number | null | undefined | false | Child[];

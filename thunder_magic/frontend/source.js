@@ -1,0 +1,138 @@
+// The user's own lines, with who runs them.
+
+import { h, icon, message } from "./dom.js";
+import { count, place, tag, tint } from "./format.js";
+import { highlight } from "./highlight.js";
+import { List, longest } from "./list.js";
+import { sameLine } from "./lookup.js";
+
+/** @typedef {{title: Listing} | {line: Line, code: string}} Item */
+
+/** @param {{file: string, line: number}} line */
+const keyOf = (line) => `${line.line} ${line.file}`;
+
+/** Forward operations by line and executor. @param {Details | null} details */
+function tally(details) {
+  /** @type {Map<string, Map<string, number>>} */
+  const counts = new Map();
+  if (!details) return counts;
+  for (const claim of details.claims.filter((claim) => claim.phase === "forward")) {
+    for (const index of new Set(details.stacks[claim.stack])) {
+      const key = keyOf(details.lines[index]);
+      const here = counts.get(key) ?? new Map();
+      counts.set(key, here.set(claim.executor, (here.get(claim.executor) ?? 0) + 1));
+    }
+  }
+  return counts;
+}
+
+/** @param {Listing[]} listings @returns {Item[]} */
+function itemsOf(listings) {
+  const distinct = new Map(listings.map((l) => [keyOf({ file: l.file, line: l.first }), l]));
+  return [...distinct.values()].flatMap((listing) => [
+    ...(distinct.size > 1 ? [{ title: listing }] : []),
+    ...listing.lines.map((code, offset) => {
+      const { file, first, function: name } = listing;
+      return { code, line: { file, line: first + offset, function: name, text: code.trim() } };
+    }),
+  ]);
+}
+
+/** A cell's file has a made-up name, which says nothing. @param {string} file */
+function fileName(file) {
+  return /ipykernel_\d+|^<ipython-input/.test(file) ? "" : (file.split(/[\\/]/).at(-1) ?? "");
+}
+
+/** @param {Fallback} fallback @param {(line: Line) => void} reveal */
+function fallbackCard(fallback, reveal) {
+  const line = fallback.stack.at(-1);
+  const where = line && h("button.link", { onclick: () => reveal(line) }, place(line));
+  const title = `Falls back to eager in ${count(fallback.calls, "call")}`;
+  return h(
+    ".notice.warning",
+    {},
+    icon("warning"),
+    h(
+      "div",
+      {},
+      h("div", {}, h("b", {}, title), where && [" at ", where], ": ", fallback.reason),
+      fallback.remedy && h(".dim", {}, fallback.remedy),
+      fallback.details &&
+        h("details", {}, h("summary", {}, "Traceback"), h("pre", {}, fallback.details)),
+    ),
+  );
+}
+
+/** @param {Context} context @returns {View} */
+export function sourceView({ summary, details, choices, choose }) {
+  const items = itemsOf([...summary.listings, ...(details?.listings ?? [])]);
+  const counts = tally(details);
+  const eager = new Set(summary.fallbacks.flatMap((fallback) => fallback.stack.map(keyOf)));
+
+  /** @param {Item} item */
+  function drawRow(item) {
+    if ("title" in item) {
+      const { file, function: name } = item.title;
+      return h(".row.heading", { title: file }, name, h("span.dim", {}, fileName(file)));
+    }
+    const fellBack = eager.has(keyOf(item.line));
+    const shares = [...(counts.get(keyOf(item.line)) ?? [])].sort((a, b) => b[1] - a[1]);
+    const active = fellBack || shares.length > 0;
+    const chosen = sameLine(item.line, choices.line);
+    return h(
+      ".row.source-line",
+      {
+        class: [active && "tinted", fellBack && "fell-back", chosen && "marked"]
+          .filter(Boolean)
+          .join(" "),
+        style: !fellBack && active && tint(shares[0][0]),
+        onclick: active && (() => getSelection()?.toString() || choose(item.line)),
+      },
+      h("span.gutter", {}, item.line.line),
+      h("span.code", {}, h("span", {}, highlight(item.code))),
+      h(
+        "span.tags",
+        {},
+        fellBack && h("span.tag", {}, icon("warning"), "falls back"),
+        shares.map(([executor, operations]) => tag(executor, operations)),
+      ),
+    );
+  }
+
+  const list = new List("Source", drawRow);
+  const codes = items.map((item) => ("code" in item ? item.code : ""));
+  list.show(items, longest(codes), "100% - 170px");
+  /** @param {Line | null} line */
+  const indexOf = (line) => items.findIndex((item) => "line" in item && sameLine(item.line, line));
+  list.reveal(indexOf(choices.line ?? summary.fallbacks[0]?.stack.at(-1) ?? null));
+
+  /** @param {Line} line */
+  const reveal = (line) => {
+    if (!sameLine(line, choices.line)) choose(line);
+    list.reveal(indexOf(line));
+  };
+  const cards = summary.fallbacks.map((fallback) => fallbackCard(fallback, reveal));
+  const hint = "Tags count each line's operations. Choose a line to mark them in the other views.";
+  return {
+    node: h(
+      "div",
+      {},
+      cards.length > 0 && h(".notices", {}, cards),
+      items.length ? list.node : message("This function has no source to show.").node,
+      counts.size > 0 && items.length > 0 && h(".hint", {}, hint),
+    ),
+    mark: () => list.redraw(),
+    key(key) {
+      const step = { ArrowDown: 1, ArrowUp: -1 }[key];
+      if (!step) return false;
+      for (let at = indexOf(choices.line) + step; items[at]; at += step) {
+        const item = items[at];
+        if ("line" in item && (counts.has(keyOf(item.line)) || eager.has(keyOf(item.line)))) {
+          reveal(item.line);
+          break;
+        }
+      }
+      return true;
+    },
+  };
+}

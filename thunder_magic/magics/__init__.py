@@ -1,0 +1,32 @@
+"""`%%thunder` and `%thunder`."""
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from thunder_magic.magics import rewriting
+from thunder_magic.magics.commands import ThunderMagics
+from thunder_magic.magics.session import Session
+
+
+def load(shell: InteractiveShell) -> None:
+    unload(shell)
+    session = Session(shell)
+    session.attach()
+    setattr(shell, rewriting.SESSION, session)
+    shell.input_transformers_cleanup.append(rewriting.rewrite_header)
+    shell.ast_transformers.append(rewriting.JitDefinitions())
+    shell.register_magics(ThunderMagics(shell, session))
+
+
+def unload(shell: InteractiveShell) -> None:
+    """Functions that are jitted stay so."""
+    session = vars(shell).pop(rewriting.SESSION, None)
+    if session is None:
+        return
+    session.detach()
+    # By module, because %autoreload may have replaced the objects themselves.
+    for hooks in (shell.input_transformers_cleanup, shell.ast_transformers):
+        hooks[:] = [h for h in hooks if getattr(h, "__module__", "") != rewriting.__name__]
+    assert shell.magics_manager is not None
+    for kind in ("line", "cell"):
+        shell.magics_manager.magics[kind].pop("thunder", None)
+    shell.magics_manager.registry.pop(ThunderMagics.__name__, None)

@@ -1,0 +1,228 @@
+"""The magics that IPython registers: `%thunder`, and `%%thunder` for callers of `run_cell_magic`."""
+
+import ast
+import inspect
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import torch
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from thunder_compiler.runtime.jit import jit, record_of
+
+from thunder_compiler.runtime.record import Record
+from thunder_magic.doctor import executor_lines
+from thunder_magic.magics import arguments
+from thunder_magic.magics.definitions import jit_forward, obstacle
+from thunder_magic.magics.session import Session
+from thunder_magic.measure.calls import Call
+from thunder_magic.measure.timing import time_call
+from thunder_magic.measure.verification import verify_call
+from thunder_magic.report import text
+from thunder_magic.report.page import write_page
+from thunder_magic.report.reporter import find_record
+
+_COMMANDS = ("executors", "bench", "verify", "export")
+_FLAG = re.compile(r"(?:^|\s)(--?[A-Za-z][\w-]*)(=\S+)?(?=\s|$)")
+
+_LINE_HELP = """Jit, show, measure or export what is already defined.
+
+%thunder                      show every jitted function
+%thunder NAME ... [options]   jit these functions, modules or classes, or show them if they are
+%thunder executors            list the executors, and why some are not available
+%thunder bench f(x)           time a call beside eager
+%thunder verify f(x)          compare a call with eager
+%thunder export [FILE.html] [NAME ...]   write a self-contained report
+
+"""
+_CELL_HELP = """Jit the cell's functions and the `forward` of its nn.Module classes, and run the cell.
+
+"""
+
+
+def _split(line: str) -> tuple[str, str]:
+    """The subject, and the options that stand before or after it."""
+    options = []
+    while flag := _FLAG.match(line):
+        line = line[flag.end() :].lstrip()
+        options.append(flag[0])
+        if arguments.takes_value(flag[1]) and not flag[2]:
+            value, line = [*line.split(None, 1), "", ""][:2]
+            options.append(value)
+    for flag in _FLAG.finditer(line):
+        subject = line[: flag.start()]
+        if subject.count("(") == subject.count(")"):
+            return subject.strip(), " ".join([*options, line[flag.start() :]])
+    return line.strip(), " ".join(options)
+
+
+def _parse(source: str) -> ast.expr | None:
+    try:
+        return ast.parse(source, mode="eval").body
+    except SyntaxError:
+        return None
+
+
+@magics_class
+class ThunderMagics(Magics):
+    shell: InteractiveShell
+
+    def __init__(self, shell: InteractiveShell, session: Session) -> None:
+        super().__init__(shell)
+        self._session = session
+
+    @no_var_expand
+    @cell_magic("thunder")
+    def cell(self, line: str, cell: str) -> Any:
+        source = self.shell.transform_cell(f"%%thunder {line}\n{cell}")
+        file = self.shell.compile.cache(source)
+        module = self.shell.transform_ast(self.shell.compile.ast_parse(source, file))
+        last = module.body.pop().value if isinstance(module.body[-1], ast.Expr) else None
+        try:
+            exec(self.shell.compile(module, file, "exec"), *self._namespaces())
+            value = self._evaluate(last, file) if last else None
+        except BaseException:
+            self._session.finish(failed=True)
+            raise
+        self._session.finish()
+        return value
+
+    @no_var_expand
+    @line_magic("thunder")
+    def line(self, line: str) -> None:
+        command, rest = [*line.split(None, 1), "", ""][:2]
+        if command in ("--help", "-h"):
+            print(self.line.__doc__)
+        elif command == "executors":
+            print("\n".join(executor_lines()))
+        elif command == "export":
+            self._export(rest)
+        elif command in ("bench", "verify") and (rest or command not in self.shell.user_ns):
+            self._measure(command, rest)
+        else:
+            self._jit_or_show(line)
+
+    cell.__doc__ = _CELL_HELP + arguments.describe("%%thunder")
+    line.__doc__ = _LINE_HELP + arguments.describe("%thunder")
+
+    def _namespaces(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self.shell.user_global_ns, self.shell.user_ns
+
+    def _evaluate(self, node: ast.expr, file: str = "<%thunder>") -> Any:
+        expression = ast.fix_missing_locations(ast.Expression(node))
+        return eval(compile(expression, file, "eval"), *self._namespaces())
+
+    def _look_up(self, name: str) -> Any:
+        node = _parse(name)
+        if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            raise UsageError(
+                f"%thunder: expected a name, not {name}. To measure a call, use %thunder bench "
+                "f(x) or %thunder verify f(x). The cell magic has two percent signs."
+            )
+        try:
+            return self._evaluate(node)
+        except NameError as error:
+            names = [key for key, value in self.shell.user_ns.items() if callable(value)]
+            hint = arguments.suggestion(error.name or name, [*names, *_COMMANDS])
+            raise UsageError(f"%thunder: {error}.{hint}") from None
+        except (AttributeError, LookupError, TypeError) as error:
+            raise UsageError(f"%thunder: {name} raised {error!r}") from None
+
+    def _all_records(self) -> list[Record]:
+        for value in list(self.shell.user_ns.values()):
+            if inspect.isfunction(value) or isinstance(value, torch.nn.Module):
+                if record := record_of(value):
+                    self._session.add(record)
+        return self._session.records()
+
+    def _jit_or_show(self, line: str) -> None:
+        subject, options = _split(line)
+        settings = arguments.parse("%thunder", options, self.shell.user_ns)
+        names = [name.rstrip(",") for name in subject.partition("#")[0].split()]
+        if not names and settings.jit:
+            raise UsageError(
+                "%thunder: name what to jit, as in %thunder model. "
+                "To jit a whole cell, write %%thunder, with two percent signs."
+            )
+        things = [self._look_up(name) for name in names]
+        records = [self._jit(*named, settings.jit) for named in zip(names, things, strict=True)]
+        records = records or self._all_records()
+        if not records:
+            print("Nothing is jitted yet. Start a cell with %%thunder, or use %thunder NAME.")
+        elif not settings.quiet:
+            self._session.screen.show(records)
+
+    def _jit(self, name: str, thing: Any, options: dict[str, Any]) -> Record:
+        if options or not find_record(thing):
+            if inspect.isclass(thing):
+                if problem := obstacle(thing):
+                    raise UsageError(f"%thunder: {name} cannot be jitted, because it {problem}")
+                jit_forward(thing, options)
+            elif callable(thing):
+                thing = jit(thing, **options)
+                self._assign(name, thing)
+            else:
+                raise UsageError(
+                    f"%thunder: {name} is a {type(thing).__name__}, not a function or a module"
+                )
+        record = find_record(thing)
+        assert record is not None
+        self._session.add(record)
+        return record
+
+    def _assign(self, name: str, value: Any) -> None:
+        match _parse(name):
+            case ast.Name(id=variable):
+                self.shell.user_ns[variable] = value
+            case ast.Attribute(value=owner, attr=attribute):
+                setattr(self._evaluate(owner), attribute, value)
+            case ast.Subscript(value=owner, slice=key):
+                self._evaluate(owner)[self._evaluate(key)] = value
+
+    def _measure(self, command: str, line: str) -> None:
+        subject, options = _split(line)
+        settings = arguments.parse("%thunder", options, self.shell.user_ns)
+        node = _parse(subject)
+        if not isinstance(node, ast.Call):
+            raise UsageError(f"%thunder {command} takes a call, as in %thunder {command} f(x)")
+        callee = self._look_up(ast.unparse(node.func))
+        if not callable(callee):
+            raise UsageError(f"%thunder {command}: {ast.unparse(node.func)} cannot be called")
+        collect = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
+        args, kwargs = self._evaluate(ast.Call(collect, node.args, node.keywords))
+        if settings.jit or not find_record(callee):
+            callee = jit(callee, **settings.jit)
+        call = Call.now(callee, args, kwargs, ast.unparse(node))
+        if command == "bench":
+            lines = text.timing(time_call(call), steps=True)
+        else:
+            lines = text.verdict(verify_call(call))
+        if settings.quiet:
+            print("\n".join(lines))
+        else:
+            self._session.screen.show([call.record], measured="\n".join(lines))
+
+    def _export(self, line: str) -> None:
+        try:
+            words = [word.strip("'\"") for word in shlex.split(line, comments=True, posix=False)]
+        except ValueError as error:
+            raise UsageError(f"%thunder export: {str(error).lower()}") from None
+        files = [word for word in words if word.lower().endswith((".html", ".htm"))]
+        names = [word for word in words if word not in files]
+        if len(files) > 1 or any("/" in name or "\\" in name for name in names):
+            raise UsageError("%thunder export takes one file, whose name ends in .html")
+        records = []
+        for name in names:
+            if (record := find_record(self._look_up(name))) is None:
+                raise UsageError(f"%thunder export: {name} is not jitted. Try %thunder {name}.")
+            records.append(record)
+        if not (records := records or self._all_records()):
+            raise UsageError("%thunder export: nothing is jitted yet")
+        try:
+            path = write_page(Path(files[0] if files else "thunder-report.html"), records)
+        except OSError as error:
+            raise UsageError(f"%thunder export: {error.filename}: {error.strerror}") from None
+        print(f"Wrote {path}")

@@ -1,0 +1,119 @@
+"""A call to measure, and the setting in which it can be repeated without a trace."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from thunder_compiler.runtime.jit import disabled, jit
+
+from thunder_compiler.ir.values import dtype_name
+from thunder_compiler.runtime.record import Compilation, Program, Record
+from thunder_magic.measure.state import Snapshot
+from thunder_magic.report.reporter import find_record, with_parts
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+def _sketch(argument: Any) -> str:
+    if isinstance(argument, torch.Tensor) and not argument.is_nested:
+        return f"{dtype_name(argument.dtype)}{list(argument.shape)}"
+    if argument is None or isinstance(argument, bool | int | float):
+        return repr(argument)
+    return type(argument).__name__
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of something jitted, with the grad mode and the autocast that it was made under."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    text: str
+    record: Record
+    grad: bool
+    inference: bool
+    autocast: dict[str, torch.dtype]
+
+    @staticmethod
+    def now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], text: str = "") -> Call:
+        if not callable(function):
+            raise TypeError(f"expected a function and then its arguments, not {_sketch(function)}")
+        record = find_record(function) or find_record(function := jit(function))
+        assert record is not None
+        sketches = [*map(_sketch, args), *(f"{k}={_sketch(v)}" for k, v in kwargs.items())]
+        casting = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+        return Call(
+            function,
+            args,
+            kwargs,
+            text or f"{record.name}({', '.join(sketches)})",
+            record,
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            {device: torch.get_autocast_dtype(device) for device in casting},
+        )
+
+    def __call__(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def eagerly(self) -> Any:
+        with disabled():
+            return self()
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[Snapshot]:
+        """Inside, the call may be repeated. Its output is dropped, and its effects are undone."""
+        snapshot = Snapshot(self.function, self.args, self.kwargs)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_counts_kept(self.record))
+            stack.callback(snapshot.restore)
+            sink = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+            stack.enter_context(contextlib.redirect_stdout(sink))
+            stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for device, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            yield snapshot
+
+    def served_by(self) -> tuple[Compilation | None, Any]:
+        """Make the call. Returns the compilation that served it, if it was a hit, and its result."""
+        hits = self.record.hits
+        result = self()
+        return self.record.last if self.record.hits > hits else None, result
+
+    def computation(self) -> tuple[Program, Sequence[Any]] | None:
+        """The program that would serve the call now, and the inputs that it would get."""
+        for compilation in filter(None, [self.record.last, *reversed(self.record.compilations)]):
+            inputs = compilation.inputs_for(self.args, self.kwargs)
+            if inputs is not None:
+                return compilation.program(), inputs
+        return None
+
+    def why_eager(self) -> str:
+        fallbacks = self.record.fallbacks
+        return (
+            f"it falls back: {fallbacks[-1].reason}" if fallbacks else "it does not hit the cache"
+        )
+
+
+@contextlib.contextmanager
+def _counts_kept(record: Record) -> Iterator[None]:
+    """Repetitions are not the user's calls. One that compiles is a miss all the same."""
+    hits = {c: c.hits for part in with_parts([record]) for c in part.compilations}
+    misses = {part: part.misses - len(part.compilations) for part in with_parts([record])}
+    calls = {id(f): f.calls for part in with_parts([record]) for f in part.fallbacks}
+    try:
+        yield
+    finally:
+        for part in with_parts([record]):
+            part.misses = max(misses.get(part, 0) + len(part.compilations), 1)
+            for compilation in part.compilations:
+                compilation.hits = hits.get(compilation, 0)
+            for fallback in part.fallbacks:
+                fallback.calls = calls.get(id(fallback), 1)

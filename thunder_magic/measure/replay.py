@@ -1,0 +1,76 @@
+"""Runs the traces of a compilation on their own, on copies of one call's inputs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from thunder_compiler.ir import Expression, Op, TensorType, Trace, Value
+from thunder_compiler.runtime.record import Program
+
+_CALL = Expression("probe", "{0}({1}, {2})")
+
+
+def copy_of(thing: Any) -> Any:
+    """A tensor with the same strides in memory of its own. Anything else is returned as it is."""
+    if isinstance(thing, torch.Generator):
+        return thing.clone_state()
+    if not isinstance(thing, torch.Tensor):
+        return thing
+    if type(thing.data) is not torch.Tensor or thing.layout is not torch.strided:
+        return thing.detach().clone()
+    memory = thing.detach().as_strided((TensorType.of(thing).extent,), (1,))
+    return memory.clone().as_strided(thing.shape, thing.stride())
+
+
+def probe(function: Callable[[int, Any], object], index: int, values: Sequence[Value]) -> Op:
+    """An operation that calls `function(index, values)`."""
+    return Op(_CALL, (function, index, list(values)))
+
+
+@contextlib.contextmanager
+def as_traces_run() -> Iterator[None]:
+    """No autograd and no autocast, and the same random numbers each time."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(gpus))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+class Replay:
+    """Knows a value for each input of the forward and the backward traces."""
+
+    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
+        self._known: dict[Value, Any] = {}
+        self._generator = torch.Generator().manual_seed(0)
+        last = program.traces[-1]
+        for trace in program.traces:
+            self._known.update(zip(trace.inputs, inputs, strict=False))
+        if program.backward_traces:
+            results = self.run(last)[0]
+            # Passes rename results, and the backward knows what is saved by its earlier names.
+            for trace in program.traces:
+                if trace.inputs == last.inputs and len(trace.outputs) == len(results):
+                    for value, result in zip(trace.outputs, results, strict=True):
+                        self._known.setdefault(value, result)
+
+    def inputs(self, trace: Trace) -> list[Any]:
+        """Fresh copies. The gradients that arrive at a backward trace are made up."""
+        for value in trace.inputs:
+            if value not in self._known:
+                self._known[value] = self._made_up(value.tensor)
+        return [copy_of(self._known[value]) for value in trace.inputs]
+
+    def run(self, trace: Trace) -> tuple[list[Any], list[Any]]:
+        """The trace's results, and its inputs as it has left them."""
+        inputs = self.inputs(trace)
+        with as_traces_run():
+            return list(trace.replace(result=trace.outputs).to_function()(*inputs)), inputs
+
+    def _made_up(self, type: TensorType) -> torch.Tensor:
+        memory = torch.randn(type.extent, generator=self._generator, device="cpu")
+        return memory.to(type.device, type.dtype).as_strided(type.shape, type.strides)

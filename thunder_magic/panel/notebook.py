@@ -1,0 +1,197 @@
+"""Keeps the widgets of a kernel current, with no work in a call that hits the cache.
+
+Reports are refreshed when a cell ends. While one runs, a thread sends the counts once a second.
+"""
+
+import collections
+import contextvars
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from IPython.display import DisplayHandle, display
+
+from thunder_compiler.runtime.events import Event
+from thunder_compiler.runtime.record import Record
+from thunder_magic.panel.screen import PATIENCE, Cell, Screen, activity
+from thunder_magic.panel.widgets import LIST_PREFIX, PANEL_PREFIX, Inspector, Panel, Stack
+from thunder_magic.report.reporter import Report, reporter_of, reports_of, with_parts
+
+
+@dataclass
+class _Function:
+    cell: Cell
+    inspector: Inspector | None = None
+    status: str = ""
+    listed: bool = True  # in the side panel; not after its cell has been run again
+
+
+@dataclass
+class _Output:
+    panel: Panel
+    records: list[weakref.ref[Record]]
+
+
+@dataclass
+class _Run:
+    """The cell that is running."""
+
+    cell: Cell
+    context: contextvars.Context  # tells the kernel under which cell a thread's output belongs
+    ended: threading.Event = field(default_factory=threading.Event)
+    ticker: threading.Thread | None = None
+    described: weakref.WeakSet[Record] = field(default_factory=weakref.WeakSet)
+    preview: tuple[Stack, DisplayHandle] | None = None
+
+
+class Notebook(Screen):
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.RLock()
+        self._functions: weakref.WeakKeyDictionary[Record, _Function] = weakref.WeakKeyDictionary()
+        self._outputs: dict[str, list[_Output]] = collections.defaultdict(list)
+        self._inspectors: set[Inspector] = set()
+        self._side_panel = Stack(LIST_PREFIX)
+        self._run = _Run(Cell("", ""), contextvars.copy_context())
+
+    def start_cell(self, cell: Cell) -> None:
+        with self._lock:
+            self._run.ended.set()
+            self._run = _Run(cell, contextvars.copy_context())
+            for output in self._outputs.pop(cell.key, []):
+                output.panel.stack.close()
+            for function in self._functions.values():
+                function.listed &= function.cell.key != cell.key
+            if self._functions:
+                self._start_ticker()
+
+    def end_cell(self) -> None:
+        with self._lock:
+            self._run.ended.set()
+            self._end_preview()
+            for function in self._functions.values():
+                function.status = ""  # An interrupt may have cut a compilation short.
+            self._refresh()
+            outputs = [output for outputs in self._outputs.values() for output in outputs]
+            for output in outputs:
+                records = [record for ref in output.records if (record := ref())]
+                shown = output.panel.stack.children
+                parts = [i for i in self._inspectors_of(with_parts(records)) if i not in shown]
+                output.panel.stack.children = (*shown, *parts)
+                output.panel.update()
+            in_use = {f.inspector for f in self._functions.values()}
+            in_use.update(child for output in outputs for child in output.panel.stack.children)
+            for inspector in self._inspectors - in_use:
+                self._inspectors.remove(inspector)
+                inspector.close()
+
+    def close(self) -> None:
+        """Empty the side panel. The panels under cells stay as they are."""
+        with self._lock:
+            self._run.ended.set()
+            self._end_preview()
+            self._side_panel.children = ()
+            self._side_panel.close()
+
+    def add(self, record: Record) -> None:
+        with self._lock:
+            self._functions.setdefault(record, _Function(self._run.cell)).listed = True
+            self._start_ticker()
+
+    def hear(self, record: Record, event: Event, detail: str) -> None:
+        self.add(record)
+        with self._lock:
+            self._functions[record].status = activity(event, detail)
+            first = event == "compiled" and record not in self._run.described
+            if first and not self._run.ended.is_set():
+                # Here rather than in the thread, where it would slow the calls that follow.
+                self._run.described.add(record)
+                for compilation in [c for c in record.compilations if c.is_built][-1:]:
+                    reporter_of(record).describe(compilation)
+
+    def show(self, records: Sequence[Record], measured: str = "") -> None:
+        with self._lock:
+            shown = with_parts(records)
+            for record in shown:
+                self.add(record)
+            self._refresh()
+            self._end_preview()
+            panel = Panel(self._inspectors_of(shown), measured)
+            self._outputs[self._run.cell.key].append(_Output(panel, [*map(weakref.ref, records)]))
+
+    def show_reports(self, reports: Sequence[Report]) -> None:
+        with self._lock:
+            inspectors = [Inspector(report) for report in reports]
+            self._inspectors.update(inspectors)
+            self._outputs[self._run.cell.key].append(_Output(Panel(inspectors), []))
+
+    def _inspectors_of(self, records: Sequence[Record]) -> list[Inspector]:
+        functions = filter(None, map(self._functions.get, records))
+        return [function.inspector for function in functions if function.inspector]
+
+    def _refresh(self) -> None:
+        records = list(self._functions)
+        self._lock.release()  # Another thread may be compiling, and waiting to tell us so.
+        try:
+            reports = reports_of(records)
+        finally:
+            self._lock.acquire()
+        self._publish(records, reports)
+
+    def _publish(self, records: Sequence[Record], reports: Sequence[Report]) -> None:
+        for record, report in zip(records, reports, strict=True):
+            function = self._functions[record]
+            if function.inspector is None:
+                describe = functools.partial(self._describe, weakref.ref(record))
+                function.inspector = Inspector(report, describe)
+                function.inspector.cell = function.cell.id
+                self._inspectors.add(function.inspector)
+            elif report.summary["hits"] != function.inspector.summary["hits"]:
+                function.listed = True
+            function.inspector.show(report)
+            function.inspector.status = function.status
+        listed = [record for record in records if self._functions[record].listed]
+        self._side_panel.children = self._inspectors_of(listed)
+
+    def _describe(self, ref: weakref.ref[Record], number: int) -> None:
+        if record := ref():
+            for compilation in list(record.compilations):
+                if compilation.number == number:
+                    reporter_of(record).describe(compilation)
+            with self._lock:
+                self._refresh()
+
+    def _start_ticker(self) -> None:
+        run = self._run
+        if run.ticker is None and not run.ended.is_set():
+            run.ticker = threading.Thread(
+                target=run.context.run, args=(self._tick, run), name="thunder-magic", daemon=True
+            )
+            run.ticker.start()
+
+    def _tick(self, run: _Run) -> None:
+        while not run.ended.wait(PATIENCE):
+            with self._lock:
+                if not run.ended.is_set():
+                    self._send_progress(run)
+
+    def _send_progress(self, run: _Run) -> None:
+        records = list(self._functions)
+        self._publish(records, [reporter_of(record).snapshot(record) for record in records])
+        busy = self._inspectors_of([r for r in records if self._functions[r].status])
+        if run.preview:
+            stack = run.preview[0]
+            stack.children = (*stack.children, *(i for i in busy if i not in stack.children))
+        elif shown := self._inspectors_of(list(run.described)) + busy:
+            # With no text form, this output makes no difference to a test of the notebook.
+            stack = Stack(PANEL_PREFIX, list(dict.fromkeys(shown)))
+            run.preview = stack, display(stack.view(), raw=True, display_id=True)
+
+    def _end_preview(self) -> None:
+        if self._run.preview:
+            stack, handle = self._run.preview
+            self._run.preview = None
+            handle.update({"text/html": ""}, raw=True)
+            stack.close()

@@ -1,0 +1,165 @@
+"""The report: plain data that the text, the static HTML and the inspector are all drawn from.
+
+Saved notebooks and exported pages hold it, so `VERSION` rises whenever a field changes meaning.
+`frontend/model.d.ts` declares the same shapes for the browser.
+"""
+
+from typing import Literal, NamedTuple, TypedDict
+
+VERSION = 1
+
+Phase = Literal["forward", "backward", "prologue", "epilogue"]
+
+
+class Line(TypedDict):
+    file: str
+    line: int
+    function: str
+    text: str
+
+
+class Listing(TypedDict):
+    """Consecutive lines of the user's source, as a rule one function."""
+
+    file: str
+    function: str
+    first: int
+    lines: list[str]
+
+
+class Row(NamedTuple):
+    """A printed line of a trace. Passes share the rows that they leave alone."""
+
+    text: str
+    remark: str = ""
+    executor: str = ""
+    stack: int = 0  # an index into `Details.stacks`
+    parts: tuple[int, ...] = ()  # indices into `Details.rows`
+
+
+class Pass(TypedDict):
+    name: str
+    seconds: float
+    notes: list[str]
+    rows: list[int]
+
+
+class Claim(TypedDict):
+    phase: Phase
+    op: str
+    executor: str
+    kernel: str  # empty where torch is called
+    declined: dict[str, str]
+    stack: int
+
+
+class Kernel(TypedDict):
+    phase: Phase
+    name: str
+    executor: str
+    boundary: str
+    language: str
+    code: int  # an index into `Details.codes`
+
+
+class Node(NamedTuple):
+    """An executed operation, with the names of the values that it reads and defines."""
+
+    name: str
+    row: int
+    reads: list[str]
+    defines: list[str]
+    parts: list["Node"]
+
+
+class Graph(TypedDict):
+    inputs: dict[str, str]  # name -> type
+    outputs: list[str]
+    nodes: list[Node]
+
+
+class Details(TypedDict):
+    """All of one compilation. It is large, and does not change."""
+
+    lines: list[Line]
+    stacks: list[tuple[int, ...]]  # indices into `lines`, outermost first
+    listings: list[Listing]
+    rows: list[Row]
+    passes: dict[Phase, list[Pass]]
+    claims: list[Claim]
+    kernels: list[Kernel]
+    codes: list[str]
+    graphs: dict[Phase, Graph]
+
+
+class Cause(TypedDict):
+    subject: str
+    old: str
+    new: str
+
+
+class Compilation(TypedDict):
+    number: int
+    cause: Cause | None
+    hits: int
+    capture_seconds: float
+    pass_seconds: list[tuple[str, float]]  # empty until the passes have run
+
+
+class Fallback(TypedDict):
+    reason: str
+    remedy: str
+    calls: int
+    details: str
+    stack: list[Line]
+
+
+class Step(TypedDict):
+    """One kernel, or one call into torch, of a timed trace."""
+
+    phase: Phase
+    name: str
+    executor: str
+    seconds: float
+    bytes: int
+    lines: list[Line]  # those that it comes from, the innermost of its first operation first
+
+
+class Timing(TypedDict):
+    call: str
+    eager: list[float]  # seconds per call, one figure for each round
+    compiled: list[float]
+    steps: list[Step]
+    note: str
+
+
+class Comparison(TypedDict):
+    subject: str
+    agrees: bool
+    finding: str
+
+
+class Verdict(TypedDict):
+    call: str
+    comparisons: list[Comparison]
+    culprit: str  # where the results first part, if they do
+    note: str
+
+
+class Summary(TypedDict):
+    """One jitted function. It is small, and is sent again whenever it changes."""
+
+    version: int
+    name: str
+    hits: int
+    misses: int
+    current: int | None  # the compilation that the next three fields describe
+    operations: int
+    kernels: int
+    shares: list[tuple[str, int]]  # operations by executor, most first
+    inside: str  # for a function without calls of its own: the caller that it was compiled into
+    compilations: list[Compilation]
+    fallbacks: list[Fallback]
+    listings: list[Listing]  # the definition, and the functions that led to each fall back
+    timing: Timing | None
+    verdict: Verdict | None

@@ -1,0 +1,75 @@
+"""The report as one HTML file, which needs neither a kernel nor a network."""
+
+import os
+from collections.abc import Iterable
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from thunder_compiler.runtime.record import Record
+from thunder_magic.report import assets, static
+from thunder_magic.report.model import VERSION
+from thunder_magic.report.reporter import find_record, reporter_of, reports_of, with_parts
+
+_PAGE = """\
+<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'">
+<title>{title}</title>
+<style>{style}</style>
+<body class="tm-page">
+<h1>{title}</h1>
+<p>{setting}</p>
+<main id="functions">{static}</main>
+<script type="application/json" id="report">{report}</script>
+<script type="module">{script}
+frontend.showPage(document.getElementById("functions"),
+  JSON.parse(document.getElementById("report").textContent));
+</script>
+</body>
+</html>
+"""
+
+
+def export(path: str | os.PathLike[str], *functions: Any) -> Path:
+    """Write the inspector for these jitted functions or modules to one self-contained HTML file.
+
+    The file holds their source lines, traces and generated code, and no tensor's data.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError("export takes the path first, as in export('report.html', f)")
+    if not functions:
+        raise TypeError("export needs at least one jitted function: export('report.html', f)")
+    records = []
+    for function in functions:
+        if (record := find_record(function)) is None:
+            name = getattr(function, "__name__", type(function).__name__)
+            raise TypeError(f"{name} is not jitted, so there is nothing to report")
+        records.append(record)
+    return write_page(Path(path), records)
+
+
+def write_page(path: Path, records: Iterable[Record]) -> Path:
+    records = with_parts(records)
+    for record in records:
+        for compilation in list(record.compilations):
+            reporter_of(record).describe(compilation)
+    reports = reports_of(records)
+    names = [report.summary["name"] for report in reports]
+    functions = [report._asdict() for report in reports]
+    page = _PAGE.format(
+        title=escape("thunder-magic: " + ", ".join(names[:3]) + (", …" if names[3:] else "")),
+        setting=escape(f"torch {torch.__version__}, {torch.get_num_threads()} threads"),
+        style=assets.style(),
+        static=static.html(reports),
+        report=assets.embeddable({"version": VERSION, "functions": functions}),
+        script=assets.script(),
+    )
+    path = path.expanduser()
+    path.write_text(page, encoding="utf-8", errors="replace")
+    return path

@@ -1,0 +1,102 @@
+"""The words and the figures that the text and the static HTML have in common."""
+
+import collections
+import difflib
+import statistics
+from collections.abc import Iterator
+
+from thunder_magic.report.model import Claim, Details, Line, Pass, Summary, Timing, Verdict
+
+_COMPARED_ROWS = 1000  # Static diffs show their first lines only, and difflib is quadratic.
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size or unit == "µs":
+            amount = seconds / size
+            break
+    return f"{amount:.0f} {unit}" if amount >= 100 else f"{amount:.3g} {unit}"
+
+
+def share(part: int, whole: int) -> str:
+    """A percentage that is 0% or 100% only when it is exactly that."""
+    return f"{100 if part == whole else min(max(round(100 * part / whole), 1), 99)}%"
+
+
+def place(line: Line) -> str:
+    return f"{line['function']}, line {line['line']}"
+
+
+def headline(summary: Summary) -> list[str]:
+    """What happened to a function, in a few phrases."""
+    calls = summary["hits"] + summary["misses"]
+    if not calls:
+        return [f"compiled inside {summary['inside']}" if summary["inside"] else "not called yet"]
+    if summary["current"] is None:
+        return ["runs eagerly" if summary["fallbacks"] else "not compiled", count(calls, "call")]
+    total = summary["operations"]
+    phrases = [count(total, "operation"), count(summary["kernels"], "kernel")]
+    phrases += [f"{executor} {share(part, total)}" for executor, part in summary["shares"]]
+    phrases += [count(summary["hits"], "hit"), count(summary["misses"], "miss", "misses")]
+    if summary["fallbacks"]:
+        phrases.append(count(len(summary["fallbacks"]), "fall back"))
+    return phrases
+
+
+def speed(timing: Timing) -> str:
+    eager, compiled = statistics.median(timing["eager"]), statistics.median(timing["compiled"])
+    times = f"eager {duration(eager)}, compiled {duration(compiled)}"
+    return f"{timing['call']}: {times}, {eager / compiled:.2f}x eager's speed"
+
+
+def agreement(verdict: Verdict) -> str:
+    comparisons = verdict["comparisons"]
+    wrong = sum(not comparison["agrees"] for comparison in comparisons)
+    if not wrong:
+        return f"{verdict['call']}: agrees with eager ({count(len(comparisons), 'comparison')})"
+    return f"{verdict['call']}: DIFFERS from eager in {wrong} of {len(comparisons)} comparisons"
+
+
+def source_of(details: Details, claim: Claim) -> Line | None:
+    stack = details["stacks"][claim["stack"]]
+    return details["lines"][stack[-1]] if stack else None
+
+
+def refusals(claim: Claim) -> str:
+    return "; ".join(f"{executor}: {reason}" for executor, reason in claim["declined"].items())
+
+
+def grouped_claims(details: Details) -> list[tuple[str, str, int, str]]:
+    """Executor, operation, how often, and who declined; by executor, the most frequent first."""
+    tally = collections.Counter((c["executor"], c["op"], refusals(c)) for c in details["claims"])
+    rows = [(executor, op, times, why) for (executor, op, why), times in tally.most_common()]
+    return sorted(rows, key=lambda row: row[0])
+
+
+def _printed(details: Details, number: int, depth: int) -> Iterator[str]:
+    row = details["rows"][number]
+    text = f"    # {'  ' * depth}{row.text.strip()}" if depth else row.text
+    remarks = [row.remark, f"on {row.executor}" if row.executor and not depth else ""]
+    yield text + ("  # " + "; ".join(filter(None, remarks)) if any(remarks) else "")
+    for part in row.parts:
+        yield from _printed(details, part, depth + 1)
+
+
+def changes(details: Details, before: Pass, after: Pass, limit: int) -> list[str]:
+    """The first lines of a unified diff. It is empty if the pass changed nothing."""
+    old, new = before["rows"], after["rows"]
+    if old == new:
+        return []
+    pairs = enumerate(zip(old, new, strict=False))
+    start = max(next((n for n, (a, b) in pairs if a != b), 0) - 1, 0)
+    texts = [
+        [text for row in rows[start : start + _COMPARED_ROWS] for text in _printed(details, row, 0)]
+        for rows in (old, new)
+    ]
+    diff = difflib.unified_diff(texts[0][:_COMPARED_ROWS], texts[1][:_COMPARED_ROWS], n=1)
+    lines = ["  ..." if line.startswith("@@") else line for line in list(diff)[3:]]
+    return lines if len(lines) <= limit else [*lines[:limit], "  ... (and more)"]

@@ -1,0 +1,160 @@
+"""Keeps the report of each jitted function, and builds each part of it once."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from thunder_compiler.runtime.jit import record_of
+
+from thunder_compiler.runtime.record import Compilation, Fallback, Record
+from thunder_magic.report import model
+from thunder_magic.report.details import details_of
+from thunder_magic.report.listings import covers, definition_of, line_of, listings_for
+
+
+class Report(NamedTuple):
+    """A snapshot of one function. It is plain data, so it can be sent to another process."""
+
+    summary: model.Summary
+    details: dict[int, model.Details]  # by the number of the compilation
+
+    @property
+    def current(self) -> model.Details | None:
+        number = self.summary["current"]
+        return None if number is None else self.details.get(number)
+
+
+class Reporter:
+    """Holds no reference to the record, which may then be freed."""
+
+    def __init__(self, record: Record) -> None:
+        self.details: dict[int, model.Details] = {}
+        self.timing: model.Timing | None = None
+        self.verdict: model.Verdict | None = None
+        self._definition = definition_of(record.function)
+        self._own = listings_for([self._definition] if self._definition else [])
+        self._tallies: dict[int, list[tuple[str, int]]] = {}
+
+    def describe(self, compilation: Compilation) -> None:
+        """Build the details of a compilation, which runs its passes if they have not run."""
+        if compilation.number not in self.details:
+            details = details_of(compilation)
+            tally = collections.Counter(claim["executor"] for claim in details["claims"])
+            self._tallies[compilation.number] = tally.most_common()
+            self.details[compilation.number] = details
+
+    def snapshot(self, record: Record, callers: Iterable[Report] = ()) -> Report:
+        """The counts of this moment, with the details that have been built so far."""
+        compilations = list(record.compilations)
+        details = {
+            c.number: self.details[c.number] for c in compilations if c.number in self.details
+        }
+        last = record.last.number if record.last else None
+        current = last if last in details else max(details, default=None)
+        shares = [] if current is None else self._tallies[current]
+        fallbacks = list(record.fallbacks)
+        sources = [self._definition] if self._definition else []
+        sources += [source for fallback in fallbacks for source in fallback.stack]
+        summary = model.Summary(
+            version=model.VERSION,
+            name=record.name,
+            hits=record.hits,
+            misses=record.misses,
+            current=current,
+            operations=sum(count for _, count in shares),
+            kernels=0 if current is None else len(details[current]["kernels"]),
+            shares=shares,
+            inside="" if record.misses else self._caller(callers),
+            compilations=[_compilation(compilation) for compilation in compilations],
+            fallbacks=[_fallback(fallback) for fallback in fallbacks],
+            listings=listings_for(sources) if fallbacks else self._own,
+            timing=self.timing,
+            verdict=self.verdict,
+        )
+        return Report(summary, details)
+
+    def _caller(self, callers: Iterable[Report]) -> str:
+        if where := self._definition:
+            for caller in callers:
+                listings = caller.current["listings"] if caller.current else []
+                if any(covers(listing, where.file, where.line) for listing in listings):
+                    return caller.summary["name"]
+        return ""
+
+
+def _compilation(compilation: Compilation) -> model.Compilation:
+    seconds: list[tuple[str, float]] = []
+    if compilation.is_built:
+        program = compilation.program()
+        seconds += [(trace.stage, trace.seconds) for trace in program.traces[1:]]
+        seconds += [(f"backward: {t.stage}", t.seconds) for t in program.backward_traces]
+    cause = compilation.cause
+    return model.Compilation(
+        number=compilation.number,
+        cause=model.Cause(subject=cause.subject, old=cause.old, new=cause.new) if cause else None,
+        hits=compilation.hits,
+        capture_seconds=compilation.capture_seconds,
+        pass_seconds=seconds,
+    )
+
+
+def _fallback(fallback: Fallback) -> model.Fallback:
+    return model.Fallback(
+        reason=fallback.reason,
+        remedy=fallback.remedy,
+        calls=fallback.calls,
+        details=fallback.details,
+        stack=[line_of(source) for source in fallback.stack],
+    )
+
+
+_reporters: weakref.WeakKeyDictionary[Record, Reporter] = weakref.WeakKeyDictionary()
+
+
+def reporter_of(record: Record) -> Reporter:
+    if record not in _reporters:
+        _reporters[record] = Reporter(record)
+    return _reporters[record]
+
+
+def find_record(jitted: Any) -> Record | None:
+    """The record of a jitted thing, or of the jitted `forward` of a module or its class."""
+    return record_of(jitted) or record_of(getattr(jitted, "forward", None))
+
+
+def with_parts(records: Iterable[Record]) -> list[Record]:
+    """Each record, followed by those of the modules that were compiled in its place."""
+    found: dict[Record, None] = {}
+
+    def visit(records: Iterable[Record]) -> None:
+        for record in records:
+            if record not in found:
+                found[record] = None
+                visit(list(record.parts))
+
+    visit(records)
+    return list(found)
+
+
+def _worth_describing(record: Record) -> Iterator[Compilation]:
+    """The latest compilation, and the few that are likely to be compared with it."""
+    latest = record.last or next(reversed(record.compilations), None)
+    if latest:
+        yield latest
+        yield from [c for c in record.compilations if c.is_built][-4:]
+
+
+def reports_of(records: Iterable[Record]) -> list[Report]:
+    """Up-to-date reports of functions that are shown together."""
+    records = list(records)
+    for record in records:
+        for compilation in _worth_describing(record):
+            reporter_of(record).describe(compilation)
+    called = {record: reporter_of(record).snapshot(record) for record in records if record.misses}
+    return [
+        called.get(record) or reporter_of(record).snapshot(record, called.values())
+        for record in records
+    ]
