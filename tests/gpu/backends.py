@@ -29,9 +29,10 @@ H100 = Gpu(capability=90, processors=132)
 
 
 class Backend(NamedTuple):
+    name: str
     executor: Executor
     device: str
-    is_slow: bool = False  # takes small tensors only
+    shrink: int  # how many times smaller than in real use its tensors are
 
 
 class _OnCpu:
@@ -86,19 +87,20 @@ def compile_for_h100(fused):
 
 
 _BACKENDS = {
-    "nvfuser": lambda: Backend(NvFuserExecutor(), "cuda"),
-    "triton": lambda: Backend(TritonExecutor(), "cuda"),
-    "triton-interpret": lambda: Backend(TritonExecutor(), "cpu", is_slow=True),
-    "triton-compile": lambda: Backend(TritonCompiled(), "cpu"),
-    "nvfuser-compile": lambda: Backend(NvFuserCompiled(), "cpu"),
-    "nvfuser-meaning": lambda: Backend(NvFuserMeaning(), "cpu"),
+    "nvfuser": (NvFuserExecutor, "cuda", 1),
+    "triton": (TritonExecutor, "cuda", 1),
+    "triton-interpret": (TritonExecutor, "cpu", 64),
+    "triton-compile": (TritonCompiled, "cpu", 1),
+    "nvfuser-compile": (NvFuserCompiled, "cpu", 1),
+    "nvfuser-meaning": (NvFuserMeaning, "cpu", 64),
 }
 NAMES = os.environ.get("THUNDER_MAGIC_BACKENDS", "nvfuser-meaning").split()
 
 
 @functools.cache
 def load(name):
-    backend = _BACKENDS[name]()
+    kind, device, shrink = _BACKENDS[name]
+    backend = Backend(name, kind(), device, shrink)
     if problem := backend.executor.unavailable():
         pytest.fail(f"{name} was asked for, but {problem}")
     return backend

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.executors.gpu.first_run import Tensors, is_capturing, summary, warn
+from thunder_compiler.executors.gpu.first_run import Run, Tensors, is_capturing, summary, warn
 from thunder_compiler.executors.results import copy_as
 from thunder_compiler.ir import TensorType, Trace
 from thunder_compiler.torch_private import cuda
@@ -20,14 +20,14 @@ _capturing = threading.Lock()  # torch allows one capture at a time in a process
 class Graph:
     """The launches of one call of `function`, not yet run. `results` are the graph's own."""
 
-    def __init__(self, function: Callable[[], Tensors], device: torch.device) -> None:
+    def __init__(self, function: Run, args: Sequence[torch.Tensor], device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.current_stream(device)
         self._graph = torch.cuda.CUDAGraph()
         with _capturing, torch.cuda.device(device):
             torch.cuda.synchronize()
             with torch.cuda.stream(_side_stream(device)):
-                self.results = self._capture(function)
+                self.results = self._capture(lambda: function(*args))
 
     def _capture(self, function: Callable[[], Tensors]) -> Tensors:
         pool = torch.cuda.graph_pool_handle()
@@ -132,7 +132,7 @@ class Replayed:
         results = self._function(*operands)
         self._copy_back(args)
         try:
-            self._graph = Graph(lambda: self._function(*operands), self._device)
+            self._graph = Graph(self._function, operands, self._device)
         except Exception as error:
             self._give_up(f"its capture raised {type(error).__name__}: {error}")
         return results

@@ -1,0 +1,163 @@
+"""What happens when a generated kernel is wrong, or does not build. No GPU is needed."""
+
+import re
+import runpy
+
+import pytest
+import torch
+
+import thunder_magic as thunder
+from thunder_compiler.errors import ThunderWarning
+from thunder_compiler.executors.gpu import reference, reproducer
+from thunder_compiler.executors.gpu.executor import Generated, GpuExecutor
+
+
+class Faulty(GpuExecutor):
+    """Its kernels are torch's primitives, whose results then pass through `spoil`."""
+
+    name = "faulty"
+
+    def __init__(self, spoil=lambda results, args: results, builds=True, works=True):
+        super().__init__()
+        self.spoil, self.builds, self.works, self.calls = spoil, builds, works, 0
+
+    def unfit(self, device):
+        return None
+
+    def generate(self, region, trace, root):
+        is_trial = trace.inputs[0].tensor.shape == (8,)
+
+        def run(*args):
+            self.calls += not is_trial
+            results = reference.run(trace, *args)
+            return results if is_trial else self.spoil(results, args)
+
+        def build():
+            if not (self.works if is_trial else self.builds):
+                raise RuntimeError("ptxas is missing")
+            return run
+
+        code = f"import torch\n{reproducer.standalone(trace, 'right')}\n"
+        code += "def run(*args):\n    return [x + 1 for x in right(*args)]\n"
+        return Generated(lambda: code, build)
+
+
+def step(x, total):
+    total += x
+    return x * 2 + total
+
+
+def call_beside_eager(jitted, function=step, calls=4):
+    ours, theirs = torch.zeros(40), torch.zeros(40)
+    for _ in range(calls):
+        x = torch.randn(40)
+        torch.testing.assert_close(jitted(x, ours), function(x, theirs))
+        torch.testing.assert_close(ours, theirs)
+    assert thunder.cache_hits(jitted) == calls - 1
+
+
+def one_element_off(results, args):
+    results[0][7] += 0.01
+    return results
+
+
+def wrong_update(results, args):
+    for arg in args:
+        arg.data.mul_(1.01) if arg._version else None
+    return results
+
+
+def not_a_number(results, args):
+    return (results[0] * torch.nan,)
+
+
+def refused(results, args):
+    raise RuntimeError("too many resources requested for launch")
+
+
+def test_a_right_kernel_runs_once_per_call():
+    executor = Faulty()
+    call_beside_eager(thunder.jit(step, executors=[executor]))
+    assert executor.calls == 3
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (one_element_off, "1 of the 40 elements of its result 0 differ"),
+        (wrong_update, "elements of its result 1 differ"),
+        (not_a_number, "the first being nan"),
+        (refused, "too many resources"),
+    ],
+)
+def test_a_wrong_kernel_is_replaced(spoil, message):
+    executor = Faulty(spoil)
+    jitted = thunder.jit(step, executors=[executor])
+    with pytest.warns(ThunderWarning, match=message) as caught:
+        call_beside_eager(jitted)
+    assert len(caught) == 1 and executor.calls == 1
+    assert "total" in str(caught[0].message)  # the user's line
+    (kernel,) = {claim.kernel for claim in thunder.claims(jitted) if claim.fusion}
+    assert kernel.code().startswith("# torch runs in place of this")
+
+
+def test_the_reproducer_runs_and_shows_the_fault():
+    with pytest.warns(ThunderWarning) as caught:
+        call_beside_eager(thunder.jit(step, executors=[Faulty(one_element_off)]))
+    (path,) = re.findall(r"run (\S+reproducer\.py)", str(caught[0].message))
+    with pytest.raises(AssertionError, match="not close"):
+        runpy.run_path(path, run_name="__main__")
+
+
+def test_the_comparison_can_be_turned_off():
+    jitted = thunder.jit(step, executors=[Faulty(not_a_number)], check_kernels=False)
+    results = [jitted(torch.ones(40), torch.ones(40)) for _ in range(2)]
+    assert results[1].isnan().all()
+
+
+def test_a_kernel_that_does_not_build_is_replaced():
+    jitted = thunder.jit(step, executors=[Faulty(builds=False)])
+    with pytest.warns(ThunderWarning, match="ptxas is missing.*reproducer.py"):
+        call_beside_eager(jitted)
+    for claim in thunder.claims(jitted):
+        assert claim.executor == "torch" and "ptxas is missing" in claim.declined["faulty"]
+
+
+def test_a_broken_installation_leaves_whole_calls_to_torch():
+    jitted = thunder.jit(lambda x, y: x.softmax(0), executors=[Faulty(works=False)])
+    with pytest.warns(ThunderWarning, match="'faulty' is not used") as caught:
+        call_beside_eager(jitted, lambda x, y: x.softmax(0))
+    assert len(caught) == 1
+    (claim,) = thunder.claims(jitted)
+    assert (claim.op, claim.executor) == ("softmax", "torch")
+
+
+def test_a_kernel_that_fails_later_is_replaced():
+    def function(x, y):
+        return x * 2 + y
+
+    executor = Faulty(lambda results, args: refused(0, 0) if executor.calls == 2 else results)
+    with pytest.warns(ThunderWarning, match="too many resources"):
+        call_beside_eager(thunder.jit(function, executors=[executor]), function)
+    assert executor.calls == 2
+
+
+def test_another_order_of_summation_is_no_fault():
+    """The exact result is zero, so all that either side gives is rounding error."""
+
+    def function(x):
+        return (x - x.mean(1, keepdim=True)).sum(1)
+
+    executor = Faulty(lambda results, args: (function(args[0].flip(1)).view_as(results[0]),))
+    jitted = thunder.jit(function, executors=[executor])
+    for _ in range(3):
+        jitted(torch.randn(50, 3000))
+    assert executor.calls == 2
+
+
+def test_an_index_check_stays_with_torch():
+    jitted = thunder.jit(lambda w, i: torch.embedding(w, i) * 2, executors=[Faulty()])
+    jitted(torch.randn(5, 3), torch.tensor([1, 4]))
+    lookup, *rest = thunder.claims(jitted)
+    assert lookup.executor == "torch" and "make the host wait" in lookup.declined["faulty"]
+    assert {claim.executor for claim in rest} == {"faulty"}

@@ -1,0 +1,44 @@
+#!/bin/sh
+# Tests the GPU executors as far as that can be done with no GPU. Run it from the repository root.
+set -eu
+
+venv=${1:-.venv-gpu}
+
+skip() {
+    line="************************************************************************"
+    printf '%s\n' "$line" "SKIPPED: nvFuser and Triton were NOT tested, because $1." "$line" >&2
+    exit 0
+}
+
+[ "$(uname -sm)" = "Linux x86_64" ] || skip "nvFuser's wheel is for Linux on x86-64"
+sh tests/gpu/environment.sh "$venv" || case $? in
+3) skip "the disk has no room for their environment" ;;
+*) exit 1 ;;
+esac
+
+python=$venv/bin/python
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export PYTHONPATH="$PWD:$PWD/compiler" CUDA_VISIBLE_DEVICES="" TRITON_CACHE_DIR="$scratch/triton"
+export OMP_NUM_THREADS=1
+
+packages=$("$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+cc -shared -fPIC -I"$packages/nvidia/cuda_runtime/include" \
+    -I"$packages/triton/backends/nvidia/include" tests/gpu/mock_device.c -o "$scratch/mock_device.so"
+
+# Each backend needs a process of its own: Triton either interprets or compiles.
+check() {
+    THUNDER_MAGIC_BACKENDS=$1 "$python" -m pytest -q -p no:cacheprovider tests/gpu
+}
+
+(export LD_PRELOAD="$scratch/mock_device.so" && check nvfuser-compile) >"$scratch/nvfuser.log" 2>&1 &
+nvfuser=$!
+status=0
+echo "== Triton's interpreter, against eager"
+(export TRITON_INTERPRET=1 && check triton-interpret) || status=1
+echo "== Triton, compiled for sm_90"
+check triton-compile || status=1
+echo "== nvFuser, compiled for sm_90"
+wait "$nvfuser" || status=1
+cat "$scratch/nvfuser.log"
+exit "$status"
