@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import itertools
 import keyword
 import linecache
 import math
 import re
+import string
 import types
 import unicodedata
 import weakref
@@ -18,7 +20,7 @@ import torch
 
 from thunder_compiler.ir import prims
 from thunder_compiler.ir.ops import Op, Source
-from thunder_compiler.ir.targets import Expression, Guard, Kernel, Primitive, TorchCall
+from thunder_compiler.ir.targets import Expression, Guard, Held, Kernel, Primitive, Scope, TorchCall
 from thunder_compiler.ir.values import Value
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ _GLOBALS = {"torch": torch, "aten": torch.ops.aten, "prims": prims}
 _RESERVED = frozenset([*_GLOBALS, *keyword.kwlist, *vars(builtins)])
 _LITERALS = (bool, str, bytes, type(None))
 _TORCH_NAMES = (torch.dtype, torch.layout, torch.memory_format)
+_GAPS = re.compile(r"[\W_]+")
 _file_numbers = itertools.count()
 
 
@@ -41,11 +44,20 @@ class Line(NamedTuple):
 
 def identifier(text: str) -> str:
     """A Python name that resembles any text."""
+    if text.isascii():
+        text = text if text.isidentifier() else _GAPS.sub("_", text).strip("_")
+        return text if text.isidentifier() else f"v{text}"
     text = unicodedata.normalize("NFKC", text)
     if not text.isidentifier():
         text = re.sub(r"_+", "_", "".join(c if f"_{c}".isidentifier() else "_" for c in text))
         text = text.strip("_")
     return text if text.isidentifier() else f"v{text}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _fields(template: str) -> tuple[int, ...]:
+    """The arguments that a template uses."""
+    return tuple({int(name): 0 for _, name, _, _ in string.Formatter().parse(template) if name})
 
 
 def _comment(text: str) -> str:
@@ -57,6 +69,7 @@ class Printer:
 
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = dict(_GLOBALS)
+        self.indent = "    "
         self._names: dict[int, str] = {}
         self._taken: dict[str, int] = dict.fromkeys(_RESERVED, 0)
 
@@ -79,6 +92,8 @@ class Printer:
         kind = type(thing)
         if kind is Value:
             return self._names.get(id(thing)) or self._name(thing, thing.name)
+        if kind is Held:
+            return self._constant(thing.thing, thing.name)
         if kind is int or kind in _LITERALS or kind in _TORCH_NAMES:
             return hex(thing) if kind is int and thing.bit_length() > 256 else repr(thing)
         if kind is float:
@@ -96,7 +111,7 @@ class Printer:
         if thing is Ellipsis:
             return "..."
         if kind is torch.device:
-            return self._constant(thing, str(thing)) if not self._same(thing) else self._same(thing)
+            return self._same(thing) or self._constant(thing, str(thing))
         if isinstance(thing, type | types.FunctionType | types.BuiltinFunctionType):
             name = thing.__name__
             return name if vars(builtins).get(name) is thing else self._constant(thing, name)
@@ -121,11 +136,14 @@ class Printer:
         return self.text(index)
 
     def fill(self, template: str, args: tuple[Any, ...]) -> str:
-        texts = [self.text(arg) for arg in args]
+        texts = [""] * len(args)
+        for i in _fields(template):
+            texts[i] = self.text(args[i])
         if "[{1}]" in template:
             texts[1] = self._index(args[1])
-        if texts and texts[0][0] in "-0123456789" and template.startswith(("{0} **", "{0}.")):
-            texts[0] = f"({texts[0]})"
+        first = int(template[1]) if template.startswith(("{0} **", "{1} **", "{0}.")) else None
+        if first is not None and texts[first][0] in "-0123456789":
+            texts[first] = f"({texts[first]})"
         return template.format(*texts)
 
     def _call(self, callee: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -147,7 +165,7 @@ class Printer:
             callee = target.path or self._constant(target.fn, target.name)
         elif isinstance(target, Primitive):
             callee = f"prims.{target.name}"
-        elif isinstance(target, Kernel):
+        elif isinstance(target, Kernel | Scope):
             callee = self._constant(target.fn, target.name)
         else:
             callee = str(target) if target.namespace == "aten" else f"torch.ops.{target}"
@@ -167,6 +185,8 @@ class Printer:
         expression = self.expression(op)
         if isinstance(op.target, Guard):
             return f"if not ({expression}): return None"
+        if isinstance(op.target, Scope):
+            return f"with {expression} as {self._pattern(op.result)}:"
         return f"{self._pattern(op.result)} = {expression}" if op.outputs else expression
 
     def header(self, trace: Trace) -> str:
@@ -184,7 +204,9 @@ class Printer:
             text = _comment("  " * depth + text)
         if remarks:
             text += "  " + _comment("; ".join(remarks))
-        yield Line("    " + text, op, depth)
+        yield Line(self.indent + text, op, depth)
+        if isinstance(op.target, Scope):
+            self.indent += "    "
         if depth < max_depth or (not depth and isinstance(op.target, Kernel)):
             for part in op.parts:
                 yield from self.op_lines(part, depth + 1, max_depth)
@@ -203,17 +225,20 @@ def lines(trace: Trace, depth: int = 0) -> Iterator[Line]:
         source = op.origin.source if op.origin else None
         if source and source != shown:
             shown = source
-            yield Line("    " + _comment(str(source)))
+            yield Line(printer.indent + _comment(str(source)))
         yield from printer.op_lines(op, 0, depth)
-    yield Line(f"    return {printer.text(trace.result)}")
+    yield Line(f"{printer.indent}return {printer.text(trace.result)}")
 
 
 def to_function(trace: Trace) -> Callable[..., Any]:
     """Compile the trace. Tracebacks show its source for as long as the function lives."""
     printer = Printer()
     rows = [printer.header(trace)]
-    rows += [f"    {printer.statement(op)}" for op in trace.ops]
-    rows.append(f"    return {printer.text(trace.result)}")
+    for op in trace.ops:
+        rows.append(printer.indent + printer.statement(op))
+        if isinstance(op.target, Scope):
+            printer.indent += "    "
+    rows.append(f"{printer.indent}return {printer.text(trace.result)}")
     source = "\n".join(rows) + "\n"
     file = f"<thunder {identifier(trace.name)} {next(_file_numbers)}>"
     defined: dict[str, Any] = {}

@@ -54,13 +54,31 @@ class Expression:
 class Guard:
     """A condition in the prologue, which returns None where it does not hold.
 
-    `subject` names what is tested, as the user would write it. `show` is a template for its value.
+    `subject` names what is tested, as the user would write it. `show` is a template for its value,
+    and `was` describes the value that was recorded.
     """
 
     template: str
     subject: str
     show: str = "{0}"
+    was: str = ""
     name: str = "guard"
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """`with fn() as result:` around the rest of the trace. Only a trace's first operation is one."""
+
+    name: str
+    fn: Callable[..., Any] = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """An argument that is this very object, even if it is a container. It prints as `name`."""
+
+    name: str
+    thing: Any = field(repr=False)
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """News of compilations, for whoever shows progress. A cache hit sends none."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from thunder_compiler.runtime.record import Record
 
@@ -9,6 +9,8 @@ Event = Literal["recording", "recorded", "compiling", "compiled", "fell back"]
 Listener = Callable[[Record, Event, str], None]
 
 listeners: list[Listener] = []
+# Each is called with the jitted function and the arguments when a miss begins.
+miss_listeners: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = []
 
 
 def announce(record: Record, event: Event, detail: str = "") -> None:

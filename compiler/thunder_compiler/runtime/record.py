@@ -55,6 +55,9 @@ class Compilation:
     prologue_traces: list[Trace]
     epilogue_traces: list[Trace]
     program: Callable[[], Program]
+    # The computation's inputs for (args, kwargs), or None if the guards do not hold for them.
+    inputs_for: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...] | None]
+    is_built: bool = False
     hits: int = 0
 
 
@@ -69,7 +72,8 @@ class Record:
     parts: list[Record] = field(default_factory=list)
     last: Compilation | None = None
     misses: int = 0
+    dropped_hits: int = 0  # of the compilations that had to make room
 
     @property
     def hits(self) -> int:
-        return sum(compilation.hits for compilation in self.compilations)
+        return self.dropped_hits + sum(compilation.hits for compilation in self.compilations)

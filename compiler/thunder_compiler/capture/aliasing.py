@@ -1,0 +1,131 @@
+"""What must hold of the inputs that a call writes into: above all, which memory they share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Expression, Held, Op, Place, TensorType, Value, prims
+from thunder_compiler.torch_private.dispatch import storage_address
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+Tensor = torch.Tensor
+_WINDOW = Expression("window", "{0}.detach().as_strided(({1},), (1,))")
+
+
+class Apart:
+    """Tests that no written tensor lies in the memory of another. The sizes are in bytes."""
+
+    def __init__(self, sizes: Sequence[int], written: Sequence[bool]) -> None:
+        self._sizes, self._written = sizes, written
+        self._accepted: list[int] = []
+
+    def __call__(self, *tensors: Tensor) -> bool:
+        starts = list(map(Tensor.data_ptr, tensors))
+        if starts != self._accepted:
+            end_of_any = end_of_written = 0
+            for start, size, written in sorted(
+                zip(starts, self._sizes, self._written, strict=True)
+            ):
+                if start < (end_of_any if written else end_of_written):
+                    return False
+                end_of_any = max(end_of_any, start + size)
+                end_of_written = max(end_of_written, start + size) if written else end_of_written
+            self._accepted = starts
+        return True
+
+
+def _size(value: Value) -> int:
+    return value.tensor.extent * value.tensor.dtype.itemsize
+
+
+def finish(session: Session) -> None:
+    recorder = session.recorder
+    for view, owner in recorder.reinterpreted.items():
+        if view in recorder.written or owner in recorder.written:
+            raise Unsupported(
+                f"{owner.name} is written and also seen as another dtype or conjugated"
+            )
+    written = [value for value in recorder.input_tensors if value in recorder.written]
+    if not written:
+        return
+    for value in written:
+        tensor = recorder.input_tensors[value]
+        session.reads.probe(tensor, "{0}.is_inference()", tensor.is_inference())
+    arguments = dict(zip(recorder.inputs, recorder.arguments, strict=True))
+    if counts := +recorder.version_counts():
+        recorder.emit(prims.advance_versions, (list(counts.elements()),))
+    spans = {value: value in recorder.written for value in recorder.input_tensors if _size(value)}
+    for group in _overlapping(session, list(spans)):
+        if any(spans[value] for value in group):
+            for value in group:
+                del spans[value]
+            root = _join(session, group, arguments)
+            spans[root] = True
+    if len(spans) > 1:
+        apart = Held("apart", Apart([_size(value) for value in spans], list(spans.values())))
+        call = f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(spans)))})"
+        subject = "whether the tensors that are written have their memory to themselves"
+        session.reads.guard(
+            call, (apart, *(arguments[value] for value in spans)), subject, call, True
+        )
+
+
+def _overlapping(session: Session, values: list[Value]) -> list[list[Value]]:
+    tensors = session.recorder.input_tensors
+    groups: list[list[Value]] = []
+    end = 0
+    for value in sorted(values, key=lambda value: tensors[value].data_ptr()):
+        start = tensors[value].data_ptr()
+        if start >= end:
+            groups.append([])
+        groups[-1].append(value)
+        end = max(end, start + _size(value))
+    return [group for group in groups if len(group) > 1]
+
+
+def _join(session: Session, group: list[Value], arguments: dict[Value, Value]) -> Value:
+    """Make the inputs views of one new input that spans them all."""
+    recorder, reads = session.recorder, session.reads
+    tensors = [recorder.input_tensors[value] for value in group]
+    first = tensors[0]
+    alike = len({(storage_address(x), x.dtype) for x in tensors}) == 1
+    if not alike or any(x.requires_grad for x in tensors):
+        raise Unsupported(f"{group[0].name} and {group[1].name} share memory, and one is written")
+    offsets = {
+        v: int(x.storage_offset() - first.storage_offset())
+        for v, x in zip(group, tensors, strict=True)
+    }
+    lowest = arguments[group[0]]
+    for value in group[1:]:
+        distance = "{0}.data_ptr() - {1}.data_ptr()"
+        subject = f"the distance in bytes from {group[0].name} to {value.name}"
+        found = offsets[value] * first.itemsize
+        reads.guard(
+            distance + " == {2}", (arguments[value], lowest, found), subject, distance, found
+        )
+    length = max(offsets[value] + value.tensor.extent for value in group)
+    kind = TensorType.dense([length], first.dtype, first.device)
+    root = Value(f"{group[0].name}_memory", kind)
+    arguments[root] = reads.emit(_WINDOW, (lowest, length), Value(root.name, kind))
+    leaves = itertools.chain.from_iterable(op.leaves() for op in recorder.ops)
+    for value in itertools.chain.from_iterable(op.outputs for op in leaves):
+        if value.place and value.place.root in offsets:
+            value.place = Place(root, value.place.offset + offsets[value.place.root])
+    stand_ins = {value: Value(f"{value.name}_version", value.type) for value in group}
+    if recorder.ops[-1].target is prims.advance_versions:
+        recorder.ops[-1] = recorder.ops[-1].substitute(stand_ins)
+    for value in group:
+        value.place = Place(root, offsets[value])
+        window = (root, value.tensor.shape, value.tensor.strides, offsets[value])
+        recorder.ops.insert(0, Op(prims.strided, window, {}, value, recorder.ops[0].origin))
+        recorder.inputs[recorder.inputs.index(value)] = stand_ins[value]
+    recorder.inputs.append(root)
+    recorder.arguments.append(arguments[root])
+    return root

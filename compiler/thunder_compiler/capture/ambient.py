@@ -1,0 +1,139 @@
+"""Torch's thread state: guarded as a call finds it, and the same when the call ends."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture.kinds import is_atomic
+from thunder_compiler.capture.substitutes import substitute
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.torch_private import ambient
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+_DEVICE_TYPES = ("cpu", "cuda", "xpu", "mps")
+
+
+def autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
+    enabled = filter(torch.is_autocast_enabled, _DEVICE_TYPES)
+    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+def obstacle() -> str | None:
+    """Why no call on this thread can be compiled at the moment, if so."""
+    if ambient.dispatch_modes() or None in ambient.default_devices():
+        return "a torch dispatch mode or function mode is active"
+    if ambient.in_functorch():
+        return "it is called under a torch.func transform"
+    if ambient.is_tracing():
+        return "torch.jit is tracing"
+    if ambient.FORWARD_AD_LEVEL and ambient.forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    return None
+
+
+def _state() -> dict[str, Any]:
+    return {
+        "grad mode": torch.is_grad_enabled(),
+        "inference mode": torch.is_inference_mode_enabled(),
+        "the default dtype": torch.get_default_dtype(),
+        "autocast": autocast_dtypes(),
+        "the default device": ambient.default_devices(),
+    }
+
+
+class Ambient:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.start = _state()
+        self.autocast_changed = False
+        self._asked: set[Any] = set()
+        self.grad_enabled: bool = self.start["grad mode"]
+        self.inference: bool = self.start["inference mode"]
+        self.autocast = bool(self.start["autocast"])
+        self.default_device = bool(self.start["the default device"])
+
+    def guard(self) -> None:
+        guard, read = self.session.reads.guard, self.session.reads.read
+        read("{0}()", (torch.is_grad_enabled,), "grad mode", self.grad_enabled)
+        read("{0}()", (torch.is_inference_mode_enabled,), "inference mode", self.inference)
+        read("{0}()", (torch.get_default_dtype,), "the default dtype", torch.get_default_dtype())
+        for subject, any_set, details in (
+            ("autocast", ambient.any_autocast, autocast_dtypes),
+            ("the default device", ambient.function_modes, ambient.default_devices),
+        ):
+            found = self.start[subject]
+            guard(
+                "{1}() == {2}" if found else "not {0}()",
+                (any_set, details, found),
+                subject,
+                "{1}()",
+                found,
+            )
+        level = ambient.FORWARD_AD_LEVEL
+        tests = (
+            ambient.forward_ad,
+            ambient.dispatch_modes,
+            ambient.in_functorch,
+            ambient.is_tracing,
+        )
+        active = f"({level} >= 0 or {{1}}() or {{2}}() or {{3}}())"
+        guard(f"not {active}", tests, "whether a mode or transform is active", active, False)
+        if self.autocast:
+            torch.clear_autocast_cache()  # a cached cast would hide the weight that it came from
+
+    def is_plain(self) -> bool:
+        """Whether a torch call made now does the same as when the computation makes it."""
+        if ambient.any_autocast() or ambient.function_modes():
+            return False
+        return torch.get_default_dtype() is self.start["the default dtype"]
+
+    def ask(self, getter: Any, *args: Any) -> Any:
+        """A setting that the call cannot change, or that it has not changed yet."""
+        found = getter(*args)
+        if (getter, args) in self._asked or (
+            self.autocast_changed and "autocast" in getter.__name__
+        ):
+            return found
+        self._asked.add((getter, args))
+        if not is_atomic(found):
+            self.session.give_up(f"the call reads torch's state through {getter.__name__}")
+        call = f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(args)))})"
+        return self.session.reads.read(call, (getter, *args), f"{getter.__name__}()", found, False)
+
+    def finish(self) -> None:
+        for subject, found in _state().items():
+            if found != self.start[subject]:
+                raise Unsupported(
+                    f"the call changes {subject} and does not change it back",
+                    "Change it outside the function, or use a `with` block.",
+                )
+
+
+def _register(fn: Any, changes_autocast: bool) -> None:
+    @substitute(fn)
+    def run(session: Session, *args: Any, **kwargs: Any) -> Any:
+        session.ambient.autocast_changed |= changes_autocast
+        return fn(*args, **kwargs)
+
+
+for _fn in (*ambient.GETTERS, *ambient.GRAD_SETTERS, *ambient.AUTOCAST_SETTERS):
+    _register(_fn, _fn in ambient.AUTOCAST_SETTERS)
+
+
+@substitute(*ambient.OVERRIDE_TESTS)
+def _has_torch_function(session: Session, *args: Any) -> bool:
+    """A default device is a mode too, but it only matters to the calls that reach C."""
+    things = args[0] if len(args) == 1 and type(args[0]) in (tuple, list) else args
+    session.containers.expand(things)
+    if None in ambient.default_devices() or _overridden(things):
+        raise Unsupported("a torch function is overridden by a mode or by an argument's class")
+    return False
+
+
+def _overridden(things: Any) -> bool:
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return any(type(x) not in plain and hasattr(type(x), "__torch_function__") for x in things)

@@ -1,0 +1,344 @@
+"""The builtins that call back into Python, or that only pass things on."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import contextvars
+import functools
+import itertools
+import math
+import operator
+import types
+import typing
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import attributes, inspection, protocols
+from thunder_compiler.capture.current import observed
+from thunder_compiler.capture.kinds import ATOMS, MISSING, is_a, is_builtin_class
+from thunder_compiler.capture.substitutes import substitute
+from thunder_compiler.errors import Unsupported
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+substitute(len)(protocols.length)
+substitute(abs, operator.abs)(lambda session, x: protocols.unary(session, x, "abs"))
+substitute(operator.getitem)(protocols.get_item)
+substitute(operator.setitem)(
+    lambda session, owner, key, new: protocols.set_item(session, new, owner, key)
+)
+substitute(operator.contains)(lambda session, owner, item: protocols.contains(session, item, owner))
+substitute(operator.is_)(protocols.same)
+substitute(operator.is_not)(lambda session, a, b: protocols.same(session, a, b, True))
+substitute(operator.truth)(protocols.truth)
+substitute(operator.not_)(lambda session, x: not protocols.truth(session, x))
+substitute(operator.index)(lambda session, x: operator.index(protocols.index(session, x)))
+substitute(operator.call)(lambda session, fn, /, *args, **kwargs: session.call(fn, *args, **kwargs))
+substitute(bool)(lambda session, x=False: protocols.truth(session, x))
+substitute(callable)(lambda session, x: callable(x))
+substitute(setattr)(
+    lambda session, owner, name, new: attributes.set_attribute(session, new, owner, name)
+)
+substitute(delattr)(attributes.delete_attribute)
+for _code, _operator in protocols.OPERATORS.items():
+    substitute(_operator.fn)(functools.partial(protocols.binary, code=_code))
+for _name in ("neg", "pos", "invert"):
+    substitute(getattr(operator, _name))(functools.partial(protocols.unary, name=_name))
+
+
+@substitute(getattr)
+def _getattr(session: Session, owner: Any, name: str, default: Any = MISSING) -> Any:
+    inspection.inspect(session, name)
+    if not isinstance(name, str):
+        return getattr(owner, name)
+    try:
+        return attributes.get_attribute(session, owner, name)
+    except AttributeError:
+        if default is MISSING:
+            raise
+        return default
+
+
+@substitute(hasattr)
+def _hasattr(session: Session, owner: Any, name: str) -> bool:
+    return _getattr(session, owner, name, _hasattr) is not _hasattr
+
+
+@substitute(vars)
+def _vars(session: Session, owner: Any) -> Any:
+    own = attributes.instance_dict(session, owner)
+    return vars(owner) if own is None else own
+
+
+@substitute(type)
+def _type(session: Session, *args: Any, **kwargs: Any) -> type:
+    if len(args) != 1 or kwargs:
+        raise Unsupported("the call makes a class", "Define the class outside the function.")
+    return type(args[0])
+
+
+@substitute(id)
+def _id(session: Session, thing: Any) -> int:
+    ref = session.reads.ref(thing)
+    found = id(session.reads.original(thing))
+    return found if ref is None else session.reads.read("id({0})", (ref,), f"id({ref.name})", found)
+
+
+@substitute(hash)
+def _hash(session: Session, thing: Any) -> int:
+    method = session.lookup(type(thing), "__hash__")
+    if method is object.__hash__:
+        session.scalars.pin(_id(session, thing))
+    elif type(method) is types.FunctionType:
+        return inspection.pure(session, hash, session.call(method, thing))
+    return hash(inspection.key(session, thing))
+
+
+def _class_test(session: Session, test: Any, method: str, thing: Any, classes: Any) -> bool:
+    if type(classes) is types.UnionType:
+        classes = session.reads.attribute(classes, "__args__", classes.__args__)
+    if type(classes) is tuple:
+        session.containers.expand(classes)
+        return any(_class_test(session, test, method, thing, each) for each in classes)
+    if test is isinstance and type(thing) is classes:
+        return True
+    check = session.lookup(type(classes), method)
+    if type(check) is types.FunctionType and check is not vars(abc.ABCMeta)[method]:
+        return protocols.truth(session, session.call(check, classes, thing))
+    with session.unobserved():  # the thing's type is guarded
+        return test(thing, classes)
+
+
+substitute(isinstance)(lambda s, *args: _class_test(s, isinstance, "__instancecheck__", *args))
+substitute(issubclass)(lambda s, *args: _class_test(s, issubclass, "__subclasscheck__", *args))
+
+
+def _register_unobserved(fn: Any) -> None:
+    @substitute(fn)
+    def run(session: Session, /, *args: Any, **kwargs: Any) -> Any:
+        with session.unobserved():
+            return fn(*args, **kwargs)
+
+
+# These look only at types, or only keep what they are given.
+for _fn in (
+    *(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__, typing.cast),
+    *(type.__instancecheck__, type.__subclasscheck__, type(torch.LongTensor).__instancecheck__),
+    *(slice, object, functools.partial, types.MethodType, types.SimpleNamespace),
+    *(staticmethod, classmethod, property, operator.itemgetter, operator.attrgetter),
+):
+    _register_unobserved(_fn)
+
+
+def _register_conversion(kind: Any, *methods: str) -> None:
+    @substitute(kind)
+    def convert(session: Session, *args: Any, **kwargs: Any) -> Any:
+        if args and not kwargs and type(args[0]) not in ATOMS and not is_a(args[0], str | bytes):
+            for name in methods:
+                if session.lookup(type(args[0]), name) is not MISSING:
+                    return session.call_method(args[0], name, *args[1:])
+        return inspection.pure(session, kind, *args, **kwargs)
+
+
+_register_conversion(int, "__int__", "__index__")
+_register_conversion(float, "__float__")
+_register_conversion(round, "__round__")
+
+
+@substitute(iter)
+def _iter(session: Session, thing: Any, *sentinel: Any) -> Any:
+    if sentinel:
+        return iter(inspection.inspected_results(observed(thing)), *sentinel)
+    if session.lookup(type(thing), "__iter__") in (MISSING, None):
+        return iter(protocols.iterable(session, thing))
+    return session.call_method(thing, "__iter__")
+
+
+@substitute(next)
+def _next(session: Session, iterator: Any, *default: Any) -> Any:
+    if session.lookup(type(iterator), "__next__") is MISSING:
+        return next(iterator)
+    try:
+        return session.call_method(iterator, "__next__")
+    except StopIteration:
+        if not default:
+            raise
+        return default[0]
+
+
+@substitute(reversed)
+def _reversed(session: Session, sequence: Any) -> Any:
+    if session.lookup(type(sequence), "__reversed__") is not MISSING:
+        return session.call_method(sequence, "__reversed__")
+    if is_builtin_class(type(sequence)):
+        session.containers.expand(sequence)
+        session.scalars.pin(sequence)
+        return reversed(sequence)
+    size = protocols.index(session, protocols.length(session, sequence))
+    return map(observed(operator.getitem), itertools.repeat(sequence), range(size - 1, -1, -1))
+
+
+def _register_passing(fn: Any, callback: bool, iterables: slice) -> None:
+    """These draw items from their iterables, and do not look at them."""
+
+    @substitute(fn)
+    def run(session: Session, *args: Any, **kwargs: Any) -> Any:
+        ready, positions = list(args), range(len(args))[iterables]
+        for i, arg in enumerate(args):
+            if i in positions:
+                ready[i] = protocols.iterable(session, arg)
+            elif i == 0 and callback:
+                ready[i] = _predicate(arg) if fn is not map else observed(arg)
+            else:
+                inspection.inspect(session, arg)
+        if "iterable" in kwargs:
+            kwargs["iterable"] = protocols.iterable(session, kwargs["iterable"])
+        inspection.inspect(
+            session, {k: v for k, v in kwargs.items() if k not in ("iterable", "fillvalue")}
+        )
+        return fn(*ready, **kwargs)
+
+
+def _predicate(fn: Any) -> Any:
+    truth = observed(bool)
+    return truth if fn is None else lambda item: truth(observed(fn)(item))
+
+
+for _fn in (list, tuple, enumerate, collections.deque, itertools.islice, itertools.cycle):
+    _register_passing(_fn, False, slice(1))
+for _fn in (itertools.pairwise, itertools.combinations, itertools.permutations, itertools.tee):
+    _register_passing(_fn, False, slice(1))
+for _fn in (zip, itertools.chain, itertools.zip_longest, itertools.product):
+    _register_passing(_fn, False, slice(None))
+for _fn in (map, filter, itertools.takewhile, itertools.dropwhile, itertools.filterfalse):
+    _register_passing(_fn, True, slice(1, None))
+
+
+@substitute(itertools.repeat)
+def _repeat(session: Session, item: Any, *times: Any, **kwargs: Any) -> Any:
+    inspection.inspect(session, (times, kwargs))
+    return itertools.repeat(item, *times, **kwargs)
+
+
+@substitute(itertools.starmap)
+def _starmap(session: Session, fn: Any, rows: Any) -> Any:
+    return itertools.starmap(observed(fn), map(observed(tuple), protocols.iterable(session, rows)))
+
+
+@substitute(itertools.accumulate)
+def _accumulate(session: Session, items: Any, func: Any = None, **kwargs: Any) -> Any:
+    return itertools.accumulate(
+        protocols.iterable(session, items), observed(func or operator.add), **kwargs
+    )
+
+
+@substitute(functools.reduce)
+def _reduce(session: Session, fn: Any, items: Any, *initial: Any) -> Any:
+    return functools.reduce(observed(fn), protocols.iterable(session, items), *initial)
+
+
+@substitute(any)
+def _any(session: Session, items: Any) -> bool:
+    return any(map(observed(bool), protocols.iterable(session, items)))
+
+
+@substitute(all)
+def _all(session: Session, items: Any) -> bool:
+    return all(map(observed(bool), protocols.iterable(session, items)))
+
+
+def _register_fold(fn: Any, step: Any, neutral: int) -> None:
+    @substitute(fn)
+    def fold(session: Session, items: Any, *first: Any, **kwargs: Any) -> Any:
+        start = first[0] if first else kwargs.get("start", neutral)
+        remaining, numbers = iter(protocols.iterable(session, items)), []
+        for item in remaining:
+            if type(item) not in ATOMS or type(start) not in ATOMS:
+                rest = itertools.chain(numbers, [item], remaining)
+                return functools.reduce(observed(step), rest, start)
+            numbers.append(item)
+        return inspection.pure(session, fn, numbers, start=start) if numbers else start
+
+
+_register_fold(sum, operator.add, 0)
+_register_fold(math.prod, operator.mul, 1)
+
+
+def _register_extreme(fn: Any, beats: str) -> None:
+    @substitute(fn)
+    def extreme(session: Session, *args: Any, key: Any = None, **default: Any) -> Any:
+        items = list(protocols.iterable(session, args[0]) if len(args) == 1 else args)
+        if not items:
+            return fn(items, **default) if args else fn()
+        if key is None and len(set(map(type, items))) == 1 and type(items[0]) in ATOMS:
+            return inspection.pure(session, fn, items)
+        best = best_rank = MISSING
+        for item in items:
+            rank = item if key is None else session.call(key, item)
+            if best is MISSING or protocols.truth(
+                session, protocols.binary(session, rank, best_rank, beats)
+            ):
+                best, best_rank = item, rank
+        return best
+
+
+_register_extreme(min, "LT")
+_register_extreme(max, "GT")
+
+
+@substitute(sorted)
+def _sorted(session: Session, items: Any, **kwargs: Any) -> list[Any]:
+    result = list(protocols.iterable(session, items))
+    session.call(list.sort, result, **kwargs)
+    return result
+
+
+@substitute(set)
+def _set(session: Session, items: Any = ()) -> set[Any]:
+    return set(protocols.keys(session, items))
+
+
+@substitute(frozenset)
+def _frozenset(session: Session, items: Any = ()) -> frozenset[Any]:
+    return frozenset(protocols.keys(session, items))
+
+
+@substitute(str.join)
+def _join(session: Session, separator: str, pieces: Any) -> str:
+    return inspection.pure(session, str.join, separator, list(protocols.iterable(session, pieces)))
+
+
+@substitute(weakref.ref.__call__)
+def _dereference(session: Session, reference: Any) -> Any:
+    return session.reads.attribute(reference, "target", reference(), "{0}()")
+
+
+@substitute(contextvars.ContextVar.get)
+def _get_variable(session: Session, variable: Any, *default: Any) -> Any:
+    if not session.set_variables[variable] and (ref := session.reads.ref(variable)):
+        found = variable.get(MISSING)
+        found = session.reads.read("{0}.get({1})", (ref, MISSING), f"{ref.name}.get()", found)
+        if found is not MISSING:
+            return found
+        if not default:
+            return session.reads.read("{0}.get()", (ref,), f"{ref.name}.get()", variable.get())
+    return variable.get(*default)
+
+
+@substitute(contextvars.ContextVar.set)
+def _set_variable(session: Session, variable: Any, new: Any) -> Any:
+    session.reads.note_identity(variable)
+    session.set_variables[variable] += 1
+    return variable.set(new)
+
+
+@substitute(contextvars.ContextVar.reset)
+def _reset_variable(session: Session, variable: Any, token: Any) -> None:
+    if session.reads.is_outside(token):
+        raise Unsupported(f"the call resets the context variable {variable.name}")
+    variable.reset(token)
+    session.set_variables[variable] -= 1

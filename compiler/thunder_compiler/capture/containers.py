@@ -1,0 +1,252 @@
+"""Reads and writes of outside dicts, lists, tuples, sets and deques.
+
+A read by key guards that one item. A read of the whole *expands* the container: its keys and all
+its items are guarded, as they were before the call, and after that nothing about it is unknown.
+"""
+
+from __future__ import annotations
+
+import collections
+import types
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from thunder_compiler.capture.kinds import (
+    MAPPINGS,
+    MISSING,
+    SETS,
+    builtin_base,
+    is_a,
+    is_atomic,
+)
+from thunder_compiler.ir import Expression, Guard, Held, Value
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.reads import Ref
+    from thunder_compiler.capture.session import Session
+
+# These dicts hold what their owner shows as its attributes.
+_ATTRIBUTE_DICTS = (".__dict__", "._modules", "._parameters", "._buffers")
+_PLAIN_MAPPINGS = (dict, collections.OrderedDict, types.MappingProxyType)
+
+
+@dataclass(eq=False)
+class _State:
+    thing: Any
+    ref: Ref
+    base: Any  # its builtin class, whose methods run none of the user's Python
+    seen: dict[Any, Any] = field(default_factory=dict)
+    written: set[Any] = field(default_factory=set)
+    absent: list[str] = field(default_factory=list)
+    absent_guard: int = 0
+    before: Any = None  # a copy from before the first write
+    sized: bool = False
+    expanded: bool = False
+
+    def item_name(self, key: Any) -> str:
+        name = self.ref.name
+        if type(key) is str and name == "globals":
+            return key
+        if type(key) is str and name.endswith(_ATTRIBUTE_DICTS):
+            return f"{name.rpartition('.')[0]}.{key}"
+        return f"{name}[{key.name if isinstance(key, Value | Held) else repr(key)}]"
+
+    def contents(self) -> Any:
+        if is_a(self.thing, MAPPINGS):
+            keys = list(self.base.__iter__(self.thing))
+            return keys, list(self.base.values(self.thing))
+        return None, list(self.base.__iter__(self.thing))
+
+
+class Containers:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.reads = session.reads
+        self._states: dict[int, _State] = {}
+
+    def _state(self, thing: Any) -> _State | None:
+        state = self._states.get(id(thing))
+        if state is None and self.reads.is_outside(thing) and (ref := self.reads.ref(thing)):
+            state = self._states[id(thing)] = _State(thing, ref, builtin_base(type(thing)))
+        return state
+
+    def _key(self, key: Any) -> tuple[Any, Any]:
+        """A token that equal keys share, and the key for the prologue: MISSING if made inside."""
+        if type(key) is str or is_atomic(key):
+            return key, self.session.scalars.original(key)
+        if type(key) is tuple:
+            tokens, refs = zip(*map(self._key, key), strict=True)
+            return tokens, MISSING if any(ref is MISSING for ref in refs) else refs
+        if (ref := self.reads.ref(key)) is not None:
+            return (MISSING, id(key)), ref
+        if is_a(key, (tuple, frozenset, str, int, float)):
+            self.session.give_up(f"an outside container is indexed by a new {type(key).__name__}")
+        return (MISSING, id(key)), MISSING
+
+    def get(self, mapping: Any, key: Any) -> Any:
+        """The item, or MISSING. The key has been inspected."""
+        state = self._state(mapping)
+        get = type(mapping).get if type(mapping) is types.MappingProxyType else dict.get
+        found = get(mapping, key, MISSING)
+        if state is None:
+            return found
+        token, ref = self._key(key)
+        if token in state.written or state.expanded or ref is MISSING:
+            return found
+        if token not in state.seen:
+            state.seen[token] = self._read_item(state, ref, found)
+        return state.seen[token]
+
+    def _read_item(self, state: _State, key: Any, found: Any) -> Any:
+        name = state.item_name(key)
+        if type(state.thing) not in _PLAIN_MAPPINGS:
+            return self.reads.read(
+                "dict.get({0}, {1}, {2})", (state.ref, key, MISSING), name, found
+            )
+        if found is not MISSING:
+            return self.reads.read("{0}[{1}]", (state.ref, key), name, found)
+        if type(key) is not str or not state.absent:
+            state.absent_guard = len(self.reads.ops) if type(key) is str else state.absent_guard
+            self.reads.guard("{1} not in {0}", (state.ref, key), name, "{0}[{1}]", MISSING)
+        if type(key) is str:
+            state.absent.append(key)
+        return MISSING
+
+    def item(self, sequence: Any, index: int) -> Any:
+        """The item at an index that is in range."""
+        state = self._state(sequence)
+        found = builtin_base(type(sequence)).__getitem__(sequence, index)
+        if state is None or state.expanded:
+            return found
+        if state.before is not None:
+            self.expand(sequence)
+            return found
+        if index not in state.seen:
+            plain = type(sequence) is state.base
+            path = "{0}[{1}]" if plain else "{2}.__getitem__({0}, {1})"
+            args = (state.ref, index, state.base)
+            state.seen[index] = self.reads.read(path, args, state.item_name(index), found)
+        return state.seen[index]
+
+    def has(self, container: Any, key: Any) -> None:
+        """The call asks whether a set or a mapping holds the key, which has been inspected."""
+        state = self._state(container)
+        if state is None or state.expanded:
+            return
+        token, ref = self._key(key)
+        if token in state.written or token in state.seen or ref is MISSING:
+            return
+        if not state.base.__contains__(container, key) and is_a(container, MAPPINGS):
+            self.get(container, key)
+        elif (token, "has") not in state.seen:
+            state.seen[token, "has"] = state.seen[MISSING] = True
+            path = "({1} in {0})" if type(container) is state.base else "{2}.__contains__({0}, {1})"
+            subject = f"whether there is a {state.item_name(ref)}"
+            found = state.base.__contains__(container, key)
+            self.reads.read(path, (state.ref, ref, state.base), subject, found)
+
+    def measure(self, container: Any, exactly: bool = True) -> None:
+        """The call reads the length, or only whether there is anything."""
+        state = self._state(container)
+        if state is None or state.expanded or state.sized:
+            return
+        length = state.base.__len__(container)
+        if state.before is not None:
+            self.expand(container)
+        elif type(container) is state.base and not (exactly and length):
+            state.sized = not length
+            if (MISSING, "any") not in state.seen:
+                state.seen[MISSING, "any"] = state.seen[MISSING] = True
+                subject = f"the length of {state.ref.name}"
+                self.reads.guard(
+                    "{0}" if length else "not {0}", (state.ref,), subject, "len({0})", length
+                )
+        else:
+            state.sized = True
+            self.reads.pin_length(state.ref, length, self._len(state))
+
+    def _len(self, state: _State) -> Any:
+        return len if type(state.thing) is state.base else state.base.__len__
+
+    def expand(self, container: Any) -> None:
+        state = self._state(container)
+        if state is None or state.expanded:
+            return
+        state.expanded = True
+        keys, items = state.before or state.contents()
+        ref, base, read = state.ref, state.base, self.reads.read
+        if not items:
+            if not state.sized:
+                self.reads.pin_length(ref, 0, self._len(state))
+            return
+        if keys is None:
+            whole = "{0}" if type(container) in (list, tuple) else "tuple({1}.__iter__({0}))"
+            labels: Any = range(len(items))
+        else:
+            subject = f"the keys of {ref.name}"
+            if all(type(key) is str for key in keys):
+                path = "tuple({1}.__iter__({0}))"
+                self.reads.guard(
+                    path + " == {2}", (ref, base, tuple(keys)), subject, path, tuple(keys)
+                )
+            else:
+                read("tuple({1}.__iter__({0}))", (ref, base), subject, tuple(keys), track=False)
+            whole = "tuple({1}.values({0}))"
+            labels = [key if is_atomic(key) else i for i, key in enumerate(keys)]
+        if all(map(is_atomic, items)):
+            path = "tuple({0})" if whole == "{0}" else whole
+            read(path, (ref, base), ref.name, tuple(items), track=False)
+            return
+        row: Ref = ref
+        if whole != "{0}":
+            row = Value(f"the items of {ref.name}", tuple)
+            self.reads.emit(Expression("read", whole), (ref, base), row)
+        if keys is None and not state.sized:
+            self.reads.pin_length(row, len(items))
+        for position, (label, item) in enumerate(zip(labels, items, strict=True)):
+            read("{0}[{1}]", (row, position), state.item_name(label), item, track=False)
+
+    def will_write(self, container: Any, key: Any = MISSING) -> bool:
+        """Call before a write. Says whether the container is outside, so that it must be repeated."""
+        state = self._state(container)
+        if state is None:
+            return False
+        if state.before is None:
+            state.before = state.contents()
+        if key is not MISSING:
+            state.written.add(self._key(key)[0])
+        else:
+            state.written.add(MISSING)
+        return True
+
+    def forget(self, container: Any) -> None:
+        """The container is emptied, so nothing of what it held matters any more."""
+        if state := self._state(container):
+            state.expanded = True
+
+    def finish(self) -> None:
+        """Merge the guards on absent names, and guard that no write can be seen by another path."""
+        ops = self.reads.ops
+        for state in self._states.values():
+            if len(state.absent) > 1:
+                subject = f"what {state.ref.name} defines of the names that the call looks for"
+                show = "tuple(sorted({0}.keys() & {1}))"
+                guard = Guard("{0}.keys().isdisjoint({1})", subject, show, "()")
+                args = (state.ref, Held("names", tuple(state.absent)))
+                ops[state.absent_guard] = ops[state.absent_guard].replace(target=guard, args=args)
+        written = [state for state in self._states.values() if state.before is not None]
+        for kind in dict.fromkeys(type(state.thing) for state in written):
+            keys = set().union(*(s.written for s in written if type(s.thing) is kind))
+            exposed = [
+                state.thing
+                for state in self._states.values()
+                if type(state.thing) is kind and _sees(state, keys)
+            ]
+            self.reads.guard_distinct(exposed)
+
+
+def _sees(state: _State, keys: set[Any]) -> bool:
+    """Whether a write to these keys would matter if it went to this container."""
+    if state.before is not None or state.expanded or state.sized or MISSING in state.seen:
+        return True
+    return MISSING in keys or is_a(state.thing, SETS) or not keys.isdisjoint(state.seen)

@@ -1,0 +1,181 @@
+"""Calls of C functions that are pure but may look anywhere in their arguments."""
+
+from __future__ import annotations
+
+import enum
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from thunder_compiler.capture.current import current
+from thunder_compiler.capture.kinds import (
+    ATOMS,
+    CONTAINERS,
+    FIXTURES,
+    MAPPINGS,
+    VIEWS,
+    builtin_base,
+    find_in_class,
+    is_a,
+    is_builtin_class,
+)
+from thunder_compiler.capture.rewrite import is_rewritten
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+_HERE = os.path.dirname(__file__)
+# Python that C may call unobserved, because its result is fixed for an object.
+_HARMLESS = frozenset([torch.Tensor.__hash__.__code__, enum.Enum.__hash__.__code__])
+# C code learns nothing from these but which object they are, unless it calls their Python.
+_OPAQUE = (object, types.FunctionType, types.MethodType, types.BuiltinFunctionType, property)
+_TYPE_FORMS = (types.UnionType, types.GenericAlias)
+
+
+def inspect(session: Session, thing: Any, seen: set[int] | None = None) -> bool:
+    """Guard all that C code can learn from the thing. Says whether it might call Python."""
+    kind = type(thing)
+    if kind in ATOMS:
+        if id(thing) in session.scalars.tracked:
+            session.scalars.pin(thing)
+        return False
+    if kind is slice:
+        return inspect(session, (thing.start, thing.stop, thing.step), seen)
+    if issubclass(kind, CONTAINERS + VIEWS):
+        seen = set() if seen is None else seen
+        if id(thing) in seen:
+            return False
+        seen.add(id(thing))
+        base: Any = builtin_base(kind)
+        if issubclass(kind, VIEWS) and session.reads.is_outside(thing):
+            session.give_up("the call uses a view of a dict that was made outside")
+        elif not issubclass(kind, VIEWS):
+            session.containers.expand(thing)
+        items = [*base.__iter__(thing), *(base.values(thing) if issubclass(kind, MAPPINGS) else ())]
+        session.keep(items)
+        return any([inspect(session, item, seen) for item in items]) or base is not kind
+    return _inspect_object(session, thing)
+
+
+def _inspect_object(session: Session, thing: Any) -> bool:
+    kind = type(thing)
+    if is_a(thing, FIXTURES):
+        return not is_builtin_class(kind)
+    session.reads.note_identity(thing)
+    if is_a(thing, torch.Tensor):
+        with session.guarded():
+            session.reads.describe(thing)
+        return True
+    if is_a(thing, numpy.ndarray):
+        session.use_array(thing)
+    elif is_a(thing, BaseException) and not session.reads.is_outside(thing):
+        inspect(session, thing.args)
+    elif kind is types.MethodType or kind in _TYPE_FORMS:
+        for name in ("__func__", "__self__") if kind is types.MethodType else ("__args__",):
+            inspect(session, session.reads.attribute(thing, name, getattr(thing, name)))
+    elif session.reads.is_outside(thing) and (base := builtin_base(kind)) not in _OPAQUE:
+        if base in ATOMS:  # an instance of a subclass of str or int
+            copy = base.__str__ if base is str else base.__pos__
+            session.reads.probe(thing, "{1}({0})", copy(thing), copy)
+        else:
+            session.give_up(
+                f"the call uses a {kind.__name__} from outside, whose state cannot be guarded",
+                "Take what is needed from it outside the function, and pass that in.",
+            )
+    return not is_builtin_class(kind)
+
+
+def key(session: Session, thing: Any) -> Any:
+    """The thing is about to be hashed, and perhaps compared."""
+    if inspect(session, thing):
+        _expect_plain_hash(session, thing)
+    return thing
+
+
+def _expect_plain_hash(session: Session, thing: Any) -> None:
+    method = find_in_class(type(thing), "__hash__")
+    if type(method) is types.FunctionType and method.__code__ not in _HARMLESS:
+        session.call(method, thing)  # what it reads, `__eq__` reads too
+    elif is_a(thing, tuple | frozenset):
+        for item in builtin_base(type(thing)).__iter__(thing):  # type: ignore[attr-defined]
+            _expect_plain_hash(session, item)
+
+
+def inspected_results(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def callback(*args: Any, **kwargs: Any) -> Any:
+        return _inspected(fn(*args, **kwargs))
+
+    return callback
+
+
+def _inspected(thing: Any) -> Any:
+    if session := current.session:
+        inspect(session, thing)
+    return thing
+
+
+def pure(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a C function that has no effect, and whose result depends on its arguments alone."""
+    if session.scalars.tracked and session.scalars.among((*args, *kwargs.values())):
+        return _symbolic(session, fn, args, kwargs)
+    calls_python, ready = False, []
+    for arg in args:
+        if type(arg) not in ATOMS and _is_own_iterator(session, arg):
+            arg, calls_python = map(_inspected, arg), True
+        else:
+            calls_python |= inspect(session, arg)
+        ready.append(arg)
+    if kwargs:
+        calls_python |= inspect(session, kwargs)
+    return watched(session, fn, ready, kwargs) if calls_python else fn(*ready, **kwargs)
+
+
+def _is_own_iterator(session: Session, thing: Any) -> bool:
+    kind = type(thing)
+    return (
+        is_builtin_class(kind)
+        and issubclass(kind, Iterator)
+        and not session.reads.is_outside(thing)
+    )
+
+
+def _symbolic(session: Session, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    names, count = list(kwargs), len(args)
+    if not all(name.isidentifier() and name.isascii() for name in names):
+        inspect(session, (args, kwargs))
+        return fn(*args, **kwargs)
+    fields = [f"{{{i}}}" for i in range(count)]
+    fields += [f"**{{{{{name!r}: {{{count + i}}}}}}}" for i, name in enumerate(names)]
+    template = f"{{{len(fields)}}}({', '.join(fields)})"
+
+    def run(*flat: Any) -> Any:
+        return fn(*flat[:count], **dict(zip(names, flat[count:], strict=True)))
+
+    return session.scalars.compute(fn.__name__, template, run, (*args, *kwargs.values()), fn)
+
+
+def watched(session: Session, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a C function, and give up if it calls Python that is not observed."""
+    here, previous = sys._getframe(), sys.getprofile()
+    if previous is not None and not callable(previous):  # a profiler in C cannot be put back
+        session.give_up("a profiler is running", lasting=False)
+        return fn(*args, **kwargs)
+
+    def notice(frame: types.FrameType, event: str, _: Any) -> None:
+        if event == "call" and frame.f_back is here:
+            code = frame.f_code
+            ours = code.co_filename.startswith(_HERE) or code.co_name == "__torch_dispatch__"
+            if not (ours or is_rewritten(code) or code in _HARMLESS):
+                session.give_up(f"{fn.__name__} calls {code.co_qualname}, which is not observed")
+
+    sys.setprofile(notice)
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        sys.setprofile(previous)
+        del here

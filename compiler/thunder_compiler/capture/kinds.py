@@ -1,0 +1,115 @@
+"""What sort of thing a Python object is, to a capture."""
+
+import collections
+import enum
+import re
+import reprlib
+import types
+from typing import Any
+
+import numpy
+import torch
+
+from thunder_compiler.ir import TensorType
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "missing"})()
+
+SCALARS = frozenset([int, float, str])  # these can be run-time values
+NUMBERS = frozenset([int, float])
+SINGLETONS = frozenset(
+    [
+        *(bool, types.NoneType, types.EllipsisType, types.NotImplementedType),
+        *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme),
+    ]
+)
+NUMPY_SCALARS = frozenset(
+    kind for kind in numpy.sctypeDict.values() if issubclass(kind, numpy.number | numpy.bool_)
+)
+# Immutable, compared by value, and holding nothing else.
+ATOMS = frozenset(
+    [*SCALARS, *SINGLETONS, *NUMPY_SCALARS, bytes, complex, range, torch.Size, torch.device]
+)
+DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+# Whatever these hold is read through guards, so they can stand in a trace as themselves.
+FIXTURES = (
+    *(type, types.ModuleType, types.CodeType, enum.Enum, re.Pattern, numpy.dtype, numpy.ufunc),
+    *(*DESCRIPTORS, types.GetSetDescriptorType, types.MemberDescriptorType),
+)
+MAPPINGS = (dict, types.MappingProxyType)
+SEQUENCES = (list, tuple, collections.deque)
+SETS = (set, frozenset)
+CONTAINERS = (*MAPPINGS, *SEQUENCES, *SETS)
+VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_flags = type.__dict__["__flags__"].__get__
+class_dict = type.__dict__["__dict__"].__get__
+mro = type.__dict__["__mro__"].__get__
+
+
+def is_a(thing: Any, kinds: Any) -> bool:
+    """`isinstance` that never asks the object, so that none of its Python runs."""
+    return issubclass(type(thing), kinds)
+
+
+def is_builtin_class(cls: type) -> bool:
+    """Whether the class is written in C."""
+    flags = _flags(cls)
+    if not flags & _HEAP_TYPE or flags & _IMMUTABLE_TYPE:
+        return True
+    return type(type(cls)) is type and type(cls).__name__ == "pybind11_type"
+
+
+def builtin_base(cls: type) -> type:
+    """The C class that decides what an instance holds beside its attributes."""
+    return next(base for base in mro(cls) if is_builtin_class(base))
+
+
+def find_in_class(cls: type, name: str) -> Any:
+    """The attribute as it stands in the class or a base, with no guard."""
+    for base in mro(cls):
+        if (found := class_dict(base).get(name, MISSING)) is not MISSING:
+            return found
+    return MISSING
+
+
+def is_atomic(thing: Any) -> bool:
+    """Whether it is an atom, or an immutable container of nothing else."""
+    kind = type(thing)
+    if kind is slice:
+        return is_atomic((thing.start, thing.stop, thing.step))
+    return kind in ATOMS or (kind in (tuple, frozenset) and all(map(is_atomic, thing)))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether `a` cannot be told from the atomic `b`: 1 is not 1.0, and 0.0 is not -0.0."""
+    kind = type(b)
+    if type(a) is not kind:
+        return False
+    if kind is tuple:
+        return len(a) == len(b) and all(map(same, a, b))
+    if kind is frozenset:
+        return same(tuple(a), tuple(b))
+    if kind is int or kind is str:
+        return a == b
+    return repr(a) == repr(b)
+
+
+def brief(thing: Any) -> str:
+    """A short description that runs none of the user's code."""
+    kind = type(thing)
+    if kind is torch.Tensor or kind is torch.nn.Parameter:
+        if thing.layout is not torch.strided or thing.is_nested:
+            return "a tensor that is not strided"
+        return f"{TensorType.of(thing)}{' with requires_grad' if thing.requires_grad else ''}"
+    if thing is MISSING or (kind is not int and is_atomic(thing)):
+        return reprlib.repr(thing) if kind in (str, bytes, tuple) else repr(thing)
+    if kind is int:
+        return repr(thing) if thing.bit_length() < 256 else "a huge integer"
+    if kind is types.FunctionType:
+        return f"the function {thing.__qualname__} at {id(thing):#x}"
+    if is_a(thing, type | types.BuiltinFunctionType | types.ModuleType):
+        return str(thing.__name__)
+    if is_a(thing, enum.Enum):
+        return f"{kind.__name__}.{thing._name_}"
+    return f"{kind.__name__} at {id(thing):#x}"

@@ -1,0 +1,273 @@
+"""Python's implicit calls, made explicitly so that they are observed: operators, truth, iteration."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.current import current, observed
+from thunder_compiler.capture.kinds import (
+    ATOMS,
+    CONTAINERS,
+    FIXTURES,
+    MISSING,
+    SINGLETONS,
+    is_a,
+    is_builtin_class,
+)
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+
+class Operator(NamedTuple):
+    name: str
+    symbol: str
+    reflected: str
+    fn: Callable[[Any, Any], Any]
+    in_place: bool = False
+
+
+def _operators() -> Iterator[tuple[str, Operator]]:
+    arithmetic = {
+        "ADD": ("add", "+"),
+        "SUBTRACT": ("sub", "-"),
+        "MULTIPLY": ("mul", "*"),
+        "TRUE_DIVIDE": ("truediv", "/"),
+        "FLOOR_DIVIDE": ("floordiv", "//"),
+        "REMAINDER": ("mod", "%"),
+        "POWER": ("pow", "**"),
+        "MATRIX_MULTIPLY": ("matmul", "@"),
+        "LSHIFT": ("lshift", "<<"),
+        "RSHIFT": ("rshift", ">>"),
+        "AND": ("and", "&"),
+        "OR": ("or", "|"),
+        "XOR": ("xor", "^"),
+    }
+    for code, (name, symbol) in arithmetic.items():
+        yield code, Operator(name, symbol, f"r{name}", getattr(operator, f"__{name}__"))
+        in_place = getattr(operator, f"__i{name}__")
+        yield f"INPLACE_{code}", Operator(name, symbol, f"r{name}", in_place, True)
+    for name, symbol, reflected in (
+        *(("lt", "<", "gt"), ("le", "<=", "ge"), ("gt", ">", "lt"), ("ge", ">=", "le")),
+        *(("eq", "==", "eq"), ("ne", "!=", "ne")),
+    ):
+        yield name.upper(), Operator(name, symbol, reflected, getattr(operator, name))
+
+
+OPERATORS = dict(_operators())  # by the name that the bytecode gives each
+UNARY = {"neg": "-{0}", "pos": "+{0}", "invert": "~{0}", "abs": "abs({0})"}
+
+
+def binary(session: Session, left: Any, right: Any, code: str) -> Any:
+    op, scalars = OPERATORS[code], session.scalars
+    if type(left) in ATOMS and (type(right) in ATOMS or (type(left) is str and op.name == "mod")):
+        if scalars.among((left, right)) is not None:
+            return scalars.compute(op.name, f"{{0}} {op.symbol} {{1}}", op.fn, (left, right))
+        return inspection.pure(session, op.fn, left, right)
+    kind, other = type(left), type(right)
+    attempts = [(left, f"__{op.name}__", right), (right, f"__{op.reflected}__", left)]
+    compares = not op.reflected.startswith("r")
+    if kind is other and not compares:
+        del attempts[1]
+    elif kind is not other and _right_goes_first(session, op, kind, other):
+        attempts.reverse()
+    if op.in_place:
+        attempts.insert(0, (left, f"__i{op.name}__", right))
+    for owner, name, operand in attempts:
+        if type(owner) in (int, float, bool) and is_a(operand, torch.Tensor):
+            continue  # it would only decline, but asking would pin it
+        if session.lookup(type(owner), name) is not MISSING:
+            result = session.call_method(owner, name, operand)
+            if result is not NotImplemented:
+                return result
+    if op.name in ("eq", "ne"):
+        return same(session, left, right, op.name == "ne")
+    names = f"{kind.__name__!r} and {other.__name__!r}"
+    if compares:
+        raise TypeError(f"{op.symbol!r} not supported between instances of {names}")
+    raise TypeError(f"unsupported operand type(s) for {op.symbol}{'=' * op.in_place}: {names}")
+
+
+def _right_goes_first(session: Session, op: Operator, kind: type, other: type) -> bool:
+    name = f"__{op.reflected}__"
+    if op.name in ("add", "mul") and issubclass(kind, (list, tuple, str, bytes)):
+        # Joining and repeating come after the other side's arithmetic.
+        own = session.lookup(kind, f"__{op.name}__")
+        return type(own) is not types.FunctionType and not is_builtin_class(other)
+    if not type.__subclasscheck__(kind, other):
+        return False
+    compares = not op.reflected.startswith("r")
+    return compares or session.lookup(other, name) is not session.lookup(kind, name)
+
+
+def unary(session: Session, operand: Any, name: str) -> Any:
+    fn = getattr(operator, name)
+    if type(operand) in ATOMS:
+        return session.scalars.compute(name, UNARY[name], fn, (operand,))
+    if session.lookup(type(operand), f"__{name}__") is MISSING:
+        return fn(operand)
+    return session.call_method(operand, f"__{name}__")
+
+
+def same(session: Session, left: Any, right: Any, negate: bool = False) -> bool:
+    if type(left) is type(right) and type(left) not in SINGLETONS:
+        if type(left) in ATOMS:
+            inspection.inspect(session, (left, right))
+            left, right = session.scalars.original(left), session.scalars.original(right)
+        elif not is_a(left, FIXTURES):
+            refs = session.reads.ref(left), session.reads.ref(right)
+            left, right = session.reads.original(left), session.reads.original(right)
+            if refs[0] and refs[1] and refs[0] is not refs[1]:
+                subject = f"whether {refs[0].name} is {refs[1].name}"
+                session.reads.read("({0} is {1})", refs, subject, left is right)
+    return (left is right) != negate
+
+
+def truth(session: Session, thing: Any) -> bool:
+    kind = type(thing)
+    if kind in ATOMS:
+        if id(thing) in session.scalars.tracked:
+            return session.scalars.compute("bool", "bool({0})", bool, (thing,))
+        return bool(thing)
+    if kind in CONTAINERS or (is_builtin_class(kind) and issubclass(kind, CONTAINERS)):
+        session.containers.measure(thing, exactly=False)
+        return bool(thing)
+    if session.lookup(kind, "__bool__") is not MISSING:
+        result = session.call_method(thing, "__bool__")
+        if type(result) is not bool:
+            raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
+        return result
+    return session.lookup(kind, "__len__") is MISSING or truth(session, length(session, thing))
+
+
+def length(session: Session, thing: Any) -> int:
+    if session.lookup(type(thing), "__len__") is MISSING:
+        return len(thing)
+    size = session.call_method(thing, "__len__")
+    if type(size) is not int:
+        size = operator.index(index(session, size))
+    if size < 0:
+        raise ValueError("__len__() should return >= 0")
+    return size
+
+
+def index(session: Session, thing: Any) -> Any:
+    """The pinned integer that the thing stands for, or else the thing."""
+    if type(thing) not in ATOMS and session.lookup(type(thing), "__index__") is not MISSING:
+        thing = session.call_method(thing, "__index__")
+    inspection.inspect(session, thing)
+    return operator.index(thing) if type(thing) in ATOMS and hasattr(thing, "__index__") else thing
+
+
+def get_item(session: Session, owner: Any, key: Any) -> Any:
+    if session.lookup(type(owner), "__getitem__") is not MISSING:
+        return session.call_method(owner, "__getitem__", key)
+    inspection.inspect(session, key)
+    with session.unobserved():  # a generic type, or an error
+        return owner[key]
+
+
+def set_item(session: Session, new: Any, owner: Any, key: Any) -> None:
+    if session.lookup(type(owner), "__setitem__") is MISSING:
+        owner[key] = new
+    session.call_method(owner, "__setitem__", key, new)
+
+
+def delete_item(session: Session, owner: Any, key: Any) -> None:
+    if session.lookup(type(owner), "__delitem__") is MISSING:
+        del owner[key]
+    session.call_method(owner, "__delitem__", key)
+
+
+def contains(session: Session, item: Any, owner: Any, negate: bool = False) -> bool:
+    kind = type(owner)
+    if kind in (tuple, list) and type(item) not in ATOMS:
+        session.containers.expand(owner)
+    elif session.lookup(kind, "__contains__") is not MISSING:
+        return truth(session, session.call_method(owner, "__contains__", item)) != negate
+    for member in iterable(session, owner):
+        if same(session, member, item) or truth(session, binary(session, member, item, "EQ")):
+            return not negate
+    return negate
+
+
+def iterable(session: Session, thing: Any) -> Any:
+    """What C code can iterate over in place of the thing, unobserved."""
+    kind = type(thing)
+    if kind is tuple or kind is list or kind is dict:
+        session.containers.expand(thing)
+        return thing
+    if kind is range:
+        return thing
+    if session.lookup(kind, "__iter__") in (MISSING, None):
+        has_items = session.lookup(kind, "__getitem__") is not MISSING
+        return _by_index(thing) if has_items else thing
+    iterator = session.call_method(thing, "__iter__")
+    step = session.lookup(type(iterator), "__next__")
+    if type(step) is types.FunctionType:
+        return map(observed(step), itertools.repeat(iterator))
+    if iterator is not thing and session.reads.is_outside(iterator):
+        return iterable(session, iterator)
+    return iterator
+
+
+def _by_index(sequence: Any) -> Iterator[Any]:
+    for position in itertools.count():
+        try:
+            item = observed(operator.getitem)(sequence, position)
+        except (IndexError, StopIteration):
+            return
+        yield item
+
+
+def keys(session: Session, thing: Any) -> list[Any]:
+    """The items of an iterable, ready to be hashed."""
+    return [inspection.key(session, item) for item in iterable(session, thing)]
+
+
+def mapping(session: Session, thing: Any, pairs: bool = False) -> Any:
+    """What C code can copy into a dict in place of the thing. With `pairs`, as `dict` does."""
+    kind = type(thing)
+    if issubclass(kind, dict) and session.lookup(kind, "__iter__") is dict.__iter__:
+        session.containers.expand(thing)
+        return thing
+    if session.lookup(kind, "keys") is not MISSING:
+        names = keys(session, session.call_method(thing, "keys"))
+        return {name: get_item(session, thing, name) for name in names}
+    if not pairs:
+        return thing
+    rows = [tuple(iterable(session, row)) for row in iterable(session, thing)]
+    for row in rows:
+        inspection.key(session, row[:1])
+    return dict(rows)
+
+
+class Manager:
+    """Stands for the context manager of a `with` statement."""
+
+    def __init__(self, manager: Any) -> None:
+        self.manager = manager
+
+    def _call(self, name: str, *args: Any) -> Any:
+        if session := current.session:
+            return session.call_method(self.manager, name, *args)
+        return getattr(type(self.manager), name)(self.manager, *args)
+
+    def __enter__(self) -> Any:
+        return self._call("__enter__")
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._call("__exit__", *error)
+
+
+def manager(session: Session, thing: Any) -> Any:
+    names = ("__enter__", "__exit__")
+    is_manager = all(session.lookup(type(thing), name) is not MISSING for name in names)
+    return Manager(thing) if is_manager else thing

@@ -1,0 +1,417 @@
+"""Turns the operators that the dispatcher runs into operations, and tensors into values."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Expression, Op, Origin, Place, TensorType, Value, prims
+from thunder_compiler.ir.printer import identifier
+from thunder_compiler.torch_private import dispatch
+from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+
+_SHAPE = Expression("shape", "tuple({0}.shape)")
+_LAYOUT = Expression("layout", "(tuple({0}.shape), {0}.stride(), {0}.dtype)")
+# The sizes of their results depend on the data, though no tag says so.
+_UNTAGGED = frozenset(["_pack_padded_sequence", "_embedding_bag", "_embedding_bag_forward_only"])
+
+
+def tensors_in(tree: Any, found: list[Tensor] | None = None) -> list[Tensor]:
+    found = [] if found is None else found
+    if isinstance(tree, Tensor):
+        found.append(tree)
+    elif isinstance(tree, tuple | list | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            tensors_in(item, found)
+    elif type(tree) is slice:
+        tensors_in((tree.start, tree.stop, tree.step), found)
+    return found
+
+
+def problem_with(tensor: Tensor) -> str | None:
+    """What keeps this tensor out of a trace, if anything."""
+    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+        return f"a tensor of the subclass {type(tensor).__name__}"
+    if tensor.layout is not torch.strided:
+        return f"a tensor with the layout {tensor.layout}"
+    if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return "a nested, quantized or meta tensor"
+    if tensor.is_neg() or dispatch.is_zero_tensor(tensor):
+        return "a tensor whose negation or zeros are not in memory"
+    return None
+
+
+def root_of(value: Value) -> Value:
+    return value.place.root if value.place else value
+
+
+class Recorder:
+    """The computation of one call. It keeps no intermediate tensor alive.
+
+    `arguments` has, for each of `inputs`, the prologue's value that is passed for it.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.ops: list[Op] = []
+        self.inputs: list[Value] = []
+        self.arguments: list[Value] = []
+        self.input_tensors: dict[Value, Tensor] = {}
+        self.written: set[Value] = set()  # roots
+        self.reinterpreted: dict[Value, Value] = {}  # root -> the root that owns its memory
+        self.checks: list[Any] = []  # what each `prims.check` expects
+        self.generators: list[Value] = []
+        self.random_devices: set[torch.device] = set()
+        self.origin: Origin | None = None  # of the operations that come now
+        self.node: Any = None  # the autograd node that is being called by hand
+        self.dry = False  # raise `Unsupported` from an operator, instead of giving up and going on
+        self.recompute = False
+        self.origins_by_node: dict[int, Origin] = {}
+        self.numbers_by_node: dict[int, tuple[Value, Any]] = {}
+        self.items: list[tuple[Value, Any]] | None = None  # unchecked `.item()`s of this torch call
+        self.dispatched = 0
+        self.reshaped = 0  # how many times a tensor has changed shape in place
+        self.watcher = dispatch.Watcher(self._handle)
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._memory: dict[int, list[Value]] = {}  # storage -> the values that lie in it
+        self._offsets: dict[Value, int] = {}  # root -> its storage offset
+        self._passed: dict[Value, Value] = {}
+        self._versions: Counter[Value] = Counter()
+        self._versions_before: dict[Value, int] = {}
+        self._unnamed: set[Any] = set()
+        self._numbers = itertools.count()
+        self._paused = 0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._paused += 1
+        try:
+            yield
+        finally:
+            self._paused -= 1
+
+    def new_value(self, type: TensorType | type, name: str = "") -> Value:
+        value = Value(name or f"t{next(self._numbers)}", type)
+        if not name:
+            self._unnamed.add(value)
+        return value
+
+    def emit(self, target: Any, args: tuple[Any, ...], result: Any = None, **kwargs: Any) -> Any:
+        """Add an operation, and return its result."""
+        name = getattr(target, "name", "")
+        origin = self.origin or self.new_origin(
+            name if type(name) is str else operator_name(target)
+        )
+        self.ops.append(Op(target, args, kwargs, result, origin))
+        return result
+
+    def new_origin(self, name: str) -> Origin:
+        return Origin(name, self.session.stack(), torch.is_grad_enabled(), self.recompute)
+
+    def check(self, value: Value, expected: Any) -> None:
+        self.emit(prims.check, (value, expected, len(self.checks)))
+        self.checks.append(expected)
+
+    def check_expression(self, expression: Expression, args: tuple[Any, ...], found: Any) -> None:
+        self.check(self.emit(expression, args, self.new_value(type(found))), found)
+
+    def known(self, tensor: Tensor) -> Value | None:
+        entry = self._values.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else None
+
+    def bind(self, tensor: Tensor, value: Value) -> Value:
+        self._values[id(tensor)] = (weakref.ref(tensor), value)
+        return value
+
+    def define(self, tensor: Tensor, name: str = "") -> Value:
+        """A value for a tensor that has its memory to itself."""
+        if problem := problem_with(tensor):
+            raise Unsupported(f"the computation holds {problem}")
+        value = self.bind(tensor, self.new_value(TensorType.of(tensor), name))
+        self._offsets[value] = int(tensor.storage_offset())
+        self._memory[dispatch.storage_address(tensor)] = [value]
+        return value
+
+    def alias(self, tensor: Tensor, value: Value) -> Value:
+        """A value of its own for a tensor that has shared one so far."""
+        alias = self.bind(tensor, self.new_value(value.type, value.name))
+        alias.place = value.place or Place(value, 0)
+        return self.emit(aten.detach.default, (value,), alias)
+
+    def suggest_name(self, thing: Any, name: str) -> None:
+        """A temporary takes the name of the first variable that it is stored in."""
+        value = self.known(thing) if type(thing) is Tensor else None
+        if value in self._unnamed and name != "_":
+            self._unnamed.remove(value)
+            value.name = name
+
+    def pass_in(self, argument: Value) -> Value:
+        """The input through which a number or generator comes from the prologue."""
+        if argument not in self._passed:
+            self._passed[argument] = Value(identifier(argument.name), argument.type)
+            self.inputs.append(self._passed[argument])
+            self.arguments.append(argument)
+        return self._passed[argument]
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """The tensor's value. One from outside becomes an input."""
+        if value := self.known(tensor):
+            return value
+        if argument := self.session.reads.describe(tensor):
+            value = self.define(tensor, identifier(argument.name))
+            self.inputs.append(value)
+            self.arguments.append(argument)
+            self.input_tensors[value] = tensor
+            return value
+        # Torch makes aliases without the dispatcher, for instance of what autograd has saved.
+        if problem := problem_with(tensor):
+            raise Unsupported(f"the computation holds {problem}")
+        neighbours = self._memory.get(dispatch.storage_address(tensor), [])
+        wanted = (TensorType.of(tensor), tensor.storage_offset())
+        for value in neighbours:
+            offset = self._offsets[root_of(value)] + (value.place.offset if value.place else 0)
+            if (value.type, offset) == wanted and not tensor.is_conj():
+                return self.bind(tensor, value)
+        if not neighbours:
+            raise Unsupported("a tensor came from a place that the capture cannot see")
+        return self._window(tensor, neighbours[0])
+
+    def _view(self, tensor: Tensor, source: Value) -> Value:
+        root, neighbours = root_of(source), self._memory[dispatch.storage_address(tensor)]
+        if tensor.dtype != root.tensor.dtype or tensor.is_conj():
+            value = self.define(tensor)
+            self._memory[dispatch.storage_address(tensor)] = neighbours
+            self.reinterpreted[value] = self.reinterpreted.get(root, root)
+            return value
+        if problem := problem_with(tensor):
+            raise Unsupported(f"the computation holds {problem}")
+        value = self.bind(tensor, self.new_value(TensorType.of(tensor)))
+        offset = int(tensor.storage_offset()) - self._offsets[root]
+        value.place = Place(root, offset)
+        if value.tensor.numel and not 0 <= offset <= root.tensor.extent - value.tensor.extent:
+            raise Unsupported("a view reaches outside the tensor that it was taken from")
+        neighbours.append(value)
+        return value
+
+    def _window(self, tensor: Tensor, source: Value) -> Value:
+        value = self._view(tensor, source)
+        if value.place is None:
+            raise Unsupported("a tensor's memory is seen as another dtype without an operator")
+        window = (value.tensor.shape, value.tensor.strides, value.place.offset)
+        return self.emit(prims.strided, (value.place.root, *window), value)
+
+    def convert(self, tree: Any) -> Any:
+        """An operator's arguments, with values for tensors and generators."""
+        if isinstance(tree, Tensor):
+            return self.value_of(tree)
+        kind = type(tree)
+        if kind is list or kind is tuple:
+            return kind([self.convert(item) for item in tree])
+        if kind is dict:
+            return {key: self.convert(item) for key, item in tree.items()}
+        if kind is torch.Generator:
+            value = self.pass_in(self.session.reads.generator(tree))
+            if value not in self.generators:
+                self.generators.append(value)
+            return value
+        if isinstance(tree, torch.ScriptObject | torch.UntypedStorage):
+            raise Unsupported(f"an operator takes a {kind.__name__}")
+        return tree
+
+    def version_counts(self) -> Counter[Value]:
+        """By how much the call has advanced the version of each input."""
+        for value, before in self._versions_before.items():
+            self._versions[value] += dispatch.version(self.input_tensors[value]) - before
+        self._versions_before.clear()
+        return self._versions
+
+    def _handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._paused or not self.session.active or operator.namespace == "profiler":
+            return operator(*args, **kwargs)
+        finish = None
+        with self.session.guarded(self.dry):
+            finish = self._prepare(operator, args, kwargs)
+        try:
+            out = operator(*args, **kwargs)
+        except Exception as error:
+            if not self.dry:
+                reason = f"{operator_name(operator)} raised {type(error).__name__}"
+                self.session.give_up(reason, lasting=False)
+            raise
+        if finish:
+            with self.session.guarded(self.dry):
+                finish(out)
+        return out
+
+    def _prepare(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Note what the operator may change, and return what records it once it has run."""
+        self.dispatched += 1
+        if self._versions_before:
+            self.version_counts()  # torch advances a version after the operator has returned
+        if operator is aten.lift_fresh.default and not self.known(args[0]):
+            return self._constant
+        if operator is aten.detach.default and not (self.origin and self.origin.name == "detach"):
+            source = self.value_of(args[0])  # autograd's own bookkeeping
+            return lambda out: self.bind(out, source)
+        self.session.count_operation()
+        converted = self.convert((args, kwargs))
+        written = []
+        if names := written_arguments(operator, args, kwargs):
+            bound = bind(operator, args, kwargs)
+            written = tensors_in([bound[name] for name in names])
+        before = [(t, self.value_of(t), _whereabouts(t)) for t in written]
+        for _, value, _ in before:
+            if (root := root_of(value)) in self.input_tensors:
+                self._versions_before[root] = dispatch.version(self.input_tensors[root])
+        return functools.partial(self._record, operator, (args, kwargs), converted, before)
+
+    def _constant(self, tensor: Tensor) -> None:
+        with torch.inference_mode(False):
+            data = tensor.detach().clone()
+        if data.stride() != tensor.stride():
+            raise Unsupported("a tensor was made from an array that has gaps")
+        held = self.emit(prims.constant, (data,), self.new_value(TensorType.of(data)))
+        self.emit(aten.clone.default, (held,), self.define(tensor))
+
+    def _record(
+        self, operator: Any, real: Any, converted: Any, before: list[Any], out: Any
+    ) -> None:
+        name = operator_name(operator)
+        only_metadata = torch.Tag.inplace_view in operator.tags or name in ("resize_as_", "set_")
+        for tensor, value, whereabouts in before:
+            if _whereabouts(tensor) != whereabouts:
+                self._reshape(tensor, value, whereabouts, name, only_metadata)
+                converted = self.convert(real)
+            if not only_metadata:
+                self.written.add(root_of(self.value_of(tensor)))
+        if only_metadata:
+            return
+        operands = tensors_in(real)
+        if name.startswith("as_strided") or name == "_reshape_alias":
+            self._depend_on_offset(converted[0][0], name)
+        args, kwargs = self._bind_saved_number(name, *converted)
+        scalars: list[tuple[Value, Any]] = []
+        result = self._results(out, operands, [tensor for tensor, *_ in before], scalars, operator)
+        origin = self.origin or self._node_origin() or self.new_origin(name)
+        op = Op(operator, args, kwargs, result, origin)
+        self.ops.append(op)
+        self.origins_by_node.setdefault(dispatch.next_node_number() - 1, origin)
+        self.session.training.note(op, operands)
+        if torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace != "aten":
+            self.random_devices.update(t.device for t in tensors_in((operands, out)))
+        if name == "_local_scalar_dense" and self.items is not None:
+            self.items += scalars
+        else:
+            for value, found in scalars:
+                self.check(value, found)
+        self._check_layouts(op, operands, bool(before))
+
+    def _results(
+        self, out: Any, operands: list[Tensor], written: list[Tensor], scalars: list[Any], op: Any
+    ) -> Any:
+        if out is None:
+            return None
+        if isinstance(out, tuple | list):
+            items = [self._results(item, operands, written, scalars, op) for item in out]
+            return items if isinstance(out, list) else tuple(items)
+        if isinstance(out, int | float | complex):
+            scalars.append((self.new_value(type(out)), out))
+            return scalars[-1][0]
+        if not isinstance(out, Tensor):
+            raise Unsupported(f"{operator_name(op)} gives a {type(out).__name__}")
+        if any(out is tensor for tensor in (*written, *operands)):
+            return None
+        if problem := problem_with(out):
+            raise Unsupported(f"{operator_name(op)} gives {problem}")
+        address = dispatch.storage_address(out)
+        for operand in operands:
+            if dispatch.storage_address(operand) == address:
+                return self._view(out, self.value_of(operand))
+        return self.define(out)
+
+    def _reshape(
+        self, tensor: Tensor, old: Value, was: Any, name: str, only_metadata: bool
+    ) -> None:
+        """The tensor object stays, but from now on it stands for another value."""
+        if self.session.reads.is_outside(tensor):
+            raise Unsupported(
+                f"{name} changes the shape or the memory of {old.name} in place",
+                "Use the form of the operation that returns a new tensor.",
+            )
+        self.reshaped += 1
+        if not old.tensor.numel and not old.place and name != "set_":
+            if only_metadata and not name.startswith("resize") and not tensor.numel():
+                self._window(tensor, old)
+                return
+            new = self.define(tensor)
+            layout = (list(new.tensor.shape), list(new.tensor.strides))
+            self.emit(
+                aten.empty_strided.default, layout, new, dtype=tensor.dtype, device=tensor.device
+            )
+        elif dispatch.storage_address(tensor) == was[0]:
+            self._window(tensor, old)
+        else:
+            raise Unsupported(f"{name} gives a tensor other memory")
+
+    def _depend_on_offset(self, source: Value, name: str) -> None:
+        root = root_of(source)
+        if name != "_reshape_alias":
+            if not root.tensor.is_dense:
+                raise Unsupported(f"{name} may see memory between the elements of {root.name}")
+            self.guard_offset(source)
+
+    def guard_offset(self, value: Value) -> None:
+        """The call depends on where in its storage this tensor starts."""
+        root = root_of(value)
+        tensor = self.input_tensors.get(self.reinterpreted.get(root, root))
+        if tensor is not None:
+            self.session.reads.probe(tensor, "{0}.storage_offset()", tensor.storage_offset())
+
+    def _current_node(self) -> int | None:
+        node = self.node if self.node is not None else dispatch.running_node()
+        return None if node is None else dispatch.node_number(node)
+
+    def _node_origin(self) -> Origin | None:
+        number = self._current_node()
+        return None if number is None else self.origins_by_node.get(number)
+
+    def _bind_saved_number(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """The derivative of a product or quotient with a run-time number uses that number again."""
+        if self.numbers_by_node and name in ("mul", "div") and type(args[1]) in (int, float):
+            value, number = self.numbers_by_node.get(self._current_node() or -1, (None, None))
+            if value is not None and repr(float(number)) == repr(float(args[1])):
+                return (args[0], value, *args[2:]), kwargs
+        return args, kwargs
+
+    def _check_layouts(self, op: Op, operands: list[Tensor], writes: bool) -> None:
+        """Add a check for each result whose shape the data may decide."""
+        custom = op.target.namespace != "aten"
+        dynamic = torch.Tag.dynamic_output_shape in op.target.tags or op.name in _UNTAGGED
+        if op.name == "index":
+            dynamic = any(t.dtype in (torch.bool, torch.uint8) for t in operands[1:])
+        if dynamic and writes:
+            raise Unsupported(f"the data decides the shape that {op.name} gives its `out`")
+        if custom or dynamic:
+            for value in op.outputs:
+                if isinstance(kind := value.type, TensorType):
+                    found = (kind.shape, kind.strides, kind.dtype) if custom else kind.shape
+                    self.check_expression(_LAYOUT if custom else _SHAPE, (value,), found)
+
+
+def _whereabouts(tensor: Tensor) -> tuple[Any, ...]:
+    address = dispatch.storage_address(tensor)
+    return address, tensor.shape, tensor.stride(), tensor.storage_offset()

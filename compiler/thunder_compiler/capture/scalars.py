@@ -1,0 +1,146 @@
+"""Numbers and strings that may differ from call to call without a new trace.
+
+The call gets a real `int`, `float` or `str`, but a fresh object, and its identity says which value
+it is. Arithmetic on it is recorded. A comparison guards only its outcome. Any other use *pins* it:
+the trace then holds for that one value.
+"""
+
+from __future__ import annotations
+
+import marshal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from thunder_compiler.capture.kinds import ATOMS, SCALARS
+from thunder_compiler.ir import Expression, Value
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+
+class Tracked(NamedTuple):
+    """`early` values are known to the prologue; the others come from the data."""
+
+    copy: Any
+    value: Value
+    early: bool
+
+
+def _fresh(scalar: Any) -> Any:
+    """An equal object that nothing else refers to. The empty string has none."""
+    if type(scalar) is str:
+        return "".join([scalar, ""])
+    if type(scalar) is int and -5 <= scalar <= 256:
+        # CPython shares these, except when it reads one in marshal's format for long integers.
+        digits = ((scalar > 0) - (scalar < 0)).to_bytes(4, "little", signed=True)
+        return marshal.loads(b"l" + digits + abs(scalar).to_bytes(2, "little"))
+    return marshal.loads(marshal.dumps(scalar))
+
+
+class Scalars:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.tracked: dict[int, Tracked] = {}
+        self._originals: dict[int, tuple[Any, Any]] = {}
+
+    def track(self, value: Value, scalar: Any, early: bool) -> Any:
+        copy = _fresh(scalar) if type(scalar) in SCALARS else scalar
+        if copy is scalar or copy is _fresh(scalar):
+            self._pin(Tracked(scalar, value, early))
+            return scalar
+        self.tracked[id(copy)] = Tracked(copy, value, early)
+        self._originals[id(copy)] = (copy, scalar)
+        return copy
+
+    def original(self, thing: Any) -> Any:
+        entry = self._originals.get(id(thing))
+        return entry[1] if entry else thing
+
+    def pin(self, thing: Any) -> None:
+        if tracked := self.tracked.pop(id(thing), None):
+            self._pin(tracked)
+
+    def _pin(self, tracked: Tracked) -> None:
+        scalar = self.original(tracked.copy)
+        if tracked.early:
+            self.session.reads.pin(tracked.value, scalar, typed=type(scalar) in SCALARS)
+        else:
+            self.session.recorder.check(tracked.value, scalar)
+
+    def operand(self, thing: Any) -> Any:
+        """The computation's value for a tracked scalar. Anything else stands for itself."""
+        tracked = self.tracked.get(id(thing))
+        if tracked is None:
+            return thing
+        return self.session.recorder.pass_in(tracked.value) if tracked.early else tracked.value
+
+    def among(self, things: Any) -> list[Tracked] | None:
+        """The tracked ones, or None unless all are atoms or flat lists and tuples of atoms."""
+        found = []
+        for thing in things:
+            is_flat = type(thing) in (tuple, list) and not self.session.reads.is_outside(thing)
+            for item in thing if is_flat else (thing,):
+                if type(item) not in ATOMS:
+                    return None
+                if tracked := self.tracked.get(id(item)):
+                    found.append(tracked)
+        return found
+
+    def compute(
+        self, name: str, template: str, fn: Callable[..., Any], args: tuple[Any, ...], *extra: Any
+    ) -> Any:
+        """`fn(*args)`, recorded as the template on the arguments and then `extra`.
+
+        The arguments are such as `among` takes.
+        """
+        used = self.among(args) or []
+        try:
+            result = fn(*args)
+        except Exception:
+            for tracked in used:
+                self.pin(tracked.copy)
+            raise
+        if not used:
+            return result
+        if type(result) not in SCALARS and type(result) is not bool:
+            for tracked in used:
+                self.pin(tracked.copy)
+            return result
+        early = all(tracked.early for tracked in used)
+        operands = (*self._operands(args, early), *extra)
+        recorder = self.session.recorder
+        if early:
+            words = [tracked.value.name for tracked in used]
+            value = Value(self._words(template, args, name, words), type(result))
+            self.session.reads.emit(Expression(name, template), operands, value)
+        else:
+            value = recorder.emit(
+                Expression(name, template), operands, recorder.new_value(type(result))
+            )
+        if name in ("pow", "min", "max"):  # the values decide the type
+            self._pin_type(value, type(result), early)
+        return self.track(value, result, early)
+
+    def _operands(self, args: Any, early: bool) -> Any:
+        if type(args) in (tuple, list):
+            return type(args)([self._operands(arg, early) for arg in args])
+        if early and (tracked := self.tracked.get(id(args))):
+            return tracked.value
+        return self.operand(self.original(args) if id(args) not in self.tracked else args)
+
+    def _words(self, template: str, args: tuple[Any, ...], name: str, words: list[str]) -> str:
+        """What to call an early result when its guard fails."""
+        if template.startswith("{0} ") and len(args) == 2:
+            texts = [t.value.name if (t := self.tracked.get(id(a))) else repr(a) for a in args]
+            text = template.format(*texts)
+        else:
+            text = f"{name}({', '.join(words)})"
+        return text if len(text) <= 60 else f"{name}(...)"
+
+    def _pin_type(self, value: Value, kind: type, early: bool) -> None:
+        if early:
+            subject = f"the type of {value.name}"
+            self.session.reads.guard("type({0}) is {1}", (value, kind), subject, "type({0})", kind)
+        else:
+            expression = Expression("type", "type({0}).__name__")
+            self.session.recorder.check_expression(expression, (value,), kind.__name__)

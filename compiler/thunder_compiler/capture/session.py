@@ -1,0 +1,235 @@
+"""One call while it is being recorded. If the capture gives up, the call simply goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from thunder_compiler.capture import attributes, calls, hooks
+from thunder_compiler.capture.ambient import Ambient
+from thunder_compiler.capture.containers import Containers
+from thunder_compiler.capture.current import current
+from thunder_compiler.capture.kinds import DESCRIPTORS, is_a
+from thunder_compiler.capture.reads import Reads
+from thunder_compiler.capture.recorder import Recorder
+from thunder_compiler.capture.rewrite import is_rewritten
+from thunder_compiler.capture.scalars import Scalars
+from thunder_compiler.capture.training import Training
+from thunder_compiler.capture.writes import Writes
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Source
+from thunder_compiler.options import Options
+
+_FREE_STEPS, _STEPS_PER_OPERATION = 200_000, 200
+_LONGEST_LOOP = 48
+
+
+@dataclass
+class GaveUp:
+    """`lasting` is False where the same call might be captured the next time."""
+
+    reason: str
+    remedy: str
+    stack: tuple[Source, ...]
+    lasting: bool
+    details: str = ""
+    codes: frozenset[tuple[str, int]] = frozenset()  # file and first line of each running function
+
+
+class Session:
+    def __init__(self, options: Options, make_router: Callable[[GaveUp], Any]) -> None:
+        self.options = options
+        self.active = True
+        self.gave_up: GaveUp | None = None
+        self.root: types.FrameType | None = None
+        self.twins: dict[int, tuple[Any, Any]] = {}
+        self.set_variables: Counter[Any] = Counter()
+        self.shared_arrays: list[numpy.ndarray] = []
+        self.state: dict[Any, Any] = {}
+        self.at_finish: list[Callable[[], None]] = []
+        self._make_router = make_router
+        self._kept: list[Any] = []
+        self._sources: dict[tuple[int, int], Source] = {}
+        self._jitted_calls: Counter[Any] = Counter()
+        self._operations = 0
+        self._steps = _FREE_STEPS
+        self.reads = Reads(self)
+        self.scalars = Scalars(self)
+        self.containers = Containers(self)
+        self.classes = attributes.Classes(self)
+        self.lookup = self.classes.lookup
+        self.writes = Writes(self)
+        self.recorder = Recorder(self)
+        self.ambient = Ambient(self)
+        self.training = Training(self)
+
+    def close(self) -> None:
+        """Let go of the user's objects now, without waiting for the garbage collector."""
+        for part in (self.reads, self.scalars, self.containers, self.classes, self.writes):
+            part.__init__(self)  # type: ignore[misc]
+        self.recorder.input_tensors.clear()
+        self.twins, self._kept, self.root = {}, [], None
+
+    def give_up(
+        self, reason: str, remedy: str = "", lasting: bool = True, details: str = ""
+    ) -> None:
+        if self.active:
+            self.active = False
+            codes = frozenset(
+                (f.f_code.co_filename, f.f_code.co_firstlineno) for f in self._frames()
+            )
+            self.gave_up = GaveUp(reason, remedy, self.stack(), lasting, details, codes)
+            if current.session is self:
+                self._hand_over(self.gave_up)
+
+    def _hand_over(self, gave_up: GaveUp) -> None:
+        """Let the rest of the call run plainly. Inside an operator the watcher cannot stop yet."""
+        route, watcher = self._make_router(gave_up), self.recorder.watcher
+
+        def stop_then_route(fn: Any) -> Any:
+            if watcher.stop():
+                current.router = route
+            return route(fn)
+
+        current.session, current.router = None, route if watcher.stop() else stop_then_route
+
+    @contextlib.contextmanager
+    def guarded(self, dry: bool = False) -> Iterator[None]:
+        """Around bookkeeping, whose failure must not reach the user's call."""
+        try:
+            yield
+        except Unsupported as error:
+            if dry:
+                raise
+            self.give_up(error.reason, error.remedy)
+        except Exception as error:
+            if dry:
+                raise
+            self.give_up(f"the capture failed with {error!r}", details=traceback.format_exc())
+
+    @contextlib.contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Around code that is no part of the trace."""
+        outer, current.session = current.session, None
+        try:
+            with self.recorder.paused():
+                yield
+        finally:
+            if self.active:
+                current.session = outer
+            elif outer is self and self.gave_up:
+                self._hand_over(self.gave_up)
+
+    def native(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call something as it is. The operators that it runs are still recorded."""
+        return fn(*args, **kwargs)
+
+    def callee(self, fn: Any) -> Any:
+        if self.active:
+            return calls.callee(self, fn)
+        return current.router(fn) if current.router else fn
+
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.callee(fn)(*args, **kwargs)
+
+    def call_method(self, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a special method, which Python looks up in the class alone."""
+        method = self.lookup(type(owner), name)
+        if type(method) is types.FunctionType or type(method) in DESCRIPTORS:
+            return self.callee(method)(owner, *args, **kwargs)
+        return self.call(attributes.bind(self, method, owner, type(owner), name), *args, **kwargs)
+
+    def instantiate(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.instantiate(self, cls, *args, **kwargs)
+
+    def twin(self, fn: types.FunctionType) -> types.FunctionType:
+        with self.guarded():
+            return hooks.with_hooks(fn)
+        return fn
+
+    def keep(self, thing: Any) -> None:
+        """Keep an object alive, so that its id stays its own."""
+        self._kept.append(thing)
+
+    def use_array(self, array: numpy.ndarray) -> None:
+        if self.reads.is_outside(array):
+            self.give_up("the call reads a NumPy array from outside", "Pass it as a tensor.")
+        elif any(numpy.may_share_memory(array, other) for other in self.shared_arrays):
+            self.give_up("the call uses a NumPy array whose memory a tensor may share")
+
+    def step(self) -> None:
+        self._steps -= 1
+        if not self._steps:
+            self.give_up(
+                "the call runs a great deal of Python for the tensor operations in it",
+                "Jit the part that computes on tensors.",
+            )
+
+    def count_operation(self) -> None:
+        self._operations += 1
+        self._steps += _STEPS_PER_OPERATION
+        if self._operations > self.options.max_operations and not self.recorder.dry:
+            self.give_up(
+                f"the trace is longer than {self.options.max_operations} operations",
+                "Jit the body of the loop, or raise `max_operations`.",
+            )
+
+    def count_jitted_call(self, jitted: Any, args: tuple[Any, ...]) -> None:
+        """A loop around a jitted function is better left to Python than unrolled."""
+        frames = list(self._frames())
+        if len(frames) == 1 and not self.options.strict:
+            layer = id(args[0]) if args and is_a(args[0], torch.nn.Module) else None
+            key = (id(jitted), layer, frames[0].f_lasti)
+            self._jitted_calls[key] += 1
+            if self._jitted_calls[key] > _LONGEST_LOOP:
+                name = jitted.__name__
+                self.give_up(
+                    f"a loop calls {name} more than {_LONGEST_LOOP} times",
+                    f"Nothing: the loop runs in Python, and {name} is compiled on its own.",
+                )
+
+    def _frames(self) -> Iterator[types.FrameType]:
+        """The observed frames, innermost first."""
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self.root:
+            if is_rewritten(code := frame.f_code) and not code.co_filename.startswith(
+                hooks.PACKAGE
+            ):
+                yield frame
+            frame = frame.f_back
+
+    def _source(self, frame: types.FrameType) -> Source:
+        code = frame.f_code
+        key = (id(code), frame.f_lasti)
+        if key not in self._sources:
+            self._sources[key] = Source.at(code.co_filename, frame.f_lineno or 0, code.co_qualname)
+            self.keep(code)
+        return self._sources[key]
+
+    def stack(self) -> tuple[Source, ...]:
+        """The lines that led here, outermost first. Torch's own count only if there are no others."""
+        frames = list(self._frames())
+        shown = [frame for frame in frames if not hooks.is_torch(frame.f_code)]
+        shown = shown or [f for f in frames if f.f_code.co_name == "forward"][:1] or frames[:1]
+        return tuple(self._source(frame) for frame in reversed(shown))
+
+    def source(self) -> Source | None:
+        return next((self._source(f) for f in self._frames() if not hooks.is_torch(f.f_code)), None)
+
+    def caller(self, depth: int) -> types.FrameType:
+        """What `sys._getframe(depth - 1)` would give in the observed code without the capture."""
+        frame = found = sys._getframe(1)
+        while depth and frame.f_back is not None:
+            frame = frame.f_back
+            if not frame.f_code.co_filename.startswith(hooks.PACKAGE):
+                found, depth = frame, depth - 1
+        return found

@@ -1,0 +1,112 @@
+"""Formatting, printing and warning. Text made from run-time values is a run-time value too."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.kinds import ATOMS, is_a
+from thunder_compiler.capture.substitutes import substitute
+from thunder_compiler.errors import Unsupported
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+
+def to_text(session: Session, thing: Any, convert: Any = str) -> str:
+    """`convert` is `str`, `repr` or `ascii`."""
+    if type(thing) is str and convert is str:
+        return thing
+    if type(thing) in ATOMS or convert is ascii:
+        return inspection.pure(session, convert, thing)
+    name = f"__{convert.__name__}__"
+    if session.lookup(type(thing), name) is object.__str__:
+        name = "__repr__"
+    if session.lookup(type(thing), name) is object.__repr__:
+        session.scalars.pin(session.call(id, thing))
+        return object.__repr__(thing)
+    return session.call_method(thing, name)
+
+
+def formatted(session: Session, thing: Any, spec: str = "") -> str:
+    if type(thing) in ATOMS:
+        return (
+            thing
+            if type(thing) is str and spec == ""
+            else inspection.pure(session, format, thing, spec)
+        )
+    session.scalars.pin(spec)
+    if session.lookup(type(thing), "__format__") is object.__format__ and not spec:
+        return to_text(session, thing)
+    return session.call_method(thing, "__format__", spec)
+
+
+def joined(session: Session, pieces: tuple[str, ...]) -> str:
+    if session.scalars.among(pieces) is None:
+        return inspection.pure(session, "".join, pieces)
+    return session.scalars.compute("join", "''.join({0})", "".join, (pieces,))
+
+
+substitute(format)(formatted)
+substitute(repr)(lambda session, thing: to_text(session, thing, repr))
+
+
+@substitute(str)
+def _str(session: Session, *args: Any, **kwargs: Any) -> str:
+    if len(args) == 1 and not kwargs:
+        return to_text(session, args[0])
+    return inspection.pure(session, str, *args, **kwargs)
+
+
+@substitute(object.__format__)
+def _object_format(session: Session, thing: Any, spec: str) -> str:
+    session.scalars.pin(spec)
+    return object.__format__(thing, spec) if spec else to_text(session, thing)
+
+
+@substitute(str.format)
+def _str_format(session: Session, template: str, /, *args: Any, **kwargs: Any) -> str:
+    def number(thing: Any) -> Any:
+        """A tensor with no axes is formatted as its number."""
+        is_number = type(thing) is torch.Tensor and not thing.ndim
+        has_conversions = (
+            any(mark in template for mark in ("!", "[")) or "{0." in template or "{." in template
+        )
+        return session.call_method(thing, "item") if is_number and not has_conversions else thing
+
+    return inspection.pure(session, str.format, template, *map(number, args), **kwargs)
+
+
+@substitute(print)
+def _print(session: Session, *things: Any, **options: Any) -> None:
+    file = options.get("file")
+    if file is not None and not session.reads.is_outside(file):
+        raise Unsupported("the call prints into a file that it has made")
+    texts = [to_text(session, thing) for thing in things]
+    with session.unobserved():
+        print(*texts, **options)
+    session.writes.call(print, *texts, **options)
+
+
+@substitute(warnings.warn)
+def _warn(
+    session: Session,
+    message: Any,
+    category: Any = None,
+    stacklevel: int = 1,
+    source: Any = None,
+    **more: Any,
+) -> None:
+    if source is not None or more or not (type(message) is str or is_a(message, Warning)):
+        raise Unsupported("the call gives a warning with unusual arguments")
+    frame = session.caller(max(stacklevel, 1))
+    place = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>"))
+    registry = frame.f_globals.setdefault("__warningregistry__", {})
+    session.reads.hold(registry, "warning_registry")
+    arguments = (message, category or UserWarning, *place, registry)
+    with session.unobserved():
+        warnings.warn_explicit(*arguments)
+    session.writes.call(warnings.warn_explicit, *arguments)

@@ -1,0 +1,304 @@
+"""A call into torch's C code becomes one operation, with the ATen operations beneath it as parts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.kinds import ATOMS, NUMBERS, builtin_base, is_a
+from thunder_compiler.capture.numbers import bind_numbers
+from thunder_compiler.capture.protocols import OPERATORS
+from thunder_compiler.capture.recorder import tensors_in
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Expression, Op, TorchCall, Value, prims, values_in
+from thunder_compiler.torch_private import ambient, dispatch
+from thunder_compiler.torch_private.operators import OpOverload, OpOverloadPacket
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+Tensor = torch.Tensor
+_CONTENTS = Expression("tolist", "{0}.tolist()")
+
+# What these give follows from the guarded metadata of their arguments.
+_METADATA = frozenset(
+    [
+        *("size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous"),
+        *("element_size", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg"),
+        *("get_device", "result_type", "can_cast", "promote_types", "is_same_size", "has_names"),
+        *("dense_dim", "sparse_dim", "_parse_to", "_is_zerotensor", "_is_functional_tensor"),
+    ]
+)
+# These read integer tensors through a pointer, where the dispatcher does not see it.
+_READ_INTEGERS = frozenset(
+    [
+        *("tensor_split", "ctc_loss", "_ctc_loss", "lstm", "gru", "rnn_tanh", "rnn_relu"),
+        *("_pack_padded_sequence", "_pad_packed_sequence"),
+    ]
+)
+# These write their results through a pointer.
+_OPAQUE = frozenset(["_pad_packed_sequence", "histogramdd", "_saturate_weight_to_fp16"])
+_UNSUPPORTED = frozenset(["apply_", "map_", "map2_", "frombuffer", "from_file", "_print"])
+_SYNTAX = {
+    "__getitem__": "{0}[{1}]",
+    "__setitem__": "{0}[{1}] = {2}",
+    "__invert__": "~{0}",
+    **{f"__{op.name}__": f"{{0}} {op.symbol} {{1}}" for op in OPERATORS.values()},
+    **{f"__r{op.name}__": f"{{1}} {op.symbol} {{0}}" for op in OPERATORS.values()},
+}
+
+
+@functools.cache
+def _functions() -> dict[int, tuple[Any, str]]:
+    found = {}
+    for path, namespace in dispatch.FUNCTION_NAMESPACES.items():
+        public: Any = functools.reduce(getattr, path.split(".")[1:], torch)
+        prefix = path.rpartition(".")[2] + "_"
+        for name in dir(namespace):
+            if not name.startswith("__") and callable(fn := getattr(namespace, name)):
+                word = name if path == "torch" else name.removeprefix(prefix)
+                found[id(fn)] = (fn, f"{path}.{word}" if vars(public).get(word) is fn else "")
+    return found
+
+
+def target_of(fn: Any) -> TorchCall | None:
+    """How a C function prints, if it is one of torch's operations."""
+    if getattr(fn, "__objclass__", None) is dispatch.TensorBase:
+        name = fn.__name__
+        word = name.strip("_") if name.endswith("__") else name
+        return TorchCall(word, _SYNTAX.get(name, f".{name}"), fn)
+    if entry := _functions().get(id(fn)):
+        return TorchCall(fn.__name__, entry[1], fn)
+    return None
+
+
+def operator_target(operator: Any) -> TorchCall | None:
+    if not is_a(operator, OpOverload | OpOverloadPacket):
+        return None
+    words = str(operator).split(".")
+    return TorchCall(words[1], "", operator) if words[0] != "profiler" else None
+
+
+class _Arguments:
+    """The arguments of a call for a trace. `numbers` are those that may become run-time values."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.numbers: list[Any] = []
+        self.literal = True  # whether a trace can hold them
+        self.nested_tensors = False
+
+    def convert(self, thing: Any, depth: int = 0) -> Any:
+        kind, session = type(thing), self.session
+        if kind in ATOMS:
+            if kind in NUMBERS and id(thing) in session.scalars.tracked:
+                self.numbers.append(thing)
+            elif kind is str:
+                session.scalars.pin(thing)
+            return thing
+        if issubclass(kind, Tensor | torch.Generator):
+            self.nested_tensors |= depth > 0
+            return session.recorder.convert(thing)
+        if issubclass(kind, tuple | list):
+            session.containers.expand(thing)
+            base: Any = builtin_base(kind)
+            items = [self.convert(item, depth + 1) for item in base.__iter__(thing)]
+            return items if issubclass(kind, list) else tuple(items)
+        if kind is slice:
+            return slice(*self.convert((thing.start, thing.stop, thing.step), depth))
+        if kind is numpy.ndarray or is_a(thing, int | float | str | type):
+            inspection.inspect(session, thing)
+            if kind is numpy.ndarray:
+                self.literal = False
+                session.shared_arrays.append(thing)
+            return thing
+        raise Unsupported(f"a torch call takes a {kind.__name__}")
+
+
+def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> Any:
+    if target.name in _METADATA or (target.name == "type" and len(args) + len(kwargs) == 1):
+        inspection.inspect(session, (args, kwargs))
+        return target.fn(*args, **kwargs)
+    recorder, arguments = session.recorder, _Arguments(session)
+    with session.guarded():
+        if target.name in _UNSUPPORTED:
+            raise Unsupported(f"{target.name} has effects that a trace cannot repeat")
+        literal = tuple([arguments.convert(arg) for arg in args])
+        named = {key: arguments.convert(arg) for key, arg in kwargs.items()}
+        _guard_hidden_reads(session, target.name, (args, kwargs))
+    if not session.active:
+        return target.fn(*args, **kwargs)
+    outer, start = (recorder.origin, recorder.items), len(recorder.ops)
+    counts = recorder.dispatched, recorder.reshaped
+    recorder.origin = origin = recorder.new_origin(target.name)
+    items = recorder.items = []
+    try:
+        out = target.fn(*args, **kwargs)
+    except BaseException:
+        inspection.inspect(session, arguments.numbers)
+        for value, found in items:
+            recorder.check(value, found)
+        raise
+    finally:
+        recorder.origin, recorder.items = outer
+    if session.active:
+        with session.guarded():
+            op = Op(target, literal, named, origin=origin)
+            arguments.literal &= counts[1] == recorder.reshaped and not kwargs.get("requires_grad")
+            if recorder.dispatched == counts[0]:
+                _expect_no_effect(session, target.name, arguments, out)
+            else:
+                _finish(session, op, arguments, start, items, out)
+    return out
+
+
+def _guard_hidden_reads(session: Session, name: str, real: Any) -> None:
+    if name in _READ_INTEGERS:
+        for tensor in tensors_in(real)[name == "tensor_split" :]:
+            if tensor.is_cpu and not tensor.is_floating_point() and tensor.ndim <= 1:
+                with session.recorder.paused():
+                    contents = tensor.tolist()
+                value = session.recorder.value_of(tensor)
+                session.recorder.check_expression(_CONTENTS, (value,), contents)
+    elif name == "scaled_dot_product_attention":
+        for switch in ambient.ATTENTION_SWITCHES:
+            session.ambient.ask(switch)
+    elif name.startswith("as_strided"):
+        session.recorder.guard_offset(session.recorder.value_of(tensors_in(real)[0]))
+
+
+def _expect_no_effect(session: Session, name: str, arguments: _Arguments, out: Any) -> None:
+    """A call that reached no operator may only have handed back what it was given."""
+    inspection.inspect(session, arguments.numbers)
+    if out is NotImplemented:
+        return
+    results = out if isinstance(out, tuple | list) else [out]
+    known = all(isinstance(x, Tensor) and session.recorder.known(x) for x in results)
+    if not known or (name.endswith("_") and "dropout" not in name):
+        raise Unsupported(f"the capture cannot see what {name} does")
+
+
+def _finish(
+    session: Session, op: Op, arguments: _Arguments, start: int, items: Any, out: Any
+) -> None:
+    recorder = session.recorder
+    results = tensors_in(out)
+    for tensor in results:
+        recorder.value_of(tensor)
+    parts = recorder.ops[start:]
+    del recorder.ops[start:]
+    writes = any(_writes(part) for part in parts)
+    holds_data = any(part.target is prims.constant for part in parts)
+    replayable = arguments.literal and session.ambient.is_plain()
+    if op.name in _OPAQUE or _hides_work(op, parts) or (holds_data and _hides_data(op, arguments)):
+        fresh = all(recorder.value_of(x).place is None and not x.requires_grad for x in results)
+        if replayable and fresh and results and not (writes and holds_data):
+            op = op.replace(result=_result(session, out, set(_outputs(parts))))
+            recorder.ops.append(_with_numbers(session, op, arguments.numbers))
+            return
+        if op.name in _OPAQUE or arguments.nested_tensors or not holds_data:
+            raise Unsupported(f"{op.name} reads or writes data where the capture cannot see it")
+    bound = bind_numbers(session, op, parts, arguments.numbers, items, results)
+    if bound is None:
+        for number in arguments.numbers:
+            session.scalars.pin(number)
+        _append_checked(session, parts, items)
+    else:
+        op, parts = _with_numbers(session, op, arguments.numbers), bound
+        recorder.ops += parts
+    is_tensors = out is None or len(results) == (len(out) if isinstance(out, tuple | list) else 1)
+    checked = any(
+        part.target is prims.check for part in recorder.ops[len(recorder.ops) - len(parts) :]
+    )
+    if (
+        parts
+        and replayable
+        and is_tensors
+        and not items
+        and not checked
+        and not _is_itself(op, parts)
+    ):
+        result = _result(session, out, set(_outputs(parts)))
+        if not (result and op.target.path.endswith("= {2}")):
+            recorder.ops[len(recorder.ops) - len(parts) :] = [
+                op.replace(result=result, parts=tuple(parts))
+            ]
+
+
+def _append_checked(session: Session, parts: list[Op], items: list[tuple[Value, Any]]) -> None:
+    """Each number that torch took out of a tensor has gone into the later parts as a constant."""
+    found = dict(items)
+    for part in parts:
+        session.recorder.ops.append(part)
+        if type(part.result) is Value and part.result in found:
+            session.recorder.check(part.result, found[part.result])
+
+
+def _outputs(parts: list[Op]) -> Iterator[Value]:
+    return (value for part in parts for value in part.outputs)
+
+
+def _writes(part: Op) -> bool:
+    return part.is_aten and part.name.endswith("_")
+
+
+def _is_itself(op: Op, parts: list[Op]) -> bool:
+    """`torch.ops.aten.add(...)` needs no second operation around it."""
+    return (
+        not op.target.path
+        and len(parts) == 1
+        and is_a(op.target.fn, OpOverload | OpOverloadPacket)
+        and parts[0].name == op.name
+    )
+
+
+def _hides_work(op: Op, parts: list[Op]) -> bool:
+    """Whether it only allocates: then it fills the memory itself. Or it is a custom composite."""
+    if is_a(op.target.fn, OpOverload | OpOverloadPacket) and not str(op.target.fn).startswith(
+        "aten."
+    ):
+        return not any(part.is_aten and part.name == op.name for part in parts)
+    allocates = all(part.is_aten and "empty" in part.name for part in parts)
+    has_elements = any(value.is_tensor and value.tensor.numel for value in _outputs(parts))
+    return (
+        allocates and has_elements and "empty" not in op.name and op.name not in ("new", "Tensor")
+    )
+
+
+def _hides_data(op: Op, arguments: _Arguments) -> bool:
+    """`torch.tensor([a, b])` reads its tensors and numbers with the dispatcher turned off."""
+    if op.name not in ("getitem", "setitem"):
+        return arguments.nested_tensors or bool(arguments.numbers)
+    index = op.args[1] if type(op.args[1]) is tuple else (op.args[1],)
+    arguments.nested_tensors = any(type(i) in (list, tuple) and values_in(i) for i in index)
+    return arguments.nested_tensors
+
+
+def _with_numbers(session: Session, op: Op, numbers: list[Any]) -> Op:
+    def convert(thing: Any) -> Any:
+        if type(thing) in (tuple, list):
+            return type(thing)(map(convert, thing))
+        return (
+            slice(*convert([thing.start, thing.stop, thing.step]))
+            if type(thing) is slice
+            else session.scalars.operand(thing)
+        )
+
+    if not numbers:
+        return op
+    return op.replace(args=convert(op.args), kwargs={k: convert(v) for k, v in op.kwargs.items()})
+
+
+def _result(session: Session, out: Any, made: set[Value]) -> Any:
+    if isinstance(out, tuple | list):
+        return (list if isinstance(out, list) else tuple)([_result(session, x, made) for x in out])
+    value = session.recorder.known(out) if isinstance(out, Tensor) else None
+    if value not in made:
+        return None
+    made.discard(value)
+    return value

@@ -1,0 +1,296 @@
+"""The traces of one jitted function, and what happens to a call that the latest one does not fit."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import traceback
+from collections.abc import Callable, Hashable
+from types import CodeType, TracebackType
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_compiler.autodiff import Escaped
+from thunder_compiler.capture.ambient import obstacle
+from thunder_compiler.capture.current import current
+from thunder_compiler.capture.hooks import PACKAGE
+from thunder_compiler.capture.kinds import brief, same
+from thunder_compiler.capture.run import Capture, capture
+from thunder_compiler.errors import CheckFailed, FallbackError
+from thunder_compiler.options import Options
+from thunder_compiler.runtime import events
+from thunder_compiler.runtime.budget import Budget
+from thunder_compiler.runtime.causes import find_cause
+from thunder_compiler.runtime.entry import Entry, note_fallback, warn_of_fault
+from thunder_compiler.runtime.parts import Router, call_module
+from thunder_compiler.runtime.record import Cause, Fallback, Record
+
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_PATIENCE = 16  # failed checks that an entry is allowed beyond four for each hit
+
+
+class _Switch(threading.local):
+    off = False
+
+
+switch = _Switch()
+
+
+class Call(NamedTuple):
+    jitted: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _NoEntry:
+    """Stands in for the latest entry until there is one."""
+
+    @staticmethod
+    def prologue(args: Any, kwargs: Any) -> None:
+        return None
+
+
+def _shapes(call: Call) -> Hashable:
+    """Entries are filed by the shapes of the arguments, so that a call tries few."""
+    things = (*call.args, *call.kwargs.values()) if call.kwargs else call.args
+    try:
+        return tuple([x.shape for x in things if type(x) in _TENSORS])
+    except RuntimeError:  # a nested tensor has no shape
+        return None
+
+
+class Cache:
+    entry_code: CodeType  # of the function that the user calls
+
+    def __init__(self, function: Any, name: str, options: Options, jit: Callable[..., Any]) -> None:
+        self.function, self.options = function, options
+        self.record = Record(name, function)
+        self.hot: Any = _NoEntry
+        self._jit = jit
+        self._entries: dict[Hashable, list[Entry]] = {}
+        self._count = 0
+        self._latest: Entry | None = None
+        self._budget = Budget(options.max_traces)
+        self._parts: dict[type, Any] = {}
+        self._numbers = itertools.count(1)
+        self._uses = itertools.count(1)
+        self._lock = threading.RLock()
+
+    def call(self, call: Call, tried: Any, failure: Exception | None = None) -> Any:
+        """`tried` is an entry whose guards failed, or whose computation raised `failure`."""
+        if switch.off or current.session:
+            return self.function(*call.args, **call.kwargs)
+        try:
+            return self._search(call, tried, failure)
+        except BaseException as error:
+            error.__traceback__ = _without_our_frames(error.__traceback__)
+            raise
+
+    def _search(self, call: Call, tried: Any, failure: Exception | None) -> Any:
+        key = _shapes(call)
+        candidates = [e for e in self._entries.get(key, ()) if e is not tried]
+        cause, eager = None, None
+        if tried is not _NoEntry:
+            tried.last_use = next(self._uses)
+        while True:
+            if failure is not None:
+                if not isinstance(failure, CheckFailed) or failure.index is None:
+                    return self._after_error(call, key, tried, failure)
+                candidates = [e for e in candidates if _goes_on(e, tried, failure)]
+                cause = self._note_failed_check(tried, failure)
+            failure = None
+            if not candidates:
+                break
+            entry = candidates.pop(0)
+            if (found := entry.match(call.args, call.kwargs)) is None:
+                continue
+            if entry.fallback is None:
+                entry.program()
+            if entry.fallback is not None:
+                eager = eager or entry
+                continue
+            try:
+                results = entry.run(*found[0])
+            except Exception as error:
+                tried, failure = entry, error
+            else:
+                self._note_hit(key, entry)
+                return entry.epilogue(*found[1], *results)
+        return self._run_fallen(call, eager) if eager else self._miss(call, key, cause)
+
+    def _note_hit(self, key: Hashable, entry: Entry) -> None:
+        with self._lock:
+            self._budget.hit(is_first=not entry.compilation.hits)
+            entry.compilation.hits += 1
+            entry.last_use = next(self._uses)
+            self.hot = self._latest = entry
+            self.record.last = entry.compilation
+            filed = self._entries.get(key, [])
+            if entry in filed and filed[0] is not entry:
+                self._entries[key] = [entry, *(other for other in filed if other is not entry)]
+
+    def _note_failed_check(self, entry: Entry, failure: CheckFailed) -> Cause:
+        assert failure.index is not None
+        source = entry.source_of_check(failure.index)
+        subject = "a value from the data" + (f" ({source})" if source else "")
+        entry.failed_checks += 1
+        if entry.failed_checks > _PATIENCE + 4 * self._hits_like(entry):
+            reason = "a value from the data that decides the path or a shape is new in most calls"
+            remedy = "Use `torch.where` or a mask, so that the shapes and the path stay the same."
+            entry.fall_back(Fallback(reason, remedy, (source,) if source else (), calls=0))
+            self._retire_like(entry)
+        return Cause(subject, brief(entry.checks[failure.index]), brief(failure.found))
+
+    def _siblings(self, entry: Entry) -> list[Entry]:
+        filed = next((filed for filed in self._entries.values() if entry in filed), [])
+        return [other for other in filed if other.checks and other.capture.computation]
+
+    def _hits_like(self, entry: Entry) -> int:
+        return sum(other.compilation.hits for other in self._siblings(entry))
+
+    def _retire_like(self, entry: Entry) -> None:
+        for other in self._siblings(entry):
+            other.fallback = entry.fallback
+        self.hot = _NoEntry
+
+    def _begin_miss(self, call: Call) -> None:
+        self.record.misses += 1
+        for listener in tuple(events.miss_listeners):
+            listener(*call)
+
+    def _after_error(self, call: Call, key: Hashable, entry: Entry, failure: Exception) -> Any:
+        """Eager decides what is raised. If nothing goes wrong there, the fault was ours."""
+        if isinstance(failure, Escaped):
+            raise failure.__cause__ or failure from None
+        self._begin_miss(call)
+        if isinstance(failure, CheckFailed):
+            return self.function(*call.args, **call.kwargs)
+        captures: list[Capture] = []
+        result = self._capture(call, captures.append)
+        if not any(each.gave_up and not each.gave_up.lasting for each in captures):
+            self.hot = _NoEntry
+            details = "".join(traceback.format_exception(failure))
+            entry.fail(f"compiled code raised {type(failure).__name__}: {failure}", details)
+            assert entry.fallback
+            self._note_eager(entry.fallback)
+        return result
+
+    def _miss(self, call: Call, key: Hashable, cause: Cause | None) -> Any:
+        self._begin_miss(call)
+        with self._lock:
+            if problem := obstacle():
+                refusal: Any = (problem, "")
+            else:
+                refusal = self._budget.refusal(key, self._count, key in self._entries)
+        if refusal:
+            self._note_eager(note_fallback(self.record, Fallback(*refusal, calls=0)))
+            return self.function(*call.args, **call.kwargs)
+        by_data = cause is not None
+        if nearest := (self._entries.get(key) or [self._latest])[0]:
+            cause = cause or find_cause(nearest.capture.prologue, call.args, call.kwargs)
+        events.announce(self.record, "recording")
+        made: list[Entry] = []
+        try:
+            result = self._capture(
+                call, lambda each: made.append(self._add(each, key, cause, by_data))
+            )
+        finally:
+            events.announce(self.record, "fell back" if made and made[0].fallback else "recorded")
+        for entry in made:
+            if self.options.strict and not entry.fallback:
+                entry.program()
+            if entry.fallback:
+                self._note_eager(entry.fallback)
+                if (
+                    entry.capture.gave_up
+                    and entry.capture.gave_up.details
+                    and entry.fallback.calls == 1
+                ):
+                    warn_of_fault(self.record.name, entry.fallback.reason)
+        return result
+
+    def _capture(self, call: Call, keep: Callable[[Capture], None]) -> Any:
+        def make_router(gave_up: Any) -> Router:
+            return Router(gave_up.codes, self._part_for)
+
+        name = self.record.name.rpartition(".")[2]
+        return capture(self.function, name, call.args, call.kwargs, self.options, make_router, keep)
+
+    def _add(self, made: Capture, key: Hashable, cause: Cause | None, by_data: bool) -> Entry:
+        entry = Entry(made, self.record, self.options)
+        with self._lock:
+            if gave_up := made.gave_up:
+                entry.fall_back(
+                    Fallback(gave_up.reason, gave_up.remedy, gave_up.stack, 0, gave_up.details)
+                )
+                if not gave_up.lasting:
+                    return entry
+            else:
+                self.record.last = entry.publish(next(self._numbers), cause)
+                self.record.compilations.append(entry.compilation)
+            if self._count >= self.options.max_traces:
+                self._drop_oldest()
+            filed = self._entries.get(key, [])
+            # An entry that is built already finds the way to its sibling at less cost.
+            self._entries[key] = [*filed, entry] if by_data else [entry, *filed]
+            self._count += 1
+            self._latest, entry.last_use = entry, next(self._uses)
+        return entry
+
+    def _drop_oldest(self) -> None:
+        rows = ((key, entry) for key, filed in self._entries.items() for entry in filed)
+        key, oldest = min(rows, key=lambda row: row[1].last_use)
+        self._entries[key] = [entry for entry in self._entries[key] if entry is not oldest]
+        if not self._entries[key]:
+            del self._entries[key]
+        self._count -= 1
+        if self.hot is oldest:
+            self.hot = _NoEntry
+        if oldest.capture.computation:
+            self.record.compilations.remove(oldest.compilation)
+            self.record.dropped_hits += oldest.compilation.hits
+
+    def _run_fallen(self, call: Call, entry: Entry) -> Any:
+        assert entry.fallback
+        self._begin_miss(call)
+        self._note_eager(entry.fallback)
+        self._budget.hit(is_first=entry.fallback.calls == 2)
+        entry.last_use = next(self._uses)
+        if gave_up := entry.capture.gave_up:
+            return Router(gave_up.codes, self._part_for).run(self.function, call.args, call.kwargs)
+        return self.function(*call.args, **call.kwargs)
+
+    def _note_eager(self, fallback: Fallback) -> None:
+        fallback.calls += 1
+        if self.options.strict:
+            where = f" ({fallback.source})" if fallback.source else ""
+            message = f"{self.record.name} cannot be compiled: {fallback.reason}{where}."
+            raise FallbackError(f"{message} {fallback.remedy}".strip())
+
+    def _part_for(self, cls: type) -> Any:
+        with self._lock:
+            if cls not in self._parts:
+                self._parts[cls], record = self._jit(call_module, cls.__name__, self.options)
+                self.record.parts.append(record)
+            return self._parts[cls]
+
+
+def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:
+    """Whether the entry's path agrees with what is now known of this call's data."""
+    if entry.capture.gave_up:
+        return True
+    known = [*tried.checks[: failure.index], failure.found]
+    return len(entry.checks) >= len(known) and all(map(same, known, entry.checks))
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    """The user's traceback as eager would show it. An error of our own keeps its last frames."""
+    frames = []
+    while trace is not None:
+        frames.append(trace)
+        trace = trace.tb_next
+    theirs = [t for t in frames if not t.tb_frame.f_code.co_filename.startswith(PACKAGE)]
+    for frame in reversed(theirs or frames):
+        trace = TracebackType(trace, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
+    return trace

@@ -1,0 +1,53 @@
+"""Finds the guard that does not hold for a call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from thunder_compiler.capture.kinds import brief
+from thunder_compiler.ir import Guard, Held, Op, Trace, Value
+from thunder_compiler.runtime.record import Cause
+
+
+@functools.lru_cache(maxsize=512)
+def _function(template: str, count: int) -> Callable[..., Any]:
+    """Templates are the compiler's own text: whatever came from the user is an argument."""
+    names = [f"a{i}" for i in range(count)]
+    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", {})
+
+
+def _resolve(arg: Any, values: dict[Value, Any]) -> Any:
+    kind = type(arg)
+    if kind is Value:
+        return values[arg]
+    if kind is tuple or kind is list:
+        return kind([_resolve(item, values) for item in arg])
+    if kind is dict:
+        return {key: _resolve(item, values) for key, item in arg.items()}
+    return arg.thing if kind is Held else arg
+
+
+def find_cause(prologue: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
+    """Runs the prologue one operation at a time. None if all of it holds."""
+    values = dict(zip(prologue.inputs, (args, kwargs), strict=True))
+    for op in prologue.ops:
+        operands = _resolve(op.args, values)
+        try:
+            found = _function(op.target.template, len(operands))(*operands)
+            if isinstance(op.target, Guard) and not found:
+                return _failed(op, operands)
+        except Exception:
+            if isinstance(op.target, Guard):
+                return _failed(op, operands)
+            return Cause(op.result.name, "there", "missing")
+        if op.result is not None:
+            values[op.result] = found
+    return None
+
+
+def _failed(op: Op, operands: tuple[Any, ...]) -> Cause:
+    try:
+        new = brief(_function(op.target.show, len(operands))(*operands))
+    except Exception:
+        new = "missing"
+    return Cause(op.target.subject, op.target.was, new)

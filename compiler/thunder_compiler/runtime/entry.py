@@ -1,0 +1,136 @@
+"""One entry of a cache: a situation, and what to do in it."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from thunder_compiler import autodiff
+from thunder_compiler.capture.run import Capture
+from thunder_compiler.errors import ThunderWarning, Unsupported
+from thunder_compiler.ir import Source, Trace, prims
+from thunder_compiler.options import Options
+from thunder_compiler.passes.pipeline import run_passes
+from thunder_compiler.runtime import events
+from thunder_compiler.runtime.record import Cause, Compilation, Fallback, Program, Record
+from thunder_compiler.runtime.setting import arranged
+
+_REPORT = "Please report it, with the text of `thunder_magic.explain(f)`."
+
+
+class Entry:
+    """With a `fallback`, calls in this situation run eagerly."""
+
+    compilation: Compilation
+    run: Callable[..., Any]
+    epilogue: Callable[..., Any]
+
+    def __init__(self, capture: Capture, record: Record, options: Options) -> None:
+        self.capture: Capture = capture
+        self.record, self.options = record, options
+        self.checks = capture.checks
+        self.fallback: Fallback | None = None
+        self.prologue: Callable[..., Any] = self._first_prologue
+        self.last_use = self.failed_checks = 0
+        self._program: Program | None = None
+        self._lock = threading.RLock()
+
+    def _first_prologue(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.prologue = self.capture.prologue.to_function()
+        return self.prologue(args, kwargs)
+
+    def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What the prologue gives, or None where a guard fails or a read raises."""
+        try:
+            return self.prologue(args, kwargs)
+        except Exception:
+            return None
+
+    def source_of_check(self, index: int) -> Source | None:
+        for op in self.capture.computation.ops if self.capture.computation else ():
+            if op.target is prims.check and op.args[2] == index and op.origin:
+                return op.origin.source
+        return None
+
+    def publish(self, number: int, cause: Cause | None) -> Compilation:
+        capture = self.capture
+        assert capture.epilogue
+        self.compilation = Compilation(
+            number,
+            cause,
+            capture.seconds,
+            [capture.prologue],
+            [capture.epilogue],
+            self.program,
+            lambda args, kwargs: (self.match(args, kwargs) or (None,))[0],
+        )
+        return self.compilation
+
+    def program(self) -> Program:
+        """Runs the passes, once. If one fails, the entry falls back."""
+        with self._lock:
+            if self._program is None:
+                self._program = self._build()
+                self.compilation.is_built = True
+                events.announce(self.record, "fell back" if self.fallback else "compiled")
+            return self._program
+
+    def _build(self) -> Program:
+        capture = self.capture
+        assert capture.computation and capture.epilogue
+        try:
+            program = self._compile(capture.computation)
+            self.run = arranged(program.run, capture.setting)
+            self.epilogue = capture.epilogue.to_function()
+        except Unsupported as error:
+            self.fall_back(Fallback(error.reason, error.remedy, calls=0))
+        except Exception as error:
+            self.fail(
+                f"compiling failed with {type(error).__name__}: {error}", traceback.format_exc()
+            )
+        else:
+            capture.tape = None
+            return program
+        return Program(_not_compiled, [capture.computation])
+
+    def _compile(self, computation: Trace) -> Program:
+        def progress(name: str) -> None:
+            events.announce(self.record, "compiling", name)
+
+        if self.capture.tape is not None:
+            return autodiff.build(computation, self.capture.tape, self.options, progress)
+        traces = run_passes(computation, self.options, progress)
+        return Program(traces[-1].to_function(), traces)
+
+    def fall_back(self, fallback: Fallback) -> None:
+        self.fallback = note_fallback(self.record, fallback)
+
+    def fail(self, reason: str, details: str) -> None:
+        """The fault is the compiler's, an executor's or a transform's."""
+        is_news = not any(known.details for known in self.record.fallbacks)
+        self.fall_back(Fallback(reason, _REPORT, calls=0, details=details))
+        if is_news and not self.options.strict:
+            warn_of_fault(self.record.name, reason)
+
+
+def warn_of_fault(name: str, reason: str) -> None:
+    warnings.warn(
+        f"{name} runs on torch, because {reason}. {_REPORT}", ThunderWarning, stacklevel=2
+    )
+
+
+def note_fallback(record: Record, fallback: Fallback) -> Fallback:
+    """The record's fall back with this reason and line, which is added if it is new."""
+    for known in record.fallbacks:
+        if (known.reason, known.source) == (fallback.reason, fallback.source):
+            known.calls += fallback.calls
+            return known
+    record.fallbacks.append(fallback)
+    return fallback
+
+
+def _not_compiled(*inputs: Any) -> Any:
+    raise RuntimeError("this trace could not be compiled")

@@ -1,0 +1,56 @@
+"""A record as text."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+
+from thunder_compiler.runtime.claims import claims_of
+from thunder_compiler.runtime.record import Compilation, Fallback, Record
+
+
+def _count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def explain(record: Record) -> str:
+    return "\n".join(_lines(record))
+
+
+def _lines(record: Record) -> Iterator[str]:
+    if not record.hits and not record.misses:
+        yield f"{record.name} has not been called on its own yet."
+        return
+    yield f"{record.name}: {_count(record.hits, 'hit')}, {_count(record.misses, 'miss', 'misses')}"
+    if record.last:
+        record.last.program()
+    for compilation in record.compilations:
+        yield from _compilation(compilation)
+    for fallback in record.fallbacks:
+        yield from _fallback(fallback)
+    for part in record.parts:
+        yield textwrap.indent(f"Compiled on its own: {explain(part)}", "  ")
+
+
+def _compilation(compilation: Compilation) -> Iterator[str]:
+    first = "the first call" if compilation.number == 1 else "no earlier trace fitted"
+    yield f"  Compilation {compilation.number}: {compilation.cause or first}."
+    hits = _count(compilation.hits, "hit")
+    if not compilation.is_built:
+        yield "    Recorded, and not compiled: its situation has not come again."
+        return
+    program = compilation.program()
+    claims = claims_of(program.traces) if len(program.traces) > 1 else []
+    claims += claims_of(program.backward_traces) if program.backward_traces else []
+    shares = Counter(claim.executor for claim in claims).most_common()
+    where = ", ".join(f"{number} on {executor}" for executor, number in shares)
+    yield f"    {_count(len(claims), 'operation')}{f' ({where})' if where else ''}; {hits}."
+
+
+def _fallback(fallback: Fallback) -> Iterator[str]:
+    yield f"  Ran eagerly ({_count(fallback.calls, 'call')}): {fallback.reason}."
+    for source in fallback.stack:
+        yield f"    in {source}"
+    if fallback.remedy:
+        yield f"    Remedy: {fallback.remedy}"
+    if fallback.details:
+        yield textwrap.indent(fallback.details.rstrip(), "    ")

@@ -1,0 +1,53 @@
+"""A jitted module: an instance of a subclass that shares all its state with the original."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_compiler.capture.current import cache_of
+from thunder_compiler.executors.registry import known, resolve
+from thunder_compiler.options import Options
+
+Jit = Callable[[Any, Options], Any]
+
+
+def twin(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
+    cls, options = type(module), cache_of(jitted).options
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        named = {id(executor): executor.name for executor in known()}
+        executors = tuple(named.get(id(executor), executor) for executor in options.executors)
+        fields = {f.name: getattr(options, f.name) for f in dataclasses.fields(options)}
+        return _unpickle, (jit, module, fields | {"executors": executors})
+
+    members = {
+        "__call__": staticmethod(jitted),
+        "__reduce_ex__": reduce,
+        "__copy__": lambda self: jit(copy.copy(module), options),
+        "__deepcopy__": lambda self, memo: jit(copy.deepcopy(module, memo), options),
+        "_replicate_for_data_parallel": lambda self: module._replicate_for_data_parallel(),
+        **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},
+    }
+    made = object.__new__(_quiet_subclass(cls, members))
+    object.__setattr__(made, "__dict__", module.__dict__)
+    return made
+
+
+def _quiet_subclass(cls: type, members: dict[str, Any]) -> type:
+    """A subclass that the class's `__init_subclass__` does not hear of: it may keep a registry."""
+    muffler = type(
+        "Jitted", (), {"__init_subclass__": classmethod(lambda cls: None), "__slots__": ()}
+    )
+    return type(cls)(cls.__name__, (muffler, cls), members)
+
+
+def _unpickle(jit: Jit, module: torch.nn.Module, fields: dict[str, Any]) -> Any:
+    """An executor that is missing where the module is loaded is left out."""
+    available = {executor.name for executor in known() if not executor.unavailable()}
+    executors = [
+        each for each in fields["executors"] if not isinstance(each, str) or each in available
+    ]
+    return jit(module, Options(**fields | {"executors": resolve(executors)}))

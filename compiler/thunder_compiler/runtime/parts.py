@@ -1,0 +1,61 @@
+"""Runs a function that cannot be captured whole, so that its modules are compiled on their own."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_compiler.capture import hooks
+from thunder_compiler.capture.current import cache_of, current
+from thunder_compiler.capture.kinds import find_in_class, is_a
+
+Codes = frozenset[tuple[str, int]]
+
+
+def call_module(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """One jitted copy of this serves all the modules of a class."""
+    return type(self).__call__(self, *args, **kwargs)
+
+
+class Router:
+    """Follows calls through the user's code, and through the libraries that led to the fall back."""
+
+    def __init__(self, codes: Codes, part_for: Callable[[type], Any]) -> None:
+        self._codes, self._part_for = codes, part_for
+
+    def __call__(self, fn: Any) -> Any:
+        kind = type(fn)
+        if kind is types.FunctionType:
+            return self._follow(fn)
+        if kind is types.MethodType and type(fn.__func__) is types.FunctionType:
+            return types.MethodType(self._follow(fn.__func__), fn.__self__)
+        if issubclass(kind, torch.nn.Module) and not _is_jitted(fn):
+            return functools.partial(self._part_for(kind), fn)
+        return fn
+
+    def _follow(self, fn: types.FunctionType) -> Any:
+        code = fn.__code__
+        is_on_the_way = (code.co_filename, code.co_firstlineno) in self._codes
+        if cache_of(fn) or not (is_on_the_way or fn is call_module or hooks.is_users(code)):
+            return fn
+        try:
+            return hooks.with_hooks(fn, calls_only=True)
+        except Exception:
+            return fn
+
+    def run(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, current.router = current.router, self
+        try:
+            if is_a(fn, torch.nn.Module):
+                return self(call_module)(fn, *args, **kwargs)
+            return self(fn)(*args, **kwargs)
+        finally:
+            current.router = outer
+
+
+def _is_jitted(module: torch.nn.Module) -> bool:
+    forward = vars(module).get("forward") or find_in_class(type(module), "forward")
+    call = find_in_class(type(module), "__call__")
+    return any(cache_of(getattr(fn, "__func__", fn)) for fn in (forward, call))

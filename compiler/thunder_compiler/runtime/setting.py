@@ -1,0 +1,76 @@
+"""Arranges torch's thread state around a compiled computation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_compiler.autodiff import Escaped
+from thunder_compiler.capture.run import Setting
+from thunder_compiler.torch_private import ambient
+
+Run = Callable[..., Any]
+
+
+def arranged(run: Run, setting: Setting) -> Run:
+    if setting.no_grad:
+        run = _without_grad(run)
+    if setting.no_autocast:
+        run = _within(run, ambient.no_autocast)
+    if setting.no_default_device:
+        run = _within(run, ambient.no_function_modes)
+    if setting.inference is not None:
+        run = _within(run, functools.partial(_inference, setting.inference))
+    if setting.random_devices or setting.generators:
+        run = _undoing_draws(run, setting)
+    return run
+
+
+def _inference(mode: bool) -> Any:
+    return torch.inference_mode(mode)
+
+
+def _without_grad(run: Run) -> Run:
+    set_grad_enabled = ambient.set_grad_enabled
+
+    def run_without_grad(*inputs: Any) -> Any:
+        try:
+            set_grad_enabled(False)
+            return run(*inputs)
+        finally:
+            set_grad_enabled(True)
+
+    return run_without_grad
+
+
+def _within(run: Run, context: Callable[[], Any]) -> Run:
+    def run_within(*inputs: Any) -> Any:
+        with context():
+            return run(*inputs)
+
+    return run_within
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index or 0]
+
+
+def _undoing_draws(run: Run, setting: Setting) -> Run:
+    """A run that fails is done again eagerly, which must draw the same numbers."""
+    defaults = [_default_generator(device) for device in setting.random_devices]
+
+    def run_undoing_draws(*inputs: Any) -> Any:
+        generators = defaults + [inputs[position] for position in setting.generators]
+        states = [generator.get_state() for generator in generators]
+        try:
+            return run(*inputs)
+        except Exception as error:
+            if not isinstance(error, Escaped):
+                for generator, state in zip(generators, states, strict=True):
+                    generator.set_state(state)
+            raise
+
+    return run_undoing_draws

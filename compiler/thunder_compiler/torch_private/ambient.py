@@ -1,0 +1,60 @@
+"""The state of the thread that changes what torch calls do."""
+
+import types
+from typing import Any
+
+import torch
+import torch.autograd.forward_ad
+import torch.utils._device
+
+_C = torch._C
+
+any_autocast = _C._is_any_autocast_enabled
+dispatch_modes = _C._len_torch_dispatch_stack
+function_modes = _C._len_torch_function_stack
+in_functorch = _C._are_functorch_transforms_active
+is_tracing = _C._is_tracing
+no_autocast = _C._DisableAutocast
+no_function_modes = _C.DisableTorchFunction
+set_grad_enabled = _C._set_grad_enabled
+forward_ad = torch.autograd.forward_ad
+FORWARD_AD_LEVEL = "{0}._current_level"
+
+GRAD_SETTERS = (_C._set_grad_enabled, _C._set_default_dtype)
+AUTOCAST_SETTERS = (
+    *(torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set_autocast_cache_enabled),
+    *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting),
+    *(torch.clear_autocast_cache, _C._push_on_torch_function_stack, _C._pop_torch_function_stack),
+)
+# These answer from the state that is guarded anyway.
+GETTERS = (
+    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype),
+    *(any_autocast, function_modes, in_functorch, is_tracing, _C._get_tracing_state),
+    *(_C._get_function_stack_at, _C._is_torch_function_mode_enabled, _C._log_api_usage_once),
+)
+CONTEXTS = (_C._InferenceMode, _C.DisableTorchFunctionSubclass, _C.DisableTorchFunction)
+OVERRIDE_TESTS = (
+    _C._has_torch_function,
+    _C._has_torch_function_unary,
+    _C._has_torch_function_variadic,
+)
+ATTENTION_SWITCHES = (
+    *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled),
+    *(_C._get_math_sdp_enabled, _C._get_cudnn_sdp_enabled),
+)
+
+
+def default_devices() -> tuple[str | None, ...]:
+    """The device that each active function mode makes the default. None for any other mode."""
+    modes = map(_C._get_function_stack_at, range(function_modes()))
+    context = torch.utils._device.DeviceContext
+    return tuple(str(mode.device) if type(mode) is context else None for mode in modes)
+
+
+def without_dynamo_wrapper(fn: types.FunctionType) -> Any:
+    """What a function that only hides its callee from Dynamo calls, or else None."""
+    file = fn.__code__.co_filename.replace("\\", "/")
+    hides = file.endswith("torch/_compile.py") or (
+        file.endswith("torch/_dynamo/eval_frame.py") and fn.__dict__.get("_torchdynamo_disable")
+    )
+    return fn.__dict__.get("__wrapped__") if hides else None

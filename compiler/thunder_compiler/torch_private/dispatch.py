@@ -1,0 +1,90 @@
+"""Watching the dispatcher, and the private state of tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+TensorBase = torch._C.TensorBase
+storage_address: Callable[[torch.Tensor], int] = torch._C._storage_address
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+# The namespaces of the functions that only call the dispatcher, by the public path of each.
+FUNCTION_NAMESPACES: dict[str, Any] = {
+    "torch": torch._C._VariableFunctions,
+    "torch.nn.functional": torch._C._nn,
+    "torch.fft": torch._C._fft,
+    "torch.linalg": torch._C._linalg,
+    "torch.special": torch._C._special,
+}
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Watcher(TorchDispatchMode):
+    """Hands every operator that the dispatcher runs on this thread to `handle`."""
+
+    def __init__(self, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not _is_composite(func):
+            return self._handle(func, args, kwargs)
+        # Autograd takes these apart, but it does not run in inference mode.
+        self.start()
+        try:
+            return func._op_dk(_COMPOSITE, *args, **kwargs)
+        finally:
+            self.stop()
+
+    def start(self) -> None:
+        """Unlike `with`, this sets no process-wide flag."""
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def stop(self) -> bool:
+        """Stop watching, unless another mode has been put on top. Says whether it did."""
+        depth = torch._C._len_torch_dispatch_stack()
+        if not depth or torch._C._get_dispatch_stack_at(depth - 1) is not self:
+            return False
+        torch._C._pop_torch_dispatch_stack(None)
+        return True
+
+
+@functools.cache
+def _is_composite(operator: Any) -> bool:
+    name = operator.name()
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has(_COMPOSITE) and not any(map(has, own))
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> Any:
+    """The autograd node that the engine is running on this thread, or None."""
+    return torch._C._current_autograd_node()
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is autograd's stand-in for zeros, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def same_generator(a: torch.Generator, b: torch.Generator) -> bool:
+    return a._cdata == b._cdata  # type: ignore[attr-defined]

@@ -1,0 +1,118 @@
+"""`jit`, and the functions that tell what became of a jitted function."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, overload
+
+from thunder_compiler.executors.base import Executor
+from thunder_compiler.ir import Trace
+from thunder_compiler.options import Options
+from thunder_compiler.runtime import explain as _explain
+from thunder_compiler.runtime import jit as _jit
+from thunder_compiler.runtime.claims import Claim, claims_of
+from thunder_compiler.runtime.record import Compilation, Record
+
+Jittable = TypeVar("Jittable", bound=Callable[..., Any])
+
+
+@overload
+def jit(fn_or_module: Jittable, **options: Any) -> Jittable: ...
+@overload
+def jit(fn_or_module: None = None, **options: Any) -> Callable[[Jittable], Jittable]: ...
+def jit(  # type: ignore[misc]
+    fn_or_module: Any = None,
+    *,
+    executors: Iterable[str | Executor] | None = None,
+    transforms: Iterable[Callable[[Trace], Trace]] = (),
+    strict: bool = False,
+    cuda_graphs: bool = False,
+    check_kernels: bool = True,
+    max_operations: int = Options.max_operations,
+    max_traces: int = Options.max_traces,
+) -> Any:
+    """Compile a function or a module. Also a decorator, with or without options.
+
+    The first call in a situation runs eagerly and is recorded. Later ones run compiled code.
+
+    Args:
+        executors: Names or objects, in order of priority. "torch" always comes last.
+        transforms: Functions from trace to trace, which run as passes.
+        strict: Raise `FallbackError` where the call would otherwise run eagerly.
+        cuda_graphs: Launch the kernels of a call as CUDA graphs.
+        check_kernels: Compare each generated GPU kernel with torch on its first run.
+        max_operations: The length at which a trace is given up.
+        max_traces: How many traces the function keeps.
+    """
+    decorate = functools.partial(
+        _jit.jit,
+        executors=executors,
+        transforms=transforms,
+        strict=strict,
+        cuda_graphs=cuda_graphs,
+        check_kernels=check_kernels,
+        max_operations=max_operations,
+        max_traces=max_traces,
+    )
+    return decorate if fn_or_module is None else decorate(fn_or_module)
+
+
+def _record(f: Any) -> Record:
+    record = _jit.record_of(f)
+    if record is None:
+        name = getattr(f, "__name__", f"this {type(f).__name__}")
+        raise TypeError(f"{name} is not jitted. Pass what `jit` returned.")
+    return record
+
+
+def _last(f: Any) -> Compilation:
+    record = _record(f)
+    if record.last is None:
+        if record.fallbacks:
+            raise ValueError(f"{record.name} has no traces, because it ran eagerly.\n{explain(f)}")
+        raise ValueError(f"{record.name} has no traces yet. Call it first.")
+    return record.last
+
+
+def last_traces(f: Any) -> list[Trace]:
+    """The computation of the latest compiled call after each pass. The last one is what runs."""
+    return list(_last(f).program().traces)
+
+
+def last_backward_traces(f: Any) -> list[Trace]:
+    """The same for the backward. It is empty if the call needed no gradients."""
+    return list(_last(f).program().backward_traces)
+
+
+def last_prologue_traces(f: Any) -> list[Trace]:
+    """The code that fetches the inputs and checks the guards."""
+    return list(_last(f).prologue_traces)
+
+
+def last_epilogue_traces(f: Any) -> list[Trace]:
+    """The code that repeats the call's writes and prints, and builds what it returns."""
+    return list(_last(f).epilogue_traces)
+
+
+def claims(f: Any) -> list[Claim]:
+    """Who runs each operation of the latest compiled call, forward and then backward.
+
+    A claim has `op`, `executor`, `fusion`, `declined` (executor name -> reason) and `source`.
+    """
+    program = _last(f).program()
+    histories = (program.traces, program.backward_traces)
+    return [claim for traces in histories if len(traces) > 1 for claim in claims_of(traces)]
+
+
+def cache_hits(f: Any) -> int:
+    """How many calls were served by compiled code alone, without the user's Python."""
+    return _record(f).hits
+
+
+def cache_misses(f: Any) -> int:
+    """How many calls were recorded or ran eagerly."""
+    return _record(f).misses
+
+
+def explain(f: Any) -> str:
+    """Each compilation with the guard that caused it, and each fall back with its line and remedy."""
+    return _explain.explain(_record(f))
