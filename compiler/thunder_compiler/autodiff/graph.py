@@ -4,7 +4,7 @@ Running a node by hand applies PyTorch's own derivative formula. Unlike the engi
 hook, accumulates no `.grad` and frees nothing.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -64,29 +64,35 @@ class Graph:
         node, slot = self._input_edges[port.slot] if is_input else (self.nodes[port.node], port.slot)
         return autograd.expected_gradients(node)[slot]
 
-    def propagate(
-        self,
-        numbers: Sequence[int],
-        seeds: Mapping[Port, torch.Tensor],
-        exits: Collection[Port],
-        run: Callable[[Node, list[Any]], Any],
-    ) -> dict[Port, torch.Tensor]:
-        """Pass gradients through these nodes, in order, and return those that reach `exits`."""
-        waiting, arrived = dict(seeds), {}
-        for number in numbers:
-            node = self.nodes[number]
-            slots = range(len(autograd.expected_gradients(node)))
-            grads = [waiting.pop(Port(number, slot), None) for slot in slots]
-            if all(grad is None for grad in grads):
-                continue
-            found = run(node, grads)
+    def ports(self, number: int) -> list[Port]:
+        count = len(autograd.expected_gradients(self.nodes[number]))
+        return [Port(number, slot) for slot in range(count)]
+
+
+class Propagation:
+    """Gradients on their way from `seeds` to `exits`."""
+
+    def __init__(
+        self, graph: Graph, seeds: Mapping[Port, torch.Tensor], exits: Iterable[Port]
+    ) -> None:
+        self._graph = graph
+        self.waiting = dict(seeds)
+        self.arrived: dict[Port, torch.Tensor | None] = dict.fromkeys(exits)
+
+    def run(self, number: int, formula: Callable[..., Any]) -> None:
+        """Pass what waits at a node through its formula."""
+        grads = [self.waiting.pop(port, None) for port in self._graph.ports(number)]
+        if any(grad is not None for grad in grads):
+            found = formula(*grads)
             found = found if isinstance(found, tuple) else (found,)
-            for port, grad in zip(self.next_ports[number], found, strict=False):
+            for port, grad in zip(self._graph.next_ports[number], found, strict=False):
                 if port is not None and grad is not None:
-                    grad = _fitted(grad, self.expected(port))
-                    totals = arrived if port in exits else waiting
-                    totals[port] = totals[port] + grad if port in totals else grad
-        return arrived
+                    self.send(port, grad)
+
+    def send(self, port: Port, grad: torch.Tensor) -> None:
+        grad = _fitted(grad, self._graph.expected(port))
+        totals: dict[Port, Any] = self.arrived if port in self.arrived else self.waiting
+        totals[port] = grad if totals.get(port) is None else totals[port] + grad
 
 
 def _fitted(grad: torch.Tensor, expected: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Follows what a first call saves through saved tensor hooks, such as a checkpoint's."""
 
 import contextlib
+import contextvars
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import torch
 
 from thunder_compiler.torch_private import autograd
+
+# Set while a first call's checkpoint runs its function again, with the jitted calls in that.
+repeating_first_call = contextvars.ContextVar("repeating_first_call", default=False)
 
 
 class Packed:
@@ -27,10 +31,13 @@ class FirstGraph:
     def __bool__(self) -> bool:
         return bool(self._alive)
 
+    def add(self, packed: Packed) -> None:
+        self._alive.add(packed)
+
     @contextlib.contextmanager
     def extended(self) -> Iterator[None]:
         """Count what is saved meanwhile, too."""
-        with wrapped(lambda _: None, lambda packed, unpack: unpack(packed.inner), self._alive.add):
+        with wrapped(lambda _: None, lambda packed, unpack: unpack(packed.inner), self.add):
             yield
 
 

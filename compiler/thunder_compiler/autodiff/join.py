@@ -10,10 +10,11 @@ import torch
 
 from thunder_compiler.autodiff import replay
 from thunder_compiler.autodiff.graph import INPUT, Graph, Port
+from thunder_compiler.autodiff.hooks import repeating_first_call
 from thunder_compiler.autodiff.tape import Leaf, Segment, Tape, View
 from thunder_compiler.errors import CheckFailed
 from thunder_compiler.ir import TensorType, Trace, Value, effects, map_values
-from thunder_compiler.torch_private import autograd
+from thunder_compiler.torch_private import autograd, dispatch
 
 Tensor = torch.Tensor
 
@@ -41,6 +42,9 @@ class Backward:
     watched: list[int]
 
 
+_UNRECORDED = Backward(None, [], [], [])
+
+
 class Joined:
     """The callable of a program that needs gradients."""
 
@@ -56,6 +60,9 @@ class Joined:
         self.count = len(computation.outputs)
         self.values = [*computation.outputs, *tape.bases]
         self.carriers = {port: i for i, port in enumerate(tape.ports) if port}
+        exits = {port for segment in tape.segments for port in segment.exits}
+        exits.update(step.parent for step in tape.steps if isinstance(step, View))
+        self.differentiable = [port.slot for port in exits if port.node == INPUT]
         self.tensor_inputs = [i for i, value in enumerate(self.inputs) if value.is_tensor]
         replayed = computation.ops if tape.script is not None else ()
         changed = {v.place.root if v.place else v for op in replayed for v in effects.written(op)}
@@ -66,7 +73,7 @@ class Joined:
         self.generators = [i for i, v in enumerate(self.inputs) if v.type is torch.Generator]
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        if autograd.saved_tensor_hooks() and self.tape.first_graph:
+        if autograd.saved_tensor_hooks() and (self.tape.first_graph or repeating_first_call.get()):
             return self._as_first_call(inputs)
         call = _Call(self, inputs)
         with torch.no_grad():
@@ -100,6 +107,9 @@ class Joined:
         def at(port: Port) -> Tensor:
             return inputs[port.slot] if port.node == INPUT else held[port]
 
+        for position in self.differentiable:  # the call itself may have asked for a gradient
+            if not inputs[position].requires_grad:
+                inputs[position].requires_grad_()
         for step in self.tape.steps:
             if isinstance(step, Segment):
                 outputs = tuple(
@@ -155,7 +165,7 @@ class _Call:
 
     def _versions(self) -> list[int]:
         positions = self.joined.tensor_inputs if self.inputs else ()
-        return [autograd.version(self.inputs[i]) for i in positions]
+        return [dispatch.version(self.inputs[i]) for i in positions]
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -200,7 +210,7 @@ class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, payload: Any, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.call, ctx.segment, everything, outputs = payload
-        backward = ctx.backward = ctx.call.joined.backwards[ctx.segment]
+        backward = ctx.backward = ctx.call.joined.backwards.get(ctx.segment, _UNRECORDED)
         ctx.numbers = [(where, everything[i]) for where, i in backward.numbers]
         ctx.save_for_backward(*[everything[i] for i in backward.tensors + backward.watched])
         ctx.set_materialize_grads(False)

@@ -3,13 +3,15 @@
 Forward and backward are prepared as one trace, split by a minimum cut, and optimized apart.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from thunder_compiler.autodiff.join import Backward, Joined
-from thunder_compiler.autodiff.saving import bytes_of
+from thunder_compiler.autodiff.saving import describe
 from thunder_compiler.autodiff.split import Half, split
 from thunder_compiler.autodiff.tape import Segment, Tape
+from thunder_compiler.autodiff.whole_step import recompute
 from thunder_compiler.ir import Expression, Op, Trace, Value, effects, prims
 from thunder_compiler.options import Options
 from thunder_compiler.passes import pipeline
@@ -23,6 +25,8 @@ _SPLIT = "save or recompute"
 
 def build(computation: Trace, tape: Tape, options: Options, progress: Progress = None) -> Program:
     segments = [segment for segment in tape.segments if segment.recorded]
+    if not segments:
+        return _forward_only(computation, tape, options, progress)
     results = [*computation.outputs, *tape.bases]
     traces = [computation]
     traces += pipeline.apply(
@@ -53,15 +57,16 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
         present = [*joint.inputs[:count], *prepared]
         kept = [present[i] for i in free]
         forward = split(joint, prepared, halves, kept, tape.regions, options.executors)
-        eager = set().union(*eager_saves).difference(computation.inputs)
-        return forward.replace(notes=_notes(forward, halves, None if tape.regions else eager))
+        saved = [value for half in halves for value in half.saved]
+        eager = None if tape.regions else set().union(*eager_saves)
+        return forward.replace(notes=describe(saved, {*forward.inputs, *computation.inputs}, eager))
 
     traces += pipeline.apply([(_SPLIT, save_or_recompute)], joint, progress)
     forward = traces[-1]
     traces += pipeline.optimize(forward, options, progress)
 
     positions = {v: i for i, v in reversed(list(enumerate((*forward.inputs, *forward.outputs))))}
-    backwards = {segment: Backward(None, [], [], []) for segment in tape.segments}
+    backwards = {}
     histories = []
     for segment, half, row in zip(segments, halves, watched, strict=True):
         history = [half.trace.replace(stage=_SPLIT)]
@@ -72,8 +77,20 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
         also = [i for i in row if i not in tensors]
         backwards[segment] = Backward(_consuming(history[-1]), tensors, numbers, also)
     run = Joined(computation, tape, traces[-1].to_function(), backwards)
-    shown = [_recorded(computation, segments), *_side_by_side(histories[::-1])] if segments else []
-    return Program(run, traces, shown)
+    return Program(run, traces, [_recorded(computation, segments), *_side_by_side(histories[::-1])])
+
+
+def _forward_only(computation: Trace, tape: Tape, options: Options, progress: Progress) -> Program:
+    """Nothing is left for later: the results are views, or the backward runs inside the call."""
+    traces = [computation.replace(result=(*computation.outputs, *tape.bases))]
+    traces += pipeline.prepare(traces[-1], options, progress)
+    if tape.inner_backward:
+        choose = functools.partial(
+            recompute, late=tape.inner_backward, regions=tape.regions, executors=options.executors
+        )
+        traces += pipeline.apply([(_SPLIT, choose)], traces[-1], progress)
+    traces += pipeline.optimize(traces[-1], options, progress)
+    return Program(Joined(computation, tape, traces[-1].to_function(), {}), traces)
 
 
 def _joint(computation: Trace, results: Sequence[Value], segments: Sequence[Segment]) -> Trace:
@@ -97,17 +114,6 @@ def _from_outside(ops: Iterable[Op], own: Iterable[Value]) -> list[Value]:
 def _read_by(segment: Segment, root: Callable[[Value], Value]) -> set[Value]:
     """The memory that eager's nodes keep."""
     return {root(v) for v in _from_outside(segment.ops, segment.seeds) if v.is_tensor}
-
-
-def _notes(forward: Trace, halves: Sequence[Half], eager: set[Value] | None) -> tuple[str, ...]:
-    saved = dict.fromkeys(value for half in halves for value in half.saved if value.is_tensor)
-    inputs = set(forward.inputs)
-    own = [value for value in saved if value not in inputs]
-    total = f"Saved for backward: {sum(map(bytes_of, own)):,} bytes in {len(own)} tensors"
-    total += f", and {len(saved) - len(own)} of the inputs."
-    if eager is not None:
-        total += f" Eager saves {sum(map(bytes_of, eager)):,} bytes in {len(eager)} tensors."
-    return total, *(f"  {v.name}: {v.type_text}, {bytes_of(v):,} bytes" for v in own)
 
 
 def _consuming(trace: Trace) -> Callable[[list[Any]], Any]:

@@ -4,12 +4,13 @@ That rebuilds eager's graph, node for node. It serves whatever the compiled back
 `create_graph=True`, data that takes another path through a formula, and formulas that raise.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.graph import Graph, Port, edge_of
+from thunder_compiler.autodiff.graph import Graph, Port, Propagation, edge_of
 from thunder_compiler.autodiff.tape import Applied, Link, Noted, Segment, Tape
 from thunder_compiler.ir import Expression, Op, TorchCall, Value, map_values
 from thunder_compiler.torch_private import autograd
@@ -62,9 +63,11 @@ class Replay:
 
     def _run(self, entry: Noted) -> None:
         op, links = entry.op, iter(entry.links)
-        args, kwargs = map_values(
-            lambda value: self._read(value, next(links, Link.CONSTANT)), (op.args, op.kwargs)
-        )
+
+        def read(value: Value) -> Any:
+            return self._read(value, next(links, Link.CONSTANT) if value.is_tensor else Link.CONSTANT)
+
+        args, kwargs = map_values(read, (op.args, op.kwargs))
         bind(op.result, call(op, args, kwargs), self._held)
 
     def _apply(self, applied: Applied) -> None:
@@ -116,9 +119,12 @@ def gradients(graph: Graph, segment: Segment, grads: Sequence[Tensor | None]) ->
     seeds: dict[Port, Tensor] = {
         port: grad for port, grad in zip(segment.entries, grads, strict=True) if grad is not None
     }
-    found = graph.propagate(segment.nodes, seeds, set(segment.exits), _run_node)
-    return [found.get(port) for port in segment.exits]
+    flow = Propagation(graph, seeds, segment.exits)
+    for number in segment.nodes:
+        node = graph.nodes[number]
+        flow.run(number, functools.partial(_in_python, node) if segment.custom else node)
+    return list(flow.arrived.values())
 
 
-def _run_node(node: autograd.Node, grads: list[Any]) -> Any:
-    return node.apply(*grads)[2:] if autograd.is_written_in_python(node) else node(*grads)
+def _in_python(node: autograd.Node, *grads: Tensor | None) -> tuple[Any, ...]:
+    return node.apply(*grads)[2:]

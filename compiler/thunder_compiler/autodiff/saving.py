@@ -119,7 +119,7 @@ def choose(
     for value in pending:  # grows meanwhile
         op = atoms.maker.get(value)
         inside = op is not None and region(op) is not None and value not in leaving
-        if op is None or value in leaving or not value.is_tensor:
+        if op is None or op in backward or value in leaving or not value.is_tensor:
             again = False
         else:
             again = effects.is_repeatable(op) if inside else atoms.is_cheap(op)
@@ -149,3 +149,19 @@ def _cost_to_repeat(atoms: Atoms, op: Op) -> int:
 
 def bytes_of(value: Value) -> int:
     return value.tensor.extent * value.tensor.dtype.itemsize if value.is_tensor else 0
+
+
+def describe(
+    saved: Iterable[Value], inputs: Collection[Value], eager: Collection[Value] | None = None
+) -> tuple[str, ...]:
+    """The notes of the trace: how many bytes are saved beside the inputs, and which."""
+    given = set(inputs)
+    own = [value for value in dict.fromkeys(saved) if value.is_tensor and value not in given]
+    total = f"Saved for backward, beside inputs: {_amount(own)}."
+    if eager is not None:
+        total += f" Eager saves {_amount([value for value in eager if value not in given])}."
+    return total, *(f"  {v.name}: {v.type_text}, {bytes_of(v):,} bytes" for v in own)
+
+
+def _amount(values: Sequence[Value]) -> str:
+    return f"{sum(map(bytes_of, values)):,} bytes in {len(values)} tensor{'s' * (len(values) != 1)}"

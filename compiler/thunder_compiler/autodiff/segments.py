@@ -41,7 +41,7 @@ def group(
             marks[view.parent] |= marks[view.port] | next(bits)
             ranked.append((marks[view.port], view))
         mark = 0
-        for port in _ports(graph, number):
+        for port in graph.ports(number):
             mark |= 0 if port in views else marks[port]
         if not mark:
             continue
@@ -66,11 +66,6 @@ def _rank(node: autograd.Node) -> int:
     return -1 if autograd.is_accumulator(node) else autograd.sequence_number(node)
 
 
-def _ports(graph: Graph, number: int) -> list[Port]:
-    count = len(autograd.expected_gradients(graph.nodes[number]))
-    return [Port(number, slot) for slot in range(count)]
-
-
 def _size(graph: Graph, port: Port) -> int:
     return math.prod(graph.expected(port).shape)
 
@@ -93,7 +88,7 @@ def _find_entries(
     segments = [step for step in steps if isinstance(step, Segment)]
     fed = {*results, *(port for segment in segments for port in segment.exits)}.difference(views)
     for segment in segments:
-        segment.entries = [p for n in segment.nodes for p in _ports(graph, n) if p in fed]
+        segment.entries = [p for n in segment.nodes for p in graph.ports(n) if p in fed]
 
 
 def _cut(graph: Graph, numbers: list[int], share: float) -> list[list[int]]:
@@ -104,7 +99,7 @@ def _cut(graph: Graph, numbers: list[int], share: float) -> list[list[int]]:
     finished, in_flight = [], []
     total, pending = 0, dict[Port, int]()
     for number in numbers:
-        for port in _ports(graph, number):
+        for port in graph.ports(number):
             pending.pop(port, None)
         for port in filter(None, graph.next_ports[number]):
             if port.node == INPUT:

@@ -175,16 +175,16 @@ class Renaming:
 
     def __init__(self, fixed: Mapping[Value, Value]) -> None:
         self._fixed = fixed
-        self._new: dict[Value, Value] = {}
+        self.new: dict[Value, Value] = {}
 
     def read(self, value: Value) -> Value:
-        return self._fixed.get(value) or self._new.get(value, value)
+        return self._fixed.get(value) or self.new.get(value, value)
 
     def _define(self, value: Value) -> Value:
-        if value not in self._new:
+        if value not in self.new:
             place = value.place and Place(self.read(value.place.root), value.place.offset)
-            self._new[value] = Value(value.name, value.type, place)
-        return self._new[value]
+            self.new[value] = Value(value.name, value.type, place)
+        return self.new[value]
 
     def __call__(self, op: Op) -> Op:
         args, kwargs = map_values(self.read, (op.args, op.kwargs))

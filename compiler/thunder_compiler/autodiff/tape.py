@@ -21,7 +21,7 @@ class Link(enum.Enum):
 
 
 class Noted(NamedTuple):
-    """An ATen operation of the forward, with the link of each of `op.inputs`."""
+    """An ATen operation of the forward, with the link of each tensor that it reads."""
 
     op: Op
     links: tuple[Link, ...]

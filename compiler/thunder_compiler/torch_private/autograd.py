@@ -52,10 +52,6 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def hooks_on(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -78,3 +74,18 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 no_autocast = torch._C._DisableAutocast
+
+# The same as `hooks_on`, for a guard.
+HOOKS_ON = "bool({0}._backward_hooks or {0}._post_accumulate_grad_hooks)"
+
+
+def has_hook(tensor: torch.Tensor, handle: Any) -> bool:
+    return handle.id in (tensor._backward_hooks or ())
+
+
+def to_save(ctx: Any) -> tuple[Any, ...]:
+    """What a custom Function's forward has passed to `save_for_backward`."""
+    return ctx.to_save or ()
+
+
+run_engine = torch.autograd.graph._engine_run_backward

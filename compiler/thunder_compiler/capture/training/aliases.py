@@ -1,0 +1,84 @@
+"""Finds the results that share memory with an input or with each other.
+
+Autograd must know them as views, so that writing into one later changes the history of all.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from thunder_compiler.autodiff.graph import Edge, Graph, edge_of
+from thunder_compiler.autodiff.tape import Applied, Link, Noted, View
+from thunder_compiler.ir import Op, Value, effects
+from thunder_compiler.torch_private import autograd
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.recorder import Recorder
+
+Tensor = torch.Tensor
+
+
+class FoundView(NamedTuple):
+    edge: Edge
+    parent: Edge
+    source: Value
+    ops: list[Op]
+    value: Value
+
+    def step(self, graph: Graph) -> View:
+        return View(graph.port(self.edge), graph.port(self.parent), *self[2:])
+
+
+def find_views(
+    recorder: Recorder, results: Sequence[Tensor | None], script: Sequence[Noted | Applied]
+) -> tuple[dict[Value, Tensor], list[FoundView]]:
+    """The bases that are no results themselves, and how each view follows from its parent."""
+    ours = {recorder.value_of(x): x for x in results if x is not None}
+    views = {
+        value: base
+        for value, x in ours.items()
+        if value not in recorder.input_tensors and (base := autograd.base_of(x)) is not None
+    }
+    if not views:
+        return {}, []
+    steps = {
+        value: entry.op
+        for entry in script
+        if isinstance(entry, Noted) and entry.links[:1] not in ((), (Link.CONSTANT,))
+        if effects.is_view(entry.op)
+        for value in entry.op.outputs
+    }
+    visible = {**recorder.input_tensors, **ours}
+    counts = Counter(map(id, views.values()))
+    bases = {
+        value: base
+        for base in views.values()
+        if counts[id(base)] > 1 and (value := recorder.known(base)) and value not in visible
+    }
+    visible |= bases
+    found = []
+    for value in views:
+        source, ops = value, list[Op]()
+        while source in steps and (not ops or source not in visible):
+            ops.insert(0, steps[source])
+            source = steps[source].args[0]
+        if ops and source in visible and visible[source].requires_grad and not ours[value].is_leaf:
+            found.append(FoundView(edge_of(ours[value]), edge_of(visible[source]), source, ops, value))
+    return bases, found
+
+
+def shared_constants(
+    recorder: Recorder, results: Sequence[Any], with_ports: Sequence[Tensor | None]
+) -> set[int]:
+    """The results that require no gradient, though they lie in the memory of what does."""
+    differentiable = [*with_ports, *(x for x in recorder.input_tensors.values() if x.requires_grad)]
+    storages = {id(x.untyped_storage()) for x in differentiable if x is not None}
+    return {
+        position
+        for position, x in enumerate(results)
+        if isinstance(x, Tensor) and not x.requires_grad and id(x.untyped_storage()) in storages
+    }

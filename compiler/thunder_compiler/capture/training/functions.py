@@ -1,0 +1,157 @@
+"""Custom autograd Functions inside a captured call.
+
+The forward is traced. So is the backward, if it runs inside the call. If it runs later it may
+read or change anything, so it stays Python, and gets a `ctx` that holds what its forward left.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import Function
+
+from thunder_compiler.autodiff.tape import Applied
+from thunder_compiler.capture.attributes import get_attribute
+from thunder_compiler.capture.current import current
+from thunder_compiler.capture.kinds import ATOMS
+from thunder_compiler.capture.substitutes import substitute
+from thunder_compiler.capture.training.state import link_of
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Value
+from thunder_compiler.torch_private import autograd
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+Tensor = torch.Tensor
+_APPLY = vars(Function)["apply"].__func__
+_OURS = "_thunder"  # the attribute of a ctx that holds what cannot be read back from it
+
+
+@substitute(_APPLY)
+def _apply(session: Session, cls: type[Function], *args: Any, **kwargs: Any) -> Any:
+    if getattr(cls, "boxed_grads_call", False) or kwargs:
+        raise Unsupported(f"{cls.__name__} takes keywords or boxed gradients")
+    recorder = session.recorder
+    arguments = [(recorder.value_of(x), link_of(x)) for x in args if isinstance(x, Tensor)]
+    origin = recorder.new_origin(cls.__name__)
+    result = _APPLY(_observed_class(cls), *args)
+    outputs = result if isinstance(result, tuple) else (result,)
+    node = next((x.grad_fn for x in outputs if _is_made_by(x, cls)), None)
+    if node is not None and session.active:
+        with session.guarded(False):
+            notes = vars(node).pop(_OURS)
+            applied = Applied(
+                cls.__name__,
+                _Backward(cls, node, args, outputs, notes.get("materialize", True)),
+                arguments,
+                [
+                    (recorder.value_of(x), x.requires_grad) if isinstance(x, Tensor) else (None, False)
+                    for x in outputs
+                ],
+                [x if x is None else recorder.value_of(x) for x in notes["saved"]],
+                _convert(session, vars(node), cls),
+                origin,
+            )
+            session.training.applied[node] = (len(recorder.ops), applied)
+            recorder.origins_by_node[autograd.sequence_number(node)] = origin
+    return result
+
+
+def _is_made_by(x: Any, cls: type[Function]) -> bool:
+    return isinstance(x, Tensor) and type(x.grad_fn) is autograd.node_class(_observed_class(cls))
+
+
+def _observed_class(cls: type[Function]) -> type[Function]:
+    """A subclass through which torch's C++ calls the methods of `cls` under the capture."""
+    if "_thunder_observed" in vars(cls):
+        return vars(cls)["_thunder_observed"]
+    separate = cls.setup_context is not Function.setup_context
+
+    def call(name: str, *args: Any) -> Any:
+        session = current.session
+        if session is None or not session.active:
+            return getattr(cls, name)(*args)
+        return session.call(get_attribute(session, cls, name), *args)
+
+    def fill(name: str, ctx: Any, *args: Any) -> Any:
+        result = call(name, ctx, *args)
+        vars(ctx).setdefault(_OURS, {})["saved"] = autograd.to_save(ctx)
+        return result
+
+    def set_materialize_grads(ctx: Any, value: bool) -> None:
+        vars(ctx).setdefault(_OURS, {})["materialize"] = ctx.materialize_grads = value
+
+    methods = {
+        "forward": functools.partial(call if separate else fill, "forward"),
+        "backward": functools.partial(call, _backward_name(cls)),
+        "vjp": Function.vjp,
+    }
+    functools.update_wrapper(methods["forward"], cls.forward)
+    if separate:
+        methods["setup_context"] = functools.partial(fill, "setup_context")
+    observed = type(cls)(cls.__name__, (cls,), {k: staticmethod(fn) for k, fn in methods.items()})
+    autograd.node_class(observed).set_materialize_grads = set_materialize_grads
+    cls._thunder_observed = observed
+    return observed
+
+
+def _backward_name(cls: type[Function]) -> str:
+    return "vjp" if cls.vjp is not Function.vjp else "backward"
+
+
+def _convert(session: Session, thing: Any, cls: type) -> Any:
+    """What a forward has left on its ctx, with values for all that may differ between calls."""
+    kind = type(thing)
+    if isinstance(thing, Tensor):
+        return session.recorder.value_of(thing)
+    if kind in ATOMS:
+        return session.scalars.operand(thing)
+    if ref := session.reads.ref(thing):
+        return session.recorder.pass_in(ref) if isinstance(ref, Value) else thing
+    if kind is dict:
+        return {key: _convert(session, item, cls) for key, item in thing.items()}
+    if kind is list or kind is tuple:
+        return kind([_convert(session, item, cls) for item in thing])
+    raise Unsupported(
+        f"{cls.__name__} keeps a {kind.__name__} on its ctx",
+        "Keep only tensors, numbers, text, containers of those, and objects from outside the call.",
+    )
+
+
+class _Backward:
+    """Calls a Function's backward, and gives one gradient for each of its tensor arguments."""
+
+    def __init__(
+        self, cls: type[Function], node: Any, args: Sequence[Any], outputs: Any, materialize: bool
+    ) -> None:
+        self.cls, self.needs = cls, node.needs_input_grad
+        self.is_tensor = [isinstance(x, Tensor) for x in args]
+        self.zeros = [
+            functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
+            if materialize and isinstance(x, Tensor)
+            else type(None)
+            for x in outputs
+        ]
+
+    def __call__(self, grads: Any, saved: Any, attributes: dict[str, Any]) -> tuple[Any, ...]:
+        ctx = types.SimpleNamespace(
+            saved_tensors=tuple(saved), needs_input_grad=self.needs, **attributes
+        )
+        grads = [zeros() if g is None else g for g, zeros in zip(grads, self.zeros, strict=True)]
+        found = getattr(self.cls, _backward_name(self.cls))(ctx, *grads)
+        found = found if isinstance(found, tuple) else (found,)
+        name, count = f"{self.cls.__name__}Backward", len(self.needs)
+        if len(found) < count or any(grad is not None for grad in found[count:]):
+            raise RuntimeError(
+                f"function {name} returned an incorrect number of gradients "
+                f"(expected {count}, got {len(found)})"
+            )
+        pairs = list(zip(found, self.is_tensor, strict=False))
+        if any(grad is not None and not is_tensor for grad, is_tensor in pairs):
+            raise RuntimeError(f"function {name} returned a gradient for what was not a tensor")
+        return tuple(grad for grad, is_tensor in pairs if is_tensor)

@@ -1,0 +1,126 @@
+"""What a capture notes about autograd while the call runs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from thunder_compiler.autodiff import hooks
+from thunder_compiler.autodiff.graph import Edge, Graph, edge_of
+from thunder_compiler.autodiff.split import copy_with_gaps
+from thunder_compiler.autodiff.tape import Applied, Link
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.executors.base import Executor
+from thunder_compiler.ir import Op, Origin, Value
+from thunder_compiler.torch_private import autograd
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+Tensor = torch.Tensor
+
+
+class _Saved(NamedTuple):
+    """A tensor that went to a pack hook. Indices and masks are kept: formulas look at them."""
+
+    value: Value
+    data: Tensor | None
+
+
+def link_of(tensor: Tensor) -> Link:
+    if not tensor.requires_grad:
+        return Link.CONSTANT
+    return Link.LEAF if tensor.is_leaf else Link.COMPUTED
+
+
+class Training(contextlib.ExitStack):
+    """A context around one recorded call."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        self.first_node = autograd.next_sequence_number()
+        self.links: dict[Op, tuple[Link, ...]] = {}
+        self.applied: dict[autograd.Node, tuple[int, Applied]] = {}  # with how many ops came before
+        self.regions: dict[Origin, int] = {}
+        self.region: int | None = None
+        self.region_numbers = itertools.count()
+        self.inner_backward: set[Origin] = set()
+        self.freed = False  # whether a `backward()` inside the call has freed nodes
+        self.by_hand = False  # whether the nodes that run now are only being recorded
+        self.first_graph = hooks.FirstGraph()
+        self.under_hooks = autograd.saved_tensor_hooks() is not None
+        self.with_gradients = [
+            executor
+            for executor in session.options.executors
+            if type(executor).gradient is not Executor.gradient
+        ]
+        self.values_by_edge: dict[Edge, Value] = {}  # only for `with_gradients`
+
+    def __enter__(self) -> Training:
+        self.enter_context(self.saving(self.first_graph.add))
+        return self
+
+    def note(self, op: Op, operands: Sequence[Tensor]) -> None:
+        """An ATen operation has been recorded."""
+        if self.by_hand:
+            return
+        if self.region is not None and op.origin:
+            self.regions[op.origin] = self.region
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
+            self.links[op] = tuple(map(link_of, operands))
+            if self.with_gradients:
+                values = [value for value in op.inputs if value.is_tensor]
+                for tensor, value in zip(operands, values, strict=False):
+                    if tensor.requires_grad:
+                        with self.session.recorder.paused():
+                            self.values_by_edge[edge_of(tensor)] = value
+
+    def input_edges(self) -> dict[Edge, int]:
+        """Where the gradient of each input goes, with the input's position."""
+        recorder = self.session.recorder
+        with recorder.paused():
+            tensors = ((i, recorder.input_tensors.get(v)) for i, v in enumerate(recorder.inputs))
+            return {edge_of(x): i for i, x in tensors if x is not None and x.requires_grad}
+
+    def refuse_unknown_nodes(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if autograd.is_accumulator(node):
+                known = not self.session.reads.is_outside(node.variable)
+                known = known and self.session.recorder.known(node.variable) is not None
+            else:
+                known = autograd.sequence_number(node) >= self.first_node
+                known = known and (node in self.applied or callable(node))
+            if not known:
+                raise Unsupported(f"a gradient goes to {node.name()}, which the call did not make")
+
+    def saving(self, made: Callable[[hooks.Packed], None] = lambda _: None) -> Any:
+        """Wraps the saved tensor hooks in force, so that what they give back keeps its value."""
+        return hooks.wrapped(self._before_pack, self._unpack, made)
+
+    def _before_pack(self, tensor: Tensor) -> _Saved | None:
+        if self.session.active:
+            with self.session.guarded(False):
+                data = None if tensor.is_floating_point() or tensor.is_complex() else tensor
+                return _Saved(self.session.recorder.value_of(tensor), data)
+        return None
+
+    def _unpack(self, packed: hooks.Packed, outer: Callable[[Any], Tensor]) -> Tensor:
+        if not self.session.active or packed.note is None:
+            return outer(packed.inner)
+        recorder, (value, data) = self.session.recorder, packed.note
+        type = value.tensor
+        with recorder.paused(), torch.no_grad():
+            if self.by_hand and data is None:  # the outer hook may run the forward again
+                data = torch.zeros(type.extent, dtype=type.dtype, device=type.device)
+                data = data.as_strided(type.shape, type.strides)
+            else:
+                data = outer(packed.inner) if data is None else data
+                data = copy_with_gaps(data)
+        with self.session.guarded(self.by_hand):
+            recorder.emit(torch.ops.aten.alias.default, (value,), recorder.define(data, value.name))
+        return data

@@ -1,0 +1,121 @@
+"""The attributes and methods through which Python sees a tensor's place in autograd."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture.current import observed
+from thunder_compiler.capture.substitutes import substitute, tensor_attribute
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.torch_private import autograd
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+Tensor = torch.Tensor
+
+
+@tensor_attribute("grad")
+def get_grad(session: Session, tensor: Tensor, name: str = "grad") -> Tensor | None:
+    return session.reads.attribute(tensor, name, tensor.grad)
+
+
+@tensor_attribute("grad", write=True)
+def _set_grad(session: Session, tensor: Tensor, name: str, new: Tensor | None) -> None:
+    if new is not None:
+        session.recorder.value_of(tensor)  # the two must agree in shape and dtype
+        session.recorder.value_of(new)
+    tensor.grad = new
+    note_grad(session, tensor)
+
+
+def note_grad(session: Session, tensor: Tensor) -> None:
+    """The tensor's `.grad` has been replaced."""
+    if session.reads.is_outside(tensor):
+        session.writes.attribute(tensor, "grad", tensor.grad)
+    else:
+        _if_it_lasts(session, tensor, lambda x: session.writes.call(setattr, x, "grad", x.grad))
+
+
+def _if_it_lasts(session: Session, tensor: Tensor, then: Callable[[Tensor], None]) -> None:
+    """Do something at the end of the call, if anything still refers to the tensor."""
+    ref = weakref.ref(tensor)
+    session.at_finish.append(lambda: None if (x := ref()) is None else then(x))
+
+
+@tensor_attribute("is_leaf", "retains_grad")
+def _get_flag(session: Session, tensor: Tensor, name: str) -> bool:
+    session.reads.probe(tensor, "{0}." + name, getattr(tensor, name))
+    return getattr(tensor, name)
+
+
+@tensor_attribute("grad_fn")
+def _get_node(session: Session, tensor: Tensor, name: str) -> None:
+    session.reads.probe(tensor, "{0}.grad_fn is None", tensor.grad_fn is None)
+    if tensor.grad_fn is not None:
+        raise Unsupported(
+            "the call looks at a tensor's grad_fn, as a module's backward hook does",
+            "A compiled call has no node for each operation. Hooks on tensors do compile.",
+        )
+
+
+@tensor_attribute("requires_grad", write=True)
+def _set_requires_grad(session: Session, tensor: Tensor, name: str, new: bool) -> None:
+    session.recorder.value_of(tensor)
+    _get_flag(session, tensor, "is_leaf")
+    changes = tensor.requires_grad != new
+    tensor.requires_grad = new
+    if changes and session.reads.is_outside(tensor):
+        session.writes.attribute(tensor, name, new)
+
+
+@substitute(Tensor.requires_grad_)
+def _requires_grad_(session: Session, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+    session.recorder.value_of(tensor)
+    if tensor.requires_grad != requires_grad:
+        _set_requires_grad(session, tensor, "requires_grad", requires_grad)
+    return tensor
+
+
+@substitute(Tensor.detach_, torch.detach_)
+def _detach_(session: Session, tensor: Tensor) -> Tensor:
+    if session.reads.is_outside(tensor):
+        raise Unsupported("detach_ changes a tensor from outside", "Use detach().")
+    with session.recorder.paused():
+        return tensor.detach_()
+
+
+@substitute(Tensor.register_hook)
+def _register_hook(session: Session, tensor: Tensor, hook: Any) -> Any:
+    """The tensor becomes a result, on which the epilogue registers the hook again."""
+    _refuse_outside(session, tensor, "register_hook")
+    handle, node = tensor.register_hook(observed(hook)), tensor.grad_fn
+
+    def repeat() -> None:
+        if autograd.has_hook(tensor, handle):
+            if tensor.grad_fn is not node:
+                raise Unsupported("a tensor is changed in place after it was given a hook")
+            session.writes.call(Tensor.register_hook, tensor, hook)
+
+    session.at_finish.append(repeat)
+    return handle
+
+
+@substitute(Tensor.retain_grad)
+def _retain_grad(session: Session, tensor: Tensor) -> None:
+    if _get_flag(session, tensor, "is_leaf") or _get_flag(session, tensor, "retains_grad"):
+        session.recorder.value_of(tensor)
+        return tensor.retain_grad()  # does nothing, or raises
+    _refuse_outside(session, tensor, "retain_grad")
+    tensor.retain_grad()
+    _if_it_lasts(session, tensor, lambda x: session.writes.method(Tensor.retain_grad, x))
+    note_grad(session, tensor)
+
+
+def _refuse_outside(session: Session, tensor: Tensor, name: str) -> None:
+    if session.reads.is_outside(tensor):
+        raise Unsupported(f"{name} is called on a tensor from outside", "Call it before the function.")
