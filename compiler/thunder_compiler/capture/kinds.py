@@ -39,7 +39,11 @@ MAPPINGS = (dict, types.MappingProxyType)
 SEQUENCES = (list, tuple, collections.deque)
 SETS = (set, frozenset)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, *SETS)
-VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+VIEWS = tuple(
+    type(view)
+    for mapping in ({}, collections.OrderedDict())
+    for view in (mapping.keys(), mapping.values(), mapping.items())
+)
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _flags = type.__dict__["__flags__"].__get__

@@ -197,6 +197,7 @@ class Reads:
         ref = self.ref(thing)
         if ref is not None and (id(thing), path) not in self._probed:
             self._probed.add((id(thing), path))
+            path = f"({path})" if " is " in path else path
             self.read(path, (ref, *more), path.format(ref.name, *map(brief, more)), found, False)
 
     def describe(self, tensor: torch.Tensor) -> Value | None:

@@ -190,7 +190,7 @@ class Recorder:
             raise Unsupported("a tensor came from a place that the capture cannot see")
         return self._window(tensor, neighbours[0])
 
-    def _view(self, tensor: Tensor, source: Value) -> Value:
+    def view(self, tensor: Tensor, source: Value) -> Value:
         root, neighbours = root_of(source), self._memory[dispatch.storage_address(tensor)]
         if tensor.dtype != root.tensor.dtype or tensor.is_conj():
             value = self.define(tensor)
@@ -208,7 +208,7 @@ class Recorder:
         return value
 
     def _window(self, tensor: Tensor, source: Value) -> Value:
-        value = self._view(tensor, source)
+        value = self.view(tensor, source)
         if value.place is None:
             raise Unsupported("a tensor's memory is seen as another dtype without an operator")
         window = (value.tensor.shape, value.tensor.strides, value.place.offset)
@@ -340,7 +340,7 @@ class Recorder:
         address = dispatch.storage_address(out)
         for operand in operands:
             if dispatch.storage_address(operand) == address:
-                return self._view(out, self.value_of(operand))
+                return self.view(out, self.value_of(operand))
         return self.define(out)
 
     def _reshape(

@@ -148,6 +148,9 @@ class Session:
             return self.callee(method)(owner, *args, **kwargs)
         return self.call(attributes.bind(self, method, owner, type(owner), name), *args, **kwargs)
 
+    def get_attribute(self, owner: Any, name: str) -> Any:
+        return attributes.get_attribute(self, owner, name)
+
     def instantiate(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return calls.instantiate(self, cls, *args, **kwargs)
 

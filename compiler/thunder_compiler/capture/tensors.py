@@ -40,14 +40,9 @@ def get_field(session: Session, descriptor: Any, tensor: Tensor, name: str) -> A
     with session.guarded():
         if getter := find_attribute(name):
             return getter(session, tensor, name)
-        if name in _METADATA:
-            session.reads.describe(tensor)
-        elif name == "data":
-            value, alias = session.recorder.value_of(tensor), descriptor.__get__(tensor)
-            session.recorder.bind(alias, value)
-            return alias
-        else:
+        if name not in _METADATA:
             raise Unsupported(f"the call reads a tensor's {name}")
+        session.reads.describe(tensor)
     return descriptor.__get__(tensor)
 
 
@@ -56,16 +51,7 @@ def set_field(session: Session, descriptor: Any, tensor: Tensor, name: str, new:
         if setter := find_attribute(name, write=True):
             setter(session, tensor, name, new)
             return
-        # `p.data -= x` stores the alias that it has just written through.
-        known = session.recorder.known
-        if (
-            name != "data"
-            or not isinstance(new, Tensor)
-            or not known(new)
-            or known(new) is not known(tensor)
-        ):
-            remedy = "Write into it with `copy_`." if name == "data" else ""
-            raise Unsupported(f"the call assigns to a tensor's {name}", remedy)
+        raise Unsupported(f"the call assigns to a tensor's {name}")
     descriptor.__set__(tensor, new)
 
 

@@ -26,6 +26,10 @@ class Budget:
         if is_first:
             self.unrewarded = 0
 
+    def refund(self) -> None:
+        """The recorded call raised, which says nothing about how often situations repeat."""
+        self.unrewarded = max(self.unrewarded - 1, 0)
+
     def refusal(self, key: Hashable, entries: int, key_has_entries: bool) -> tuple[str, str] | None:
         """The reason and the remedy if this miss is not to be recorded."""
         self._streak = self._streak + 1 if key == self._streak_key else 1

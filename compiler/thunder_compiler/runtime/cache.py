@@ -195,6 +195,9 @@ class Cache:
             result = self._capture(
                 call, lambda each: made.append(self._add(each, key, cause, by_data))
             )
+        except BaseException:
+            self._budget.refund()
+            raise
         finally:
             events.announce(self.record, "fell back" if made and made[0].fallback else "recorded")
         for entry in made:
