@@ -1,0 +1,127 @@
+"""The cost model: which results get a loop nest of their own, and which are recomputed by readers.
+
+A stored result may still stay in registers: its nest can merge with those of its readers.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from thunder_compiler.fusion.dataflow import Dataflow
+from thunder_compiler.ir import Kind, Op, Value, prims
+
+# In additions. A trip through memory costs more than `_CHEAP` of them.
+_WORK = {
+    **dict.fromkeys(["cast", "copy", "full", "iota", "cat"], 0),
+    **dict.fromkeys(["load", "store", "number", "scalar", "index"], 0),
+    **dict.fromkeys(["div", "sqrt", "gather"], 4),
+    **dict.fromkeys(["rsqrt", "trunc_div"], 8),
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "fmod"], 16),
+    "pow": 64,
+}
+_CHEAP = 6
+_CHEAP_TO_REPEAT = 2  # under a broadcast
+_MAX_DEPTH = 48
+_MAX_READS = 16
+_MAX_PIECES = 4
+
+
+def work(name: str) -> int:
+    """The time of a primitive or a node for one element, roughly, in additions."""
+    return _WORK.get(name, 1)
+
+
+class _Formula(NamedTuple):
+    """What it takes to compute a value from tensors in memory."""
+
+    work: int
+    depth: int
+    reads: frozenset[Value]
+
+
+class Storage:
+    """`inlined` values have no nest. `repeatable` ones have one, and may be recomputed anyway."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        self._homes = _homes(flow)
+        self.inlined: dict[Value, _Formula] = {}
+        self.repeatable: set[Value] = set()
+        for position, op in enumerate(flow.ops):
+            if flow.is_ours(position) and _can_inline(op) and op.result not in flow.destinations:
+                self._decide(position, op)
+
+    def _decide(self, position: int, op: Op) -> None:
+        flow, value = self._flow, op.result
+        formula = self._formula(op)
+        if formula.depth > _MAX_DEPTH or len(formula.reads) > _MAX_READS:
+            return
+        last = flow.uses[value][-1].position if flow.uses[value] else position
+        if flow.is_exposed(value):
+            return
+        if self._pays_to_inline(value, formula, position, last):
+            if not any(flow.is_written(read, position, last) for read in formula.reads):
+                self.inlined[value] = formula
+        elif op.target.kind is Kind.POINTWISE:
+            if not any(flow.is_written(read, position, len(flow.ops)) for read in formula.reads):
+                self.repeatable.add(value)
+
+    def _formula(self, op: Op) -> _Formula:
+        total, depth = work(op.name), 0
+        reads: set[Value] = set()
+        for root in {self._flow.place(value).root for value in op.inputs if value.is_tensor}:
+            if (formula := self.inlined.get(root)) is None:
+                reads.add(root)
+            else:
+                total, depth = total + formula.work, max(depth, formula.depth)
+                reads |= formula.reads
+        return _Formula(min(total, 1 << 20), depth + 1, frozenset(reads))
+
+    def _pays_to_inline(self, value: Value, formula: _Formula, first: int, last: int) -> bool:
+        flow, size = self._flow, value.tensor.nbytes
+        if flow.allocates(first, last):
+            held = sum(read.tensor.nbytes for read in formula.reads if flow.is_owned(read))
+            if held > 2.25 * size:
+                return False
+        visits = self._visits(value)
+        numel = value.tensor.numel
+        if sum(visits) <= 1.25 * numel or (numel == 1 and len(visits) == 1):
+            return True
+        if max(visits) > numel:
+            return formula.work <= _CHEAP_TO_REPEAT
+        traffic = sum(min(r.tensor.numel, numel) * r.tensor.dtype.itemsize for r in formula.reads)
+        return formula.work <= _CHEAP and traffic <= 1.25 * size
+
+    def _visits(self, value: Value) -> list[int]:
+        """How many elements each separate evaluation of the value would compute."""
+        visits = {}
+        for position, view in self._flow.uses[value]:
+            reader = self._flow.ops[position]
+            is_source = reader.target is prims.gather and reader.args[0] is view
+            key = (self._homes[position], view.type, self._flow.place(view).offset)
+            visits[key] = (reader.result if is_source else view).tensor.numel
+        return list(visits.values())
+
+
+def _can_inline(op: Op) -> bool:
+    if op.target is prims.cat:
+        return len(op.args[0]) <= _MAX_PIECES
+    return op.target.kind in (Kind.POINTWISE, Kind.CREATE, Kind.MOVE)
+
+
+def _homes(flow: Dataflow) -> list[int]:
+    """For each operation, the last one that it surely shares a loop body and an index with."""
+    homes = list(range(len(flow.ops) + 1))
+    for position in reversed(range(len(flow.ops))):
+        op = flow.ops[position]
+        if flow.is_ours(position) and op.target.kind is Kind.POINTWISE:
+            uses = flow.uses[op.result]
+            readers = {homes[use.position] for use in uses}
+            direct = all(use.view is op.result and _is_aligned(flow, use.position) for use in uses)
+            if direct and len(readers) == 1:
+                homes[position] = readers.pop()
+    return homes
+
+
+def _is_aligned(flow: Dataflow, position: int) -> bool:
+    return flow.is_ours(position) and flow.ops[position].target.kind is not Kind.MOVE

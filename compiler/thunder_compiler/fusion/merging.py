@@ -1,0 +1,137 @@
+"""Merges two loop nests into one, where their loops can be lined up."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from thunder_compiler.fusion.nests import Access, Loop, Nest, Node, NodeList
+from thunder_compiler.fusion.splitting import has_second_sweep, is_hard_to_share
+from thunder_compiler.ir import Shape, Value
+
+_MAX_NODES = 320
+_MAX_BUFFERS = 24
+_OTHER_LOOPS = "the next result is computed by other loops"
+
+Memory = Callable[[Value], Value]  # the tensor whose memory a buffer is, or is a view of
+
+
+class Unmergeable(Exception):
+    """Its text says why."""
+
+
+def merge(first: Nest, second: Nest, memory: Memory) -> Nest:
+    """One nest that does what `first` and then `second` do."""
+    buffers = {node.detail.buffer for node in first.loads + second.loads}
+    if len(first.nodes) + len(second.nodes) > _MAX_NODES or len(buffers) > _MAX_BUFFERS:
+        raise Unmergeable("one loop body would be too long")
+    first, second = _lined_up(first, second)
+    _check_hazards(first, second, memory)
+    merged = joined([first, second])
+    if merged.inner and is_hard_to_share(merged) and has_second_sweep(merged):
+        raise Unmergeable("a reduction is shared among threads, and must finish first")
+    return merged.simplified()
+
+
+def joined(nests: Sequence[Nest]) -> Nest:
+    """Nests with the same loops, in one body. A value that was stored is not loaded again."""
+    nodes = NodeList()
+    stored: dict[Access, Node] = {}
+    for nest in nests:
+        moved: list[int] = []
+        stores = {}
+        for op, dtype, args, detail in nest.nodes:
+            node = Node(op, dtype, tuple([moved[arg] for arg in args]), detail)
+            if op == "store":
+                stores[detail] = node
+                moved.append(-1)
+            elif op == "load" and not args and detail in stored:
+                moved.append(stored[detail].args[0])
+            else:
+                moved.append(nodes.add(node))
+        stored |= stores
+    return Nest(nests[0].sizes, nests[0].inner, (*nodes.nodes, *stored.values()))
+
+
+def are_apart(a: Access, a_sizes: Shape, b: Access, b_sizes: Shape) -> bool:
+    """Whether two accesses to the same memory surely share no element."""
+    if a.buffer is not b.buffer:
+        return False
+    (a_low, a_high), (b_low, b_high) = a.span(a_sizes), b.span(b_sizes)
+    return a_high < b_low or b_high < a_low
+
+
+def _check_hazards(first: Nest, second: Nest, memory: Memory) -> None:
+    earlier = defaultdict(list)
+    for node in first.loads + first.stores:
+        earlier[memory(node.detail.buffer)].append(node)
+    for b in second.loads + second.stores:
+        for a in earlier.get(memory(b.detail.buffer), ()):
+            if a.op == b.op == "load":
+                continue
+            gathers = any(node.op == "load" and node.args for node in (a, b))
+            if gathers or not (
+                a.detail == b.detail or are_apart(a.detail, first.sizes, b.detail, first.sizes)
+            ):
+                if b.op == "load":
+                    raise Unmergeable("its result is read in another order than it is computed")
+                raise Unmergeable("memory that it uses is overwritten next")
+
+
+def _lined_up(first: Nest, second: Nest) -> tuple[Nest, Nest]:
+    """Both nests under the same loops, such that they meet the same elements where they can."""
+    left = [[loop for loop in nest.loops() if loop.size > 1] for nest in (first, second)]
+    pairs: list[tuple[Loop, Loop]] = []
+
+    def pair(a: Loop, b: Loop) -> bool:
+        """Match the innermost iterations of two loops, and leave the rest of each."""
+        size = math.gcd(a.size, b.size)
+        if size == 1 or (first.inner and second.inner and in_row(first, a) != in_row(second, b)):
+            return False
+        pairs.append((a._replace(size=size), b._replace(size=size)))
+        for loops, loop in zip(left, (a, b), strict=True):
+            rest = [Loop(loop.size // size, loop.source, loop.step * size)] * (loop.size > size)
+            at = loops.index(loop)
+            loops[at : at + 1] = rest
+        return True
+
+    def in_row(nest: Nest, loop: Loop) -> bool:
+        return loop.source is not None and loop.source >= nest.outer
+
+    def stride(access: Access, loop: Loop) -> int:
+        return 0 if loop.source is None else access.strides[loop.source] * loop.step
+
+    for x, y in _shared_accesses(first, second):
+        while any(
+            pair(a, b) for a in left[0] for b in left[1] if 0 != stride(x, a) == stride(y, b)
+        ):
+            pass
+    while left[0] and left[1] and pair(left[0][-1], left[1][-1]):
+        pass
+    if left[0] and left[1]:
+        raise Unmergeable(_OTHER_LOOPS)
+    # A nest with no row may be done once for each row of the other.
+    for nest, other, loops in ((first, second, left[0]), (second, first, left[1])):
+        whole_row = math.prod(loop.size for loop in loops) == nest.row_length
+        if loops and (other.inner or not whole_row or not all(in_row(nest, x) for x in loops)):
+            raise Unmergeable(_OTHER_LOOPS)
+    pairs += [(loop, Loop(loop.size, None)) for loop in left[0]]
+    pairs += [(Loop(loop.size, None), loop) for loop in left[1]]
+    rows = {p: in_row(first, p[0]) or in_row(second, p[1]) for p in pairs}
+    pairs = sorted(reversed(pairs), key=rows.__getitem__)
+    inner = sum(rows.values())
+    return (
+        first.with_loops([a for a, _ in pairs], inner),
+        second.with_loops([b for _, b in pairs], inner),
+    )
+
+
+def _shared_accesses(first: Nest, second: Nest) -> list[tuple[Access, Access]]:
+    """Pairs of accesses to one buffer: those with a store first, then the largest."""
+    earlier = defaultdict(list)
+    for node in first.stores + first.loads:
+        earlier[node.detail.buffer].append(node)
+    found = [(a, b) for b in second.loads + second.stores for a in earlier[b.detail.buffer][:2]]
+    found.sort(key=lambda p: (p[0].op == p[1].op == "load", -p[0].detail.count(first.sizes)))
+    return [(a.detail, b.detail) for a, b in found[:4]]

@@ -1,0 +1,183 @@
+"""Partitions the primitives that an executor claimed into regions, each of which is one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from thunder_compiler.fusion.dataflow import Dataflow
+from thunder_compiler.fusion.nests import Nest
+from thunder_compiler.fusion.schedule import Group, Schedule, device_of
+from thunder_compiler.fusion.updates import updates_as_writes
+from thunder_compiler.ir import Kernel, Op, Primitive, Trace, Value, prims
+
+DTYPES = frozenset(
+    [
+        *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+        *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+    ]
+)
+_MAX_BUNDLED = 64
+
+
+@dataclass(frozen=True)
+class Region:
+    """`ops` and `nests` are two forms of one computation. Each runs in order.
+
+    `inputs` are run-time numbers and tensors that exist already; those in `written` are changed.
+    `outputs` and `temporaries` are new memory with exactly their types. `spent` holds the inputs
+    that are the trace's own, and whose memory nothing uses afterwards.
+    """
+
+    ops: tuple[Op, ...]
+    nests: tuple[Nest, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    temporaries: tuple[Value, ...]
+    written: tuple[Value, ...]
+    spent: frozenset[Value]
+    boundary: str
+
+
+def why_not(op: Op) -> str | None:
+    """Why no loop nest can hold this operation, on any device."""
+    if not isinstance(op.target, Primitive):
+        return "it is not a primitive"
+    if op.target is prims.constant:
+        return "torch holds the data"
+    if op.target in (prims.check, prims.advance_versions):
+        return "it works on Python objects"
+    for value in op.inputs + op.outputs:
+        if not value.is_tensor:
+            if value.type not in (bool, int, float):
+                return f"{value.name} is a {value.type_text}"
+        elif value.tensor.dtype not in DTYPES:
+            return f"it has no code for {value.tensor.dtype}"
+        elif 0 in value.tensor.shape and (op.target is not prims.cat or value is op.result):
+            return f"{value.name} has no elements"
+    return None
+
+
+def fuse(
+    trace: Trace, executor: str, build: Callable[[Region], Kernel], bundle_bytes: int = 1 << 20
+) -> Trace:
+    """Replace the executor's primitives by kernels: `kernel.fn(*inputs)` gives a tuple of outputs.
+
+    Consecutive nests share a region while they allocate less than `bundle_bytes` between them.
+    """
+    if not any(op.executor == executor for op in trace.ops):
+        return trace
+    trace = updates_as_writes(trace, executor)
+    flow = Dataflow(trace, executor)
+    steps = _without_dead_stores(Schedule(flow).steps, flow)
+    calls = [s if isinstance(s, Op) else _draft(s, flow) for s in _bundled(steps, flow, bundle_bytes)]
+    last_use = {flow.memory(v): number for number, call in enumerate(calls) for v in call.inputs}
+    last_use |= {flow.memory(value): len(calls) for value in trace.outputs}
+    viewed: set[Value] = set()
+    ops: list[Op] = []
+    for number, call in enumerate(calls):
+        if isinstance(call, Op):
+            ops += [*_views(call.inputs, flow, viewed), call]
+            continue
+        tensors = [v for v in call.inputs + call.outputs if v.is_tensor and flow.is_owned(v)]
+        ended = {v for v in tensors if last_use.get(flow.memory(v), -1) <= number}
+        region = replace(
+            call,
+            outputs=tuple(v for v in call.outputs if v not in ended),
+            temporaries=tuple(v for v in call.outputs if v in ended),
+            spent=frozenset(ended.intersection(call.inputs)),
+        )
+        origin = next((op.origin for op in reversed(region.ops) if op.origin), None)
+        kernel = build(region)
+        ops.append(Op(kernel, region.inputs, {}, region.outputs, origin, region.ops, executor))
+    ops += _views(trace.outputs, flow, viewed)
+    return trace.with_ops(ops)
+
+
+def _without_dead_stores(steps: list[Group | Op], flow: Dataflow) -> list[Group | Op]:
+    """Drop the stores of what only their own nest reads."""
+    loaded: set[Value] = set()
+
+    def is_wanted(buffer: Value) -> bool:
+        is_ours = buffer in flow.position and flow.is_ours(flow.position[buffer])
+        is_plain = (is_ours or buffer not in flow.uses) and buffer not in flow.destinations
+        return buffer in loaded or not is_plain or flow.is_exposed(buffer)
+
+    kept: list[Group | Op] = []
+    for step in reversed(steps):
+        if isinstance(step, Group):
+            step.nests = [nest for old in step.nests if (nest := old.pruned(is_wanted)).nodes]
+            loaded.update(node.detail.buffer for nest in step.nests for node in nest.loads)
+        if isinstance(step, Op) or step.nests:
+            kept.append(step)
+    return kept[::-1]
+
+
+def _bundled(steps: list[Group | Op], flow: Dataflow, limit: int) -> Iterator[list[Group] | Op]:
+    bundle: list[Group] = []
+    total = 0
+    for step in steps:
+        size = 0
+        if isinstance(step, Group):
+            stored = {node.detail.buffer for nest in step.nests for node in nest.stores}
+            size = sum(buffer.tensor.nbytes for buffer in stored if flow.is_owned(buffer))
+        if bundle and (
+            isinstance(step, Op)
+            or total + size >= limit
+            or len(bundle) == _MAX_BUNDLED
+            or device_of(step) != device_of(bundle[0])
+        ):
+            yield bundle
+            bundle, total = [], 0
+        if isinstance(step, Op):
+            yield step
+        else:
+            bundle.append(step)
+            total += size
+    if bundle:
+        yield bundle
+
+
+def _draft(groups: list[Group], flow: Dataflow) -> Region:
+    """The region of these groups, with all that it makes as outputs."""
+    nests = [nest for group in groups for nest in group.nests]
+    ops = {position: op for group in groups for position, op in group.ops.items()}
+    defined = {op.result for op in ops.values()}
+    inputs = {v: None for nest in nests for v in nest.operands if v not in defined}
+    todo = list(ops.values())
+    while todo:
+        for value in todo.pop().inputs:
+            if value in defined or value in inputs:
+                continue
+            position = flow.position.get(value)
+            if position is None or not flow.is_ours(position):
+                inputs[value] = None
+            else:
+                defined.add(value)
+                todo.append(ops.setdefault(position, flow.ops[position]))
+    stored = {node.detail.buffer: None for nest in nests for node in nest.stores}
+    return Region(
+        ops=tuple(ops[position] for position in sorted(ops)),
+        nests=tuple(nests),
+        inputs=tuple(inputs),
+        outputs=tuple(buffer for buffer in stored if buffer not in inputs),
+        temporaries=(),
+        written=tuple(buffer for buffer in stored if buffer in inputs),
+        spent=frozenset(),
+        boundary=groups[-1].boundary,
+    )
+
+
+def _views(values: list[Value], flow: Dataflow, made: set[Value]) -> Iterator[Op]:
+    """Our views that a foreign operation needs as tensors, handed to torch."""
+    reason = {flow.executor: "a view that no kernel reads moves no data"}
+    for value in values:
+        chain = []
+        while value not in made and flow.place(value).root is not value:
+            made.add(value)
+            chain.append(flow.producer(value))
+            value = chain[-1].args[0]
+        for op in reversed(chain):
+            yield op.replace(executor="torch", declined={**op.declined, **reason})
