@@ -61,7 +61,9 @@ class _Domain(NamedTuple):
         low = len(self.sizes)
         both = combine([(itself, amount), (Affine.variable(low), 1)])
         sizes, index, reduced = self._with(variable, size // amount, both)
-        return [_Domain((*sizes, amount), index, reduced | {low} if variable in reduced else reduced)]
+        return [
+            _Domain((*sizes, amount), index, reduced | {low} if variable in reduced else reduced)
+        ]
 
     def _with(self, variable: int, size: int, new: Affine) -> _Domain:
         sizes = (*self.sizes[:variable], size, *self.sizes[variable + 1 :])

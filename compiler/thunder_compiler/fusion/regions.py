@@ -72,7 +72,9 @@ def fuse(
     trace = updates_as_writes(trace, executor)
     flow = Dataflow(trace, executor)
     steps = _without_dead_stores(Schedule(flow).steps, flow)
-    calls = [s if isinstance(s, Op) else _draft(s, flow) for s in _bundled(steps, flow, bundle_bytes)]
+    calls = [
+        s if isinstance(s, Op) else _draft(s, flow) for s in _bundled(steps, flow, bundle_bytes)
+    ]
     last_use = {flow.memory(v): number for number, call in enumerate(calls) for v in call.inputs}
     last_use |= {flow.memory(value): len(calls) for value in trace.outputs}
     viewed: set[Value] = set()

@@ -1,0 +1,58 @@
+"""The `llvm` executor: fused CPU kernels, compiled in this process."""
+
+import itertools
+
+import torch
+
+from thunder_compiler import decompositions
+from thunder_compiler.executors.base import Executor
+from thunder_compiler.executors.llvm import kernels, machine, operations
+from thunder_compiler.fusion import regions
+from thunder_compiler.ir import Kind, Op, Primitive, Trace
+from thunder_compiler.torch_private import native
+
+
+class LlvmExecutor(Executor):
+    name = "llvm"
+
+    def __init__(self, target: machine.Machine | None = None) -> None:
+        """`target` may be this processor with fewer features."""
+        self._target = target
+
+    @property
+    def target(self) -> machine.Machine:
+        return self._target or machine.host()
+
+    def unavailable(self) -> str | None:
+        try:
+            native.parallel_for()
+        except (OSError, AttributeError):
+            return (
+                "this build of torch does not export `torch_parallel_for`; install an official one"
+            )
+        return None
+
+    def decline(self, op: Op) -> str | None:
+        if not isinstance(op.target, Primitive):
+            refusals = (self.decline(leaf) for leaf in op.leaves() if leaf is not op)
+            return (
+                decompositions.why_not(op)
+                or next(filter(None, refusals), None)
+                or "it only makes a view, which moves no data"
+            )
+        for value in op.inputs + op.outputs:
+            if value.is_tensor:
+                if value.tensor.device.type != "cpu":
+                    return f"{value.name} is on {value.tensor.device}, not on the CPU"
+                if value.tensor.dtype is torch.float16 and not self.target.converts_float16:
+                    return "this processor has no instructions to convert float16"
+        if op.target.kind is Kind.POINTWISE and not operations.knows(op.name):
+            return f"it has no code for {op.name}"
+        return regions.why_not(op)
+
+    def lower(self, trace: Trace) -> Trace:
+        names = (f"llvm_{number}" for number in itertools.count())
+        return regions.fuse(trace, self.name, lambda r: kernels.build(r, next(names), self.target))
+
+
+executor = LlvmExecutor()

@@ -1,0 +1,104 @@
+"""Turns a region into a kernel: compiles its nests, and lays out its memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from thunder_compiler.executors import memory
+from thunder_compiler.executors.llvm import codegen, machine, tiling
+from thunder_compiler.executors.llvm.launcher import Maker, Step, launcher
+from thunder_compiler.fusion.nests import Access, Nest
+from thunder_compiler.fusion.regions import Region
+from thunder_compiler.ir import Kernel, Value
+
+_SCRATCH_BYTES = 1 << 15  # on the stack; larger temporaries are tensors
+_LONG_WORK = 400_000  # worth releasing the GIL for
+
+
+class _Compiled:
+    """The code of a nest, for any operands."""
+
+    def __init__(self, nest: Nest, target: machine.Machine) -> None:
+        self.target = target
+        self.tiling = tiling.tile(nest, target)
+        self.library = machine.load(self.ir(), ["nest"], machine=target)
+        self.tasks, self.grain = self.tiling.tasks, self.tiling.grain
+        self.work = tiling.total_work(nest)
+
+    def ir(self) -> str:
+        return codegen.render(self.tiling, self.target)
+
+
+_compiled: weakref.WeakValueDictionary[Any, _Compiled] = weakref.WeakValueDictionary()
+
+
+def build(region: Region, name: str, target: machine.Machine) -> Kernel:
+    nests: list[Nest] = []
+    temporaries = list(region.temporaries)
+    for nest in region.nests:
+        stages, partials = tiling.staged(nest)
+        nests += stages
+        temporaries += partials
+
+    tensors, scratch, scratch_bytes = list(region.outputs), {}, 0
+    for value in temporaries:
+        size = -(-value.tensor.extent * value.tensor.dtype.itemsize // 64) * 64
+        if scratch_bytes + size <= _SCRATCH_BYTES:
+            scratch[value], scratch_bytes = scratch_bytes, scratch_bytes + size
+        else:
+            tensors.append(value)
+    places = {value: (slot, 0) for slot, value in enumerate([*region.inputs, *tensors])}
+    places |= {value: (len(region.inputs) + len(tensors), at) for value, at in scratch.items()}
+
+    steps, codes = [], []
+    for nest in nests:
+        general, shifts = generalized(nest)
+        key = (target, general.inner, str(general), *(node.dtype for node in general.nodes))
+        code = _compiled.get(key)
+        if code is None:
+            code = _compiled[key] = _Compiled(general, target)
+        operands = [(places[v][0], places[v][1] + shift) for v, shift in shifts.items()]
+        steps.append(Step(code.library["nest"], code.tasks, code.grain, operands))
+        codes.append(code)
+
+    makers: list[Maker | int] = [memory.maker(value.tensor) for value in tensors]
+    kinds: list[Any] = [None if value.is_tensor else value.type for value in region.inputs]
+    is_long = sum(code.work for code in codes) > _LONG_WORK
+    fn = launcher(kinds, makers, len(region.outputs), steps, scratch_bytes, is_long, codes)
+    return Kernel(name, fn, lambda: _listing(nests, codes), "llvm", region.boundary)
+
+
+def generalized(nest: Nest) -> tuple[Nest, dict[Value, int]]:
+    """The nest with slots for operands, and by how many bytes to move each operand's address.
+
+    Nests that differ only in their tensors, or in where they start in them, then share code.
+    """
+    slots = {value: slot for slot, value in enumerate(nest.operands, 1)}
+    starts: dict[Value, int] = {}
+    nodes = []
+    for node in nest.nodes:
+        if node.op == "scalar":
+            node = node._replace(detail=slots[node.detail])
+        elif node.op in ("load", "store"):
+            buffer, offset, strides = node.detail
+            offset -= starts.setdefault(buffer, offset)
+            node = node._replace(detail=Access(slots[buffer], offset, strides))
+        nodes.append(node)
+    shifts = {v: starts[v] * v.tensor.dtype.itemsize if v.is_tensor else 0 for v in slots}
+    return Nest(nest.sizes, nest.inner, tuple(nodes)), shifts
+
+
+def _listing(nests: Sequence[Nest], codes: Sequence[_Compiled]) -> str:
+    """Each nest in short, and then each distinct function."""
+    numbers = {code: number for number, code in enumerate(dict.fromkeys(codes))}
+    lines = []
+    for nest, code in zip(nests, codes, strict=True):
+        plan = code.tiling
+        lanes = [f"{width} of i{k}" for k, width in enumerate(plan.widths) if width > 1]
+        threads = "one thread" if plan.shared is None else f"threads share i{plan.shared}"
+        lines.append(f"@nest{numbers[code]}: lanes hold {' by '.join(lanes) or 1}; {threads}")
+        lines += [*str(nest).splitlines(), ""]
+    summary = "".join(f"; {line}".rstrip() + "\n" for line in lines)
+    return summary + "\n".join(c.ir().replace("@nest(", f"@nest{n}(") for c, n in numbers.items())

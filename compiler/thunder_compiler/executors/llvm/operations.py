@@ -1,0 +1,168 @@
+"""The pointwise primitives on vectors, and the form that each dtype has in registers.
+
+16-bit floats are held as the floats that they equal, and bool as one bit.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_compiler.executors.llvm import elementary
+from thunder_compiler.executors.llvm.vectors import BITS, Vector
+
+
+def register_type(dtype: torch.dtype) -> str:
+    if dtype.is_floating_point:
+        return "double" if dtype is torch.float64 else "float"
+    return "i1" if dtype is torch.bool else f"i{8 * dtype.itemsize}"
+
+
+def memory_type(dtype: torch.dtype) -> str:
+    return register_type(dtype) if dtype.itemsize > 2 else f"i{8 * dtype.itemsize}"
+
+
+def unpacked(x: Vector, dtype: torch.dtype) -> Vector:
+    """From the form in memory."""
+    if dtype is torch.bool:
+        return x.differs(0)
+    if dtype is torch.bfloat16:
+        return (x.convert("zext", "i32") << 16).as_float()
+    return x.as_float().convert("fpext", "float") if dtype is torch.float16 else x
+
+
+def packed(x: Vector, dtype: torch.dtype) -> Vector:
+    if dtype is torch.bool:
+        return x.convert("zext", "i8")
+    if dtype is torch.bfloat16:
+        return (x.bits() >> 16).convert("trunc", "i16")
+    return x.convert("fptrunc", "half").bits() if dtype is torch.float16 else x
+
+
+def cast(x: Vector, source: torch.dtype, target: torch.dtype, tidy_nans: bool = False) -> Vector:
+    """`tidy_nans` promises that the low 16 bits of a NaN are zero."""
+    element = register_type(target)
+    if target is torch.bool:
+        return x.differs(0)
+    if element != x.element:
+        x = _converted(x, element, _is_signed(source))
+    if target is torch.float16:
+        return x.convert("fptrunc", "half").convert("fpext", "float")
+    if target is torch.bfloat16:
+        bits = x.bits()
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
+        return (rounded if tidy_nans else x.is_nan().select(0x7FC00000, rounded)).as_float()
+    return x
+
+
+def _converted(x: Vector, element: str, signed: bool) -> Vector:
+    widens = BITS[element] > BITS[x.element]
+    if element in ("float", "double"):
+        if x.is_float:
+            return x.convert("fpext" if widens else "fptrunc", element)
+        return x.convert("sitofp" if signed else "uitofp", element)
+    if x.is_float:  # narrow integers wrap, as in eager
+        whole = x.convert("fptosi", "i64" if element == "i64" else "i32")
+        whole = whole.made(f"freeze {whole}")
+        return whole if whole.element == element else whole.convert("trunc", element)
+    return x.convert(("sext" if signed else "zext") if widens else "trunc", element)
+
+
+def _is_signed(dtype: torch.dtype) -> bool:
+    return dtype not in (torch.uint8, torch.bool)
+
+
+def _rounding(name: str) -> Callable[[Vector], Vector]:
+    return lambda x: x.intrinsic(name) if x.is_float else x
+
+
+def _extreme(larger: bool, a: Vector, b: Vector, signed: bool) -> Vector:
+    if not a.is_float:
+        return a.intrinsic("su"[not signed] + ("max" if larger else "min"), b)
+    if a.is_constant:
+        a, b = b, a
+    result = a.at_least(b) if larger else a.at_most(b)
+    return b.is_nan().select(b, result)  # LLVM drops this for a constant
+
+
+def _divided(name: str, a: Vector, b: Vector, signed: bool) -> Vector:
+    if a.is_float:
+        return elementary.fmod(a, b) if name == "rem" else (a / b).intrinsic("trunc")
+    if not signed:
+        return a.binary(f"u{name}", b.equals(0).select(1, b))
+    traps = b.equals(0) | b.equals(-1)
+    result = a.binary(f"s{name}", traps.select(1, b))
+    return result if name == "rem" else traps.select(-a, result)
+
+
+def _ordered(name: str, a: Vector, b: Vector, signed: bool) -> Vector:
+    return a.compare(("o" if a.is_float else "su"[not signed]) + name, b)
+
+
+_PLAIN: dict[str, Callable[..., Vector]] = {
+    "neg": operator.neg,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "rsqrt": lambda x: 1.0 / x.intrinsic("sqrt"),
+    "exp": elementary.exp,
+    "expm1": elementary.expm1,
+    "log": elementary.log,
+    "log1p": elementary.log1p,
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+    "tanh": elementary.tanh,
+    "erf": elementary.erf,
+    "floor": _rounding("floor"),
+    "ceil": _rounding("ceil"),
+    "trunc": _rounding("trunc"),
+    "round": _rounding("roundeven"),
+    "bitwise_not": operator.invert,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "pow": elementary.pow,
+    "copysign": lambda a, b: a.intrinsic("copysign", b),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "eq": Vector.equals,
+    "ne": Vector.differs,
+    "where": Vector.select,
+}
+_BY_SIGNEDNESS: dict[str, Callable[..., Vector]] = {
+    "abs": lambda x, signed: abs(x) if signed else x,
+    "signbit": lambda x, signed: _ordered("lt", bits := x.bits(), bits.like(0), signed),
+    "maximum": lambda *args: _extreme(True, *args),
+    "minimum": lambda *args: _extreme(False, *args),
+    "trunc_div": lambda *args: _divided("div", *args),
+    "fmod": lambda *args: _divided("rem", *args),
+    "lt": lambda *args: _ordered("lt", *args),
+    "le": lambda *args: _ordered("le", *args),
+    "gt": lambda *args: _ordered("gt", *args),
+    "ge": lambda *args: _ordered("ge", *args),
+}
+COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
+
+
+def knows(name: str) -> bool:
+    return name in _PLAIN or name in _BY_SIGNEDNESS or name in ("cast", "copy")
+
+
+def apply(name: str, dtype: torch.dtype, *args: Vector) -> Vector:
+    """`dtype` is that of the operands."""
+    if name in _PLAIN:
+        return _PLAIN[name](*args)
+    return _BY_SIGNEDNESS[name](*args, _is_signed(dtype))
+
+
+def identity(reduction: str, dtype: torch.dtype) -> Any:
+    """The value that leaves the result of a reduction as it is."""
+    if reduction == "sum":
+        return 0
+    if dtype.is_floating_point:
+        return -math.inf if reduction == "amax" else math.inf
+    if dtype is torch.bool:
+        return reduction == "amin"
+    return torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max

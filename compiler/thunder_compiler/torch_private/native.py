@@ -1,0 +1,29 @@
+"""Allocation without the dispatcher, storages' use counts, and torch's threads."""
+
+import ctypes
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+empty_cpu = torch._C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype); imports nothing
+data_ptr = torch._C.TensorBase.data_ptr
+
+
+def use_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage, plus one for its Python object."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+@functools.cache
+def parallel_for() -> Any:
+    """`torch_parallel_for(begin, end, grain, function, context)`, from torch's stable C interface.
+
+    It runs `function(begin, end, context)` on whichever threads this build of torch uses.
+    """
+    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
+        path = Path(torch.__file__).parent / "lib" / name
+        if path.exists():
+            return ctypes.CDLL(str(path)).torch_parallel_for
+    return ctypes.CDLL(torch._C.__file__).torch_parallel_for
