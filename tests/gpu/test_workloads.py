@@ -40,8 +40,8 @@ def observe(function, make_inputs, device, seed, backward):
 def assert_near(found, expected):
     """Sums cancel, so the error is measured against the largest element."""
     for ours, theirs in zip(found, expected, strict=True):
-        rtol = 1.6e-2 if theirs.dtype == torch.bfloat16 else 1e-5
-        atol = rtol * float(theirs.detach().abs().max())
+        rtol = {torch.bfloat16: 1.6e-2, torch.float32: 1e-5}.get(theirs.dtype, 0)
+        atol = rtol * float(theirs.detach().double().abs().max())
         torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol)
         assert ours.stride() == theirs.stride()
 

@@ -1,6 +1,6 @@
 """What every executor is."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from thunder_compiler.ir import Op, Trace, Value
 
@@ -9,6 +9,8 @@ class Executor:
     """Claims operations, and then turns those that it claimed into something that runs."""
 
     name: str
+    # Python functions of torch's that the capture should record as one operation.
+    whole_functions: Collection[object] = ()
 
     def unavailable(self) -> str | None:
         """Why this executor cannot run here and what to install, or None if it can."""

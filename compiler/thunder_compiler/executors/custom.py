@@ -11,8 +11,8 @@ import torch
 from thunder_compiler.executors import registry
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.executors.results import conform
-from thunder_compiler.ir import Kernel, Op, TensorType, TorchCall, Trace, Value, map_values
-from thunder_compiler.torch_private.operators import written_arguments
+from thunder_compiler.ir import Kernel, Op, TensorType, TorchCall, Trace, Value, effects, map_values
+from thunder_compiler.torch_private.operators import OpOverload, OpOverloadPacket
 
 Function = Callable[..., Any]
 
@@ -104,10 +104,11 @@ class CustomExecutor(Executor):
         returns None or True to accept, and a reason or False to decline. `gradient` takes the
         result's gradient and then the same arguments, and returns one gradient per tensor argument.
         """
-        if isinstance(operation, type | torch.nn.Module) or not callable(operation):
+        if not _is_torchs(operation):
             raise TypeError(
-                "the operation is a function such as torch.nn.functional.gelu or "
-                f"torch.ops.aten.gelu, not {operation!r}"
+                "the operation is a function of torch's, such as torch.nn.functional.gelu or "
+                f"torch.ops.aten.gelu, not {operation!r}. To replace a function of your own, make "
+                "it an operator with torch.library.custom_op, and register torch.ops.<its name>."
             )
         if not callable(implementation):
             raise TypeError(f"the implementation is a function, not {implementation!r}")
@@ -115,6 +116,8 @@ class CustomExecutor(Executor):
             if function is not None and not callable(function):
                 raise TypeError(f"the {role} is a function or None, not {function!r}")
         self._rules.append(_Rule(operation, implementation, checker, gradient))
+        if inspect.isfunction(operation):
+            self.whole_functions = {*self.whole_functions, operation}
 
     def decline(self, op: Op) -> str | None:
         choice = self._choose(op)
@@ -180,12 +183,20 @@ class CustomExecutor(Executor):
         return f"Executor({self.name!r})"
 
 
+def _is_torchs(operation: object) -> bool:
+    if isinstance(operation, OpOverload | OpOverloadPacket):
+        return True
+    module = getattr(getattr(operation, "__objclass__", operation), "__module__", None) or ""
+    return inspect.isroutine(operation) and module.partition(".")[0] == "torch"
+
+
 def _unreplaceable(op: Op) -> str | None:
-    leaves = [part for part in op.parts or (op,) if part.is_aten]
-    if any(written_arguments(part.target, part.args, part.kwargs) for part in leaves):
+    if effects.is_writing(op):
         return "the call writes into an argument"
-    if not op.outputs or any(value.place for value in op.outputs):
-        return "the call returns an argument, or a view of one"
+    root = effects.Storages([op]).root
+    memories = {root(value) for value in op.outputs}
+    if not memories or len(memories) < len(op.outputs) or not memories.isdisjoint(op.inputs):
+        return "the call returns an argument, or tensors that share memory"
     return None
 
 
