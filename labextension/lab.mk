@@ -1,5 +1,6 @@
 # JupyterLab and the front end. The Makefile at the root includes this file.
-.PHONY: lab labextension check-frontend test-browser screenshot update-notebooks
+.PHONY: lab labextension check-frontend test-browser test-wheel test-install screenshot \
+	update-notebooks
 
 NODE_MODULES := labextension/node_modules/.package-lock.json
 
@@ -16,12 +17,23 @@ labextension: $(READY) $(NODE_MODULES)
 check-frontend: $(NODE_MODULES)
 	cd labextension && npm run check
 	! grep '"resolved"' labextension/package-lock.json
+	cmp thunder_magic/frontend/vendor/dagre.js \
+		labextension/node_modules/@dagrejs/dagre/dist/dagre.esm.js
+
+# Plain pytest skips the browser tests where Chromium is missing. These targets fail instead.
+test-browser test-wheel test-install: export THUNDER_MAGIC_NEED_BROWSER = 1
 
 test-browser: labextension
 	$(PYTHON) -m pytest tests/browser
 
+test-wheel: labextension
+	$(PYTHON) -m pytest tests/browser/check_install.py -k wheel
+
+test-install: labextension
+	$(PYTHON) -m pytest tests/browser/check_install.py
+
 screenshot: labextension
-	$(PYTHON) tests/browser/screenshot.py docs/images/inspector.png
+	cd tests && $(abspath $(PYTHON)) -m browser.screenshot ../docs/images/inspector.png
 
 # Saved widget state would make nbconvert's pages load scripts from the network.
 update-notebooks: $(READY)

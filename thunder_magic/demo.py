@@ -9,9 +9,10 @@ from pathlib import Path
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from thunder_compiler.runtime.jit import record_of
 from thunder_magic import bench, verify
 from thunder_magic.report import text
-from thunder_magic.report.reporter import find_record, reports_of
+from thunder_magic.report.reporter import reports_of
 
 SETUP = """\
 import torch
@@ -74,7 +75,7 @@ def main() -> int:
         if not shell.run_cell(cell, store_history=True).success:
             return 1
     gpt, tokens = shell.user_ns["gpt"], shell.user_ns["tokens"]
-    record = find_record(gpt)
+    record = record_of(gpt)
     assert record is not None
     (report,) = reports_of([record])
     print(text.brief([report]), end="\n\n")

@@ -1,4 +1,4 @@
-"""`python -m thunder_magic doctor`: the state of the installation, and the remedy for each fault."""
+"""`python -m thunder_magic doctor`: the installation's state, and the remedy for each fault."""
 
 import importlib.metadata
 import json
@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
-from thunder_compiler.runtime.jit import jit, record_of
 
 from thunder_compiler.executors import registry
 from thunder_compiler.runtime.claims import claims_of
+from thunder_compiler.runtime.jit import jit, record_of
 from thunder_magic.report.text import table
 
 

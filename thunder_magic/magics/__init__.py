@@ -3,7 +3,7 @@
 from IPython.core.interactiveshell import InteractiveShell
 
 from thunder_magic.magics import rewriting
-from thunder_magic.magics.commands import ThunderMagics
+from thunder_magic.magics.commands import Commands
 from thunder_magic.magics.session import Session
 
 
@@ -14,7 +14,10 @@ def load(shell: InteractiveShell) -> None:
     setattr(shell, rewriting.SESSION, session)
     shell.input_transformers_cleanup.append(rewriting.rewrite_header)
     shell.ast_transformers.append(rewriting.JitDefinitions())
-    shell.register_magics(ThunderMagics(shell, session))
+    commands = Commands(shell, session)
+    assert shell.magics_manager is not None
+    shell.magics_manager.register_function(commands.line, "line", "thunder")
+    shell.magics_manager.register_function(commands.cell, "cell", "thunder")
 
 
 def unload(shell: InteractiveShell) -> None:
@@ -29,4 +32,3 @@ def unload(shell: InteractiveShell) -> None:
     assert shell.magics_manager is not None
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("thunder", None)
-    shell.magics_manager.registry.pop(ThunderMagics.__name__, None)

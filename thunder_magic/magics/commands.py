@@ -1,4 +1,4 @@
-"""The magics that IPython registers: `%thunder`, and `%%thunder` for callers of `run_cell_magic`."""
+"""What IPython registers: `%thunder`, and `%%thunder` for callers of `run_cell_magic`."""
 
 import ast
 import inspect
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
-from thunder_compiler.runtime.jit import jit, record_of
+from IPython.core.magic import no_var_expand
 
+from thunder_compiler.runtime.jit import jit, record_of
 from thunder_compiler.runtime.record import Record
 from thunder_magic.doctor import executor_lines
 from thunder_magic.magics import arguments
@@ -23,7 +23,6 @@ from thunder_magic.measure.timing import time_call
 from thunder_magic.measure.verification import verify_call
 from thunder_magic.report import text
 from thunder_magic.report.page import write_page
-from thunder_magic.report.reporter import find_record
 
 _COMMANDS = ("executors", "bench", "verify", "export")
 _FLAG = re.compile(r"(?:^|\s)(--?[A-Za-z][\w-]*)(=\S+)?(?=\s|$)")
@@ -38,7 +37,7 @@ _LINE_HELP = """Jit, show, measure or export what is already defined.
 %thunder export [FILE.html] [NAME ...]   write a self-contained report
 
 """
-_CELL_HELP = """Jit the cell's functions and the `forward` of its nn.Module classes, and run the cell.
+_CELL_HELP = """Run the cell, with its functions and its nn.Modules' `forward` jitted.
 
 """
 
@@ -66,16 +65,12 @@ def _parse(source: str) -> ast.expr | None:
         return None
 
 
-@magics_class
-class ThunderMagics(Magics):
-    shell: InteractiveShell
-
+class Commands:
     def __init__(self, shell: InteractiveShell, session: Session) -> None:
-        super().__init__(shell)
+        self.shell = shell
         self._session = session
 
     @no_var_expand
-    @cell_magic("thunder")
     def cell(self, line: str, cell: str) -> Any:
         source = self.shell.transform_cell(f"%%thunder {line}\n{cell}")
         file = self.shell.compile.cache(source)
@@ -91,7 +86,6 @@ class ThunderMagics(Magics):
         return value
 
     @no_var_expand
-    @line_magic("thunder")
     def line(self, line: str) -> None:
         command, rest = [*line.split(None, 1), "", ""][:2]
         if command in ("--help", "-h"):
@@ -156,7 +150,7 @@ class ThunderMagics(Magics):
             self._session.screen.show(records)
 
     def _jit(self, name: str, thing: Any, options: dict[str, Any]) -> Record:
-        if options or not find_record(thing):
+        if options or not record_of(thing):
             if inspect.isclass(thing):
                 if problem := obstacle(thing):
                     raise UsageError(f"%thunder: {name} cannot be jitted, because it {problem}")
@@ -168,7 +162,7 @@ class ThunderMagics(Magics):
                 raise UsageError(
                     f"%thunder: {name} is a {type(thing).__name__}, not a function or a module"
                 )
-        record = find_record(thing)
+        record = record_of(thing)
         assert record is not None
         self._session.add(record)
         return record
@@ -193,7 +187,7 @@ class ThunderMagics(Magics):
             raise UsageError(f"%thunder {command}: {ast.unparse(node.func)} cannot be called")
         collect = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
         args, kwargs = self._evaluate(ast.Call(collect, node.args, node.keywords))
-        if settings.jit or not find_record(callee):
+        if settings.jit or not record_of(callee):
             callee = jit(callee, **settings.jit)
         call = Call.now(callee, args, kwargs, ast.unparse(node))
         if command == "bench":
@@ -216,7 +210,7 @@ class ThunderMagics(Magics):
             raise UsageError("%thunder export takes one file, whose name ends in .html")
         records = []
         for name in names:
-            if (record := find_record(self._look_up(name))) is None:
+            if (record := record_of(self._look_up(name))) is None:
                 raise UsageError(f"%thunder export: {name} is not jitted. Try %thunder {name}.")
             records.append(record)
         if not (records := records or self._all_records()):

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import torch
+
 from thunder_compiler.runtime.jit import jit, record_of
 
 
@@ -31,7 +32,7 @@ def jit_definition(defined: Any, options: dict[str, Any]) -> Any:
     """Jit a function, or a class's `forward`. What the user has jitted keeps its own options."""
     if not inspect.isclass(defined):
         return defined if record_of(defined) else jit(defined, **options)
-    if "forward" not in vars(defined) or not record_of(defined.forward):
+    if "forward" not in vars(defined) or not record_of(defined):
         jit_forward(defined, options)
     return defined
 

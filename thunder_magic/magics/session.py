@@ -14,6 +14,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
 from thunder_compiler.runtime import events
+from thunder_compiler.runtime.jit import record_of
 from thunder_compiler.runtime.record import Record
 from thunder_magic.magics import arguments
 from thunder_magic.magics.definitions import jit_definition, obstacle
@@ -22,7 +23,7 @@ from thunder_magic.measure.timing import time_call
 from thunder_magic.measure.verification import verify_call
 from thunder_magic.panel.screen import Cell, Screen
 from thunder_magic.report import text
-from thunder_magic.report.reporter import find_record, reports_of
+from thunder_magic.report.reporter import reports_of
 
 
 @dataclass
@@ -110,7 +111,7 @@ class Session:
                     raise UsageError(f"%%thunder: {name} cannot be jitted, because it {problem}")
                 return defined
             jitted = jit_definition(defined, cell.settings.jit)
-            if record := find_record(jitted):
+            if record := record_of(jitted):
                 cell.defined.append(record)
                 self.add(record)
             return jitted
@@ -155,7 +156,7 @@ class Session:
             )
 
     def _remember_call(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._cell and (record := find_record(jitted)):
+        if self._cell and (record := record_of(jitted)):
             self._cell.to_measure[record] = Call.now(jitted, args, kwargs)
 
     def _hear(self, record: Record, event: events.Event, detail: str) -> None:
@@ -176,7 +177,7 @@ class Session:
 
     def _after_cell(self, result: ExecutionResult | None) -> None:
         info = result.info if result else None
-        if info in self._running[1:]:
+        if info and info in self._running[1:]:
             self._running.remove(info)
         elif info is None or info.store_history or info in self._running:
             self._running.clear()

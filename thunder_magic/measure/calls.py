@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from thunder_compiler.runtime.jit import disabled, jit
 
 from thunder_compiler.ir.values import dtype_name
+from thunder_compiler.runtime.jit import disabled, jit, record_of
 from thunder_compiler.runtime.record import Compilation, Program, Record
 from thunder_magic.measure.state import Snapshot
-from thunder_magic.report.reporter import find_record, with_parts
+from thunder_magic.report.reporter import with_parts
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -44,7 +44,7 @@ class Call:
     def now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], text: str = "") -> Call:
         if not callable(function):
             raise TypeError(f"expected a function and then its arguments, not {_sketch(function)}")
-        record = find_record(function) or find_record(function := jit(function))
+        record = record_of(function) or record_of(function := jit(function))
         assert record is not None
         sketches = [*map(_sketch, args), *(f"{k}={_sketch(v)}" for k, v in kwargs.items())]
         casting = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
@@ -82,7 +82,7 @@ class Call:
             yield snapshot
 
     def served_by(self) -> tuple[Compilation | None, Any]:
-        """Make the call. Returns the compilation that served it, if it was a hit, and its result."""
+        """Make the call. Returns the compilation that it hit, if any, and its result."""
         hits = self.record.hits
         result = self()
         return self.record.last if self.record.hits > hits else None, result

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy
 import torch
-from thunder_compiler.runtime.jit import record_of
 
+from thunder_compiler.runtime.jit import record_of
 from thunder_compiler.torch_private.versions import versions_restorer
 
 Named = Iterable[tuple[str, Any]]

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from thunder_compiler.runtime.jit import disabled
 
 from thunder_compiler.ir import Expression, Op, Trace, effects
+from thunder_compiler.runtime.jit import disabled
 from thunder_magic.measure.calls import Call
 from thunder_magic.measure.replay import Replay, as_traces_run, probe
 from thunder_magic.report.listings import line_of

@@ -17,7 +17,7 @@ from thunder_compiler.runtime.events import Event
 from thunder_compiler.runtime.record import Record
 from thunder_magic.panel.screen import PATIENCE, Cell, Screen, activity
 from thunder_magic.panel.widgets import LIST_PREFIX, PANEL_PREFIX, Inspector, Panel, Stack
-from thunder_magic.report.reporter import Report, reporter_of, reports_of, with_parts
+from thunder_magic.report.reporter import Report, reporter_of, reports_of, snapshots_of, with_parts
 
 
 @dataclass
@@ -68,12 +68,13 @@ class Notebook(Screen):
                 self._start_ticker()
 
     def end_cell(self) -> None:
+        reports = self._reports()
         with self._lock:
             self._run.ended.set()
             self._end_preview()
             for function in self._functions.values():
                 function.status = ""  # An interrupt may have cut a compilation short.
-            self._refresh()
+            self._publish(reports)
             outputs = [output for outputs in self._outputs.values() for output in outputs]
             for output in outputs:
                 records = [record for ref in output.records if (record := ref())]
@@ -104,20 +105,22 @@ class Notebook(Screen):
         self.add(record)
         with self._lock:
             self._functions[record].status = activity(event, detail)
-            first = event == "compiled" and record not in self._run.described
-            if first and not self._run.ended.is_set():
-                # Here rather than in the thread, where it would slow the calls that follow.
-                self._run.described.add(record)
-                for compilation in [c for c in record.compilations if c.is_built][-1:]:
-                    reporter_of(record).describe(compilation)
+            if event != "compiled" or record in self._run.described or self._run.ended.is_set():
+                return
+            self._run.described.add(record)
+        # Here rather than in the thread, where it would slow the calls that follow.
+        for compilation in [c for c in record.compilations if c.is_built][-1:]:
+            reporter_of(record).describe(compilation)
 
     def show(self, records: Sequence[Record], measured: str = "") -> None:
+        shown = with_parts(records)
+        for record in shown:
+            self.add(record)
+        reports = self._reports()
         with self._lock:
-            shown = with_parts(records)
-            for record in shown:
-                self.add(record)
-            self._refresh()
+            self._publish(reports)
             self._end_preview()
+            self._run.described.clear()
             panel = Panel(self._inspectors_of(shown), measured)
             self._outputs[self._run.cell.key].append(_Output(panel, [*map(weakref.ref, records)]))
 
@@ -131,17 +134,15 @@ class Notebook(Screen):
         functions = filter(None, map(self._functions.get, records))
         return [function.inspector for function in functions if function.inspector]
 
-    def _refresh(self) -> None:
-        records = list(self._functions)
-        self._lock.release()  # Another thread may be compiling, and waiting to tell us so.
-        try:
-            reports = reports_of(records)
-        finally:
-            self._lock.acquire()
-        self._publish(records, reports)
+    def _reports(self, *, counts_only: bool = False) -> dict[Record, Report]:
+        """Never under the lock: this waits for compilations, whose news needs the lock."""
+        with self._lock:
+            records = list(self._functions)
+        reports = snapshots_of(records) if counts_only else reports_of(records)
+        return dict(zip(records, reports, strict=True))
 
-    def _publish(self, records: Sequence[Record], reports: Sequence[Report]) -> None:
-        for record, report in zip(records, reports, strict=True):
+    def _publish(self, reports: dict[Record, Report]) -> None:
+        for record, report in reports.items():
             function = self._functions[record]
             if function.inspector is None:
                 describe = functools.partial(self._describe, weakref.ref(record))
@@ -152,7 +153,7 @@ class Notebook(Screen):
                 function.listed = True
             function.inspector.show(report)
             function.inspector.status = function.status
-        listed = [record for record in records if self._functions[record].listed]
+        listed = [record for record in reports if self._functions[record].listed]
         self._side_panel.children = self._inspectors_of(listed)
 
     def _describe(self, ref: weakref.ref[Record], number: int) -> None:
@@ -160,8 +161,9 @@ class Notebook(Screen):
             for compilation in list(record.compilations):
                 if compilation.number == number:
                     reporter_of(record).describe(compilation)
+            reports = self._reports()
             with self._lock:
-                self._refresh()
+                self._publish(reports)
 
     def _start_ticker(self) -> None:
         run = self._run
@@ -173,14 +175,18 @@ class Notebook(Screen):
 
     def _tick(self, run: _Run) -> None:
         while not run.ended.wait(PATIENCE):
-            with self._lock:
-                if not run.ended.is_set():
-                    self._send_progress(run)
+            self._send_progress(run)
 
     def _send_progress(self, run: _Run) -> None:
-        records = list(self._functions)
-        self._publish(records, [reporter_of(record).snapshot(record) for record in records])
-        busy = self._inspectors_of([r for r in records if self._functions[r].status])
+        reports = self._reports(counts_only=True)
+        with self._lock:
+            if not run.ended.is_set():
+                self._publish(reports)
+                self._preview(run)
+
+    def _preview(self, run: _Run) -> None:
+        """Show what a cell that takes long is compiling, until the cell ends."""
+        busy = self._inspectors_of([r for r, f in self._functions.items() if f.status])
         if run.preview:
             stack = run.preview[0]
             stack.children = (*stack.children, *(i for i in busy if i not in stack.children))

@@ -49,7 +49,7 @@ class Inspector(anywidget.AnyWidget):
                     str(number): self.details.get(str(number)) or assets.embeddable(details)
                     for number, details in report.details.items()
                 }
-            self.summary = report.summary
+            self.summary = dict(report.summary)
 
     def _answer(self, message: Any, buffers: Any) -> None:
         if self._describe and isinstance(message, dict) and type(message.get("describe")) is int:

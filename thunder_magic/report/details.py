@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from thunder_compiler import ir
 from thunder_compiler.ir.printer import Printer, identifier
 from thunder_compiler.runtime.claims import claims_of
-from thunder_compiler.runtime.record import Compilation
+from thunder_compiler.runtime.record import Compilation, Program
 from thunder_magic.report.listings import line_of, listings_for
 from thunder_magic.report.model import Claim, Details, Graph, Kernel, Node, Pass, Phase, Row
 
@@ -43,8 +43,9 @@ class _PhasePrinter:
         listed = [rows[Row(f"def {identifier(trace.name)}(")]]
         listed += [rows[Row(f"    {text(value)},", self._type(value))] for value in trace.inputs]
         listed.append(rows[Row("):")])
+        self._printer.indent = "    "
         listed += map(self._row, trace.ops)
-        listed.append(rows[Row(f"    return {text(trace.result)}")])
+        listed.append(rows[Row(f"{self._printer.indent}return {text(trace.result)}")])
         return Pass(name=trace.stage, seconds=trace.seconds, notes=list(trace.notes), rows=listed)
 
     def graph(self, trace: ir.Trace) -> Graph:
@@ -67,7 +68,7 @@ class _PhasePrinter:
         if row is None:
             if op.origin and op.origin not in self._stacks:
                 self._stacks[op.origin] = self._tables.stacks[op.origin.stack]
-            text = "    " + self._printer.statement(op)
+            text = self._printer.indent + self._printer.statement(op)
             if isinstance(op.target, ir.Guard):
                 remark = op.target.subject
             else:
@@ -75,6 +76,8 @@ class _PhasePrinter:
             parts = tuple(map(self._row, op.parts))
             printed = Row(text, remark, op.executor or "", self._stacks[op.origin], parts)
             row = self._printed[op] = self._tables.rows[printed]
+        if isinstance(op.target, ir.Scope):
+            self._printer.indent += "    "
         return row
 
     def _node(self, op: ir.Op) -> Node:
@@ -123,9 +126,7 @@ def _claims(
     return claims, list(kernels.values())
 
 
-def details_of(compilation: Compilation) -> Details:
-    """Runs the compilation's passes, if no call has needed them yet."""
-    program = compilation.program()
+def details_of(compilation: Compilation, program: Program) -> Details:
     phases: dict[Phase, list[ir.Trace]] = {
         "forward": program.traces,
         "backward": program.backward_traces,

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from thunder_compiler.runtime.jit import record_of
 from thunder_compiler.runtime.record import Record
 from thunder_magic.report import assets, static
 from thunder_magic.report.model import VERSION
-from thunder_magic.report.reporter import find_record, reporter_of, reports_of, with_parts
+from thunder_magic.report.reporter import reporter_of, reports_of, with_parts
 
 _PAGE = """\
 <!doctype html>
@@ -47,7 +48,7 @@ def export(path: str | os.PathLike[str], *functions: Any) -> Path:
         raise TypeError("export needs at least one jitted function: export('report.html', f)")
     records = []
     for function in functions:
-        if (record := find_record(function)) is None:
+        if (record := record_of(function)) is None:
             name = getattr(function, "__name__", type(function).__name__)
             raise TypeError(f"{name} is not jitted, so there is nothing to report")
         records.append(record)

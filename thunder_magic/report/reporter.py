@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from thunder_compiler.runtime.jit import record_of
-
+from thunder_compiler.runtime.parts import call_module
 from thunder_compiler.runtime.record import Compilation, Fallback, Record
 from thunder_magic.report import model
 from thunder_magic.report.details import details_of
@@ -34,17 +33,25 @@ class Reporter:
         self.details: dict[int, model.Details] = {}
         self.timing: model.Timing | None = None
         self.verdict: model.Verdict | None = None
-        self._definition = definition_of(record.function)
+        is_part = record.function is call_module
+        self._definition = None if is_part else definition_of(record.function)
         self._own = listings_for([self._definition] if self._definition else [])
         self._tallies: dict[int, list[tuple[str, int]]] = {}
 
     def describe(self, compilation: Compilation) -> None:
         """Build the details of a compilation, which runs its passes if they have not run."""
+        program = compilation.program()  # A listener may describe it meanwhile.
         if compilation.number not in self.details:
-            details = details_of(compilation)
+            details = details_of(compilation, program)
             tally = collections.Counter(claim["executor"] for claim in details["claims"])
-            self._tallies[compilation.number] = tally.most_common()
+            if len(program.traces) > 1:  # If not, the passes have failed.
+                self._tallies[compilation.number] = tally.most_common()
             self.details[compilation.number] = details
+
+    def forget_dropped(self, record: Record) -> None:
+        for number in self.details.keys() - {c.number for c in list(record.compilations)}:
+            self.details.pop(number, None)
+            self._tallies.pop(number, None)
 
     def snapshot(self, record: Record, callers: Iterable[Report] = ()) -> Report:
         """The counts of this moment, with the details that have been built so far."""
@@ -52,8 +59,9 @@ class Reporter:
         details = {
             c.number: self.details[c.number] for c in compilations if c.number in self.details
         }
+        usable = [number for number in details if number in self._tallies]
         last = record.last.number if record.last else None
-        current = last if last in details else max(details, default=None)
+        current = last if last in usable else max(usable, default=None)
         shares = [] if current is None else self._tallies[current]
         fallbacks = list(record.fallbacks)
         sources = [self._definition] if self._definition else []
@@ -120,11 +128,6 @@ def reporter_of(record: Record) -> Reporter:
     return _reporters[record]
 
 
-def find_record(jitted: Any) -> Record | None:
-    """The record of a jitted thing, or of the jitted `forward` of a module or its class."""
-    return record_of(jitted) or record_of(getattr(jitted, "forward", None))
-
-
 def with_parts(records: Iterable[Record]) -> list[Record]:
     """Each record, followed by those of the modules that were compiled in its place."""
     found: dict[Record, None] = {}
@@ -151,8 +154,14 @@ def reports_of(records: Iterable[Record]) -> list[Report]:
     """Up-to-date reports of functions that are shown together."""
     records = list(records)
     for record in records:
+        reporter_of(record).forget_dropped(record)
         for compilation in _worth_describing(record):
             reporter_of(record).describe(compilation)
+    return snapshots_of(records)
+
+
+def snapshots_of(records: Sequence[Record]) -> list[Report]:
+    """The same without building anything, which is quick."""
     called = {record: reporter_of(record).snapshot(record) for record in records if record.misses}
     return [
         called.get(record) or reporter_of(record).snapshot(record, called.values())

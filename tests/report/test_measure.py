@@ -1,0 +1,170 @@
+import copy
+import random
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import thunder_magic as thunder
+from thunder_compiler.runtime.jit import record_of
+from thunder_magic.measure import timing
+from thunder_magic.measure.comparing import compare
+from thunder_magic.report.reporter import reporter_of
+
+MEASURES = [thunder.bench, thunder.verify]
+steps_taken = 0
+
+
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(timing, "_ROUND", 0.001)
+
+
+def gate(a, b):
+    return (nn.functional.silu(a) * b).sum(-1)
+
+
+def random_states():
+    return torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist()
+
+
+def test_bench_times_the_call_and_each_kernel():
+    f, a, b = thunder.jit(gate), torch.randn(64, 256), torch.randn(64, 256)
+    f(a, b)
+    result = thunder.bench(f, a, b=b)
+    assert result.speedup == result.eager / result.compiled > 0
+    (step,) = reporter_of(record_of(f)).timing["steps"]
+    assert (step["executor"], step["bytes"]) == ("llvm", 4 * (2 * 64 * 256 + 64))
+    assert step["lines"][0]["function"] == "gate"
+    assert thunder.cache_hits(f) == 0
+
+
+def test_bench_times_the_kernels_of_the_backward():
+    f = thunder.jit(gate)
+    thunder.bench(f, torch.randn(64, 256, requires_grad=True), torch.randn(64, 256))
+    steps = reporter_of(record_of(f)).timing["steps"]
+    assert {step["phase"] for step in steps} == {"forward", "backward"}
+
+
+@pytest.mark.parametrize("measure", MEASURES)
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_measuring_a_training_step_changes_nothing(measure, steps_before, capsys):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 1))
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
+
+    @thunder.jit
+    def step(x):
+        global steps_taken
+        steps_taken += 1
+        optimizer.zero_grad()
+        loss = model(x.mul_(0.9)).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        print("stepped")
+
+    x = torch.randn(16, 8)
+    for _ in range(steps_before):
+        step(x)
+
+    def state():
+        grads = [p.grad for p in model.parameters()]
+        tensors = [x, model.state_dict(), optimizer.state_dict()["state"], grads]
+        plain = [losses, steps_taken, x._version, list(map(id, grads)), random_states()]
+        return copy.deepcopy(tensors), copy.deepcopy(plain)
+
+    tensors, plain = state()
+    capsys.readouterr()
+    assert measure(step, x)
+    torch.testing.assert_close(state()[0], tensors, rtol=0, atol=0)
+    assert state()[1] == plain
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("measure", MEASURES)
+def test_a_pending_backward_still_works(measure):
+    weight, x = torch.randn(4, requires_grad=True), torch.randn(4)
+    hidden = weight * x
+    measure(lambda x, hidden: x.add_(1) * hidden, x, hidden)
+    assert weight.grad is None
+    hidden.sum().backward()
+    assert torch.equal(weight.grad, x)
+
+
+@pytest.mark.parametrize("measure", MEASURES)
+def test_state_is_put_back_after_an_error(measure):
+    def fails(x, generator, table):
+        table["seen"] = x.add_(torch.rand(3, generator=generator) + random.random())
+        raise KeyError("mine")
+
+    x, generator, table = torch.zeros(3), torch.Generator(), {}
+    before = generator.get_state(), random_states()
+    with pytest.raises(KeyError, match="mine"):
+        measure(fails, x, generator, table)
+    assert not x.any() and not table
+    assert torch.equal(generator.get_state(), before[0]) and random_states() == before[1]
+
+
+def test_a_call_that_grows_its_cache_is_timed_from_one_state():
+    def decode(cache, x):
+        cache["keys"] = torch.cat([cache["keys"], x])
+        return (cache["keys"] * 2).tanh().sum(0)
+
+    cache = {"keys": torch.ones(2, 8)}
+    assert "not compiled" not in repr(thunder.bench(decode, cache, torch.ones(1, 8)))
+    assert cache["keys"].shape == (2, 8)
+
+
+@pytest.mark.parametrize("measure", MEASURES)
+def test_a_fall_back_is_not_passed_off_as_compiled(measure):
+    assert "it falls back" in repr(measure(lambda x: x * random.random(), torch.ones(3)))
+
+
+def test_verify_compares_results_writes_and_gradients():
+    norm = nn.BatchNorm1d(8)
+    f = thunder.jit(lambda x: {"y": nn.functional.dropout(norm(x)).tanh(), "n": 3})
+    assert thunder.verify(f, torch.randn(16, 8))
+    subjects = {c["subject"] for c in reporter_of(record_of(f)).verdict["comparisons"]}
+    assert {
+        "result['y']",
+        "result['n']",
+        "norm.running_mean",
+        "gradient of norm.weight",
+    } <= subjects
+
+
+def test_verify_names_the_pass_that_is_wrong():
+    def drop_the_factor(trace):
+        (product,) = [op for op in trace.ops if op.name == "mul"]
+        swap = {product.result: product.args[0]}
+        return trace.with_ops(op if op is product else op.substitute(swap) for op in trace.ops)
+
+    f = thunder.jit(gate, transforms=[drop_the_factor])
+    verification = thunder.verify(f, torch.randn(8, 8), torch.randn(8, 8))
+    assert not verification and "DIFFERS" in repr(verification)
+    assert "drop_the_factor" in verification.culprit.replace(" ", "_")
+
+
+def test_verify_names_the_kernel_that_is_wrong():
+    wrong = thunder.Executor("wrong")
+    wrong.register(torch.ops.aten.tanh, torch.sigmoid)
+    f = thunder.jit(lambda x: (x + 1).tanh() * 2, executors=[wrong, "llvm"])
+    culprit = thunder.verify(f, torch.randn(8, 8)).culprit
+    assert "'lower wrong'" in culprit and "in the kernel wrong_tanh" in culprit
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "agrees"),
+    [
+        ([1.0, 2.0], [1.0, 2.00001], True),
+        ([1.0, 2.0], [1.0, 2.01], False),
+        ([torch.nan, torch.inf, 1.0], [torch.nan, torch.inf, 1.000001], True),
+        ([torch.nan, 1.0], [0.0, 1.0], False),
+        ([-1e9, 1.0, 2.0, 3.0], [-1e9, 1.0, 2.0, 3.1], False),
+        ([1, 2], [1, 3], False),
+        ([1, 2], [1.0, 2.0], False),
+    ],
+)
+def test_what_counts_as_agreement(found, expected, agrees):
+    assert compare(torch.tensor(found), torch.tensor(expected))[0] is agrees
