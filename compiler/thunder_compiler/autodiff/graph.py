@@ -61,7 +61,9 @@ class Graph:
     def expected(self, port: Port) -> Any:
         """The `shape`, `dtype` and `device` of the gradient at a port."""
         is_input = port.node == INPUT
-        node, slot = self._input_edges[port.slot] if is_input else (self.nodes[port.node], port.slot)
+        node, slot = (
+            self._input_edges[port.slot] if is_input else (self.nodes[port.node], port.slot)
+        )
         return autograd.expected_gradients(node)[slot]
 
     def ports(self, number: int) -> list[Port]:

@@ -126,6 +126,9 @@ class Joined:
                 position = self.carriers.get(step.port)
                 leaf = _stand_in(step.type) if position is None else made[position].detach()
                 held[step.port] = leaf.requires_grad_()
+        for position, port in self.tape.rebased.items():
+            with autograd.keeping_version(inputs[position]):
+                Overwritten.apply(inputs[position], held[port])
         for i, port in enumerate(self.tape.ports):
             if port:
                 results[i] = at(port)
@@ -154,7 +157,7 @@ class _Call:
     def __init__(self, joined: Joined, inputs: Sequence[Any]) -> None:
         self.joined = joined
         self.inputs = inputs if joined.tape.script is not None else ()
-        self.old = {i: inputs[i].detach().clone() for i in joined.changed}
+        self.old = {i: inputs[i].clone() for i in joined.changed}
         self.generators = [_default_generator(device) for device in joined.devices]
         self.generators += [inputs[i] for i in joined.generators]
         self.states = [generator.get_state() for generator in self.generators]
@@ -182,8 +185,7 @@ class _Call:
         inputs = list(self.inputs)
         with torch.enable_grad(), autograd.no_autocast(), self._random_as_then():
             for i, old in self.old.items():
-                inputs[i] = inputs[i].clone()
-                inputs[i].detach().copy_(old)
+                inputs[i] = old.clone()
             return replay.Replay(joined.tape, joined.inputs, inputs).graph(joined.values)
 
     @contextlib.contextmanager
@@ -236,7 +238,23 @@ class Compiled(torch.autograd.Function):
                 return None, *[value and next(found) for value in segment.grads]
         if call is None:
             raise RuntimeError(_SPENT)
-        return None, *replay.gradients(call.graph, segment, grads)
+        return None, *autograd.apart_from_engine(
+            lambda: replay.gradients(call.graph, segment, grads)
+        )
+
+
+class Overwritten(torch.autograd.Function):
+    """Gives an input, which holds its new elements already, the history of those."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, new: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, grad
 
 
 def _suits(segment: Segment, grads: Sequence[Tensor | None]) -> bool:

@@ -65,7 +65,9 @@ class Replay:
         op, links = entry.op, iter(entry.links)
 
         def read(value: Value) -> Any:
-            return self._read(value, next(links, Link.CONSTANT) if value.is_tensor else Link.CONSTANT)
+            return self._read(
+                value, next(links, Link.CONSTANT) if value.is_tensor else Link.CONSTANT
+            )
 
         args, kwargs = map_values(read, (op.args, op.kwargs))
         bind(op.result, call(op, args, kwargs), self._held)

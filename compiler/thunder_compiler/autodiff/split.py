@@ -8,7 +8,18 @@ import torch
 from thunder_compiler.autodiff import saving
 from thunder_compiler.autodiff.saving import Atoms
 from thunder_compiler.executors.base import Executor
-from thunder_compiler.ir import Op, Origin, Place, TensorType, TorchCall, Trace, Value, effects, map_values, prims
+from thunder_compiler.ir import (
+    Op,
+    Origin,
+    Place,
+    TensorType,
+    TorchCall,
+    Trace,
+    Value,
+    effects,
+    map_values,
+    prims,
+)
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.passes.dead_code import open_where_needed, remove_dead_code
 

@@ -1,12 +1,14 @@
 """Autograd's nodes, and the state of its engine."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
+T = TypeVar("T")
 Node = Any
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
@@ -70,12 +72,17 @@ _UNUSUAL = functools.reduce(
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a gradient's elements are simply in its memory. Under `vmap` they are not."""
-    return tensor.layout is torch.strided and not (torch._C._dispatch_keys(tensor) & _UNUSUAL).raw_repr()
+    return (
+        tensor.layout is torch.strided
+        and not (torch._C._dispatch_keys(tensor) & _UNUSUAL).raw_repr()
+    )
 
 
+keeping_version = torch.autograd._unsafe_preserve_version_counter
 no_autocast = torch._C._DisableAutocast
 
-# The same as `hooks_on`, for a guard.
+# The same as `base_of` and `hooks_on`, for guards.
+IS_VIEW = "{0}._base is not None"
 HOOKS_ON = "bool({0}._backward_hooks or {0}._post_accumulate_grad_hooks)"
 
 
@@ -89,3 +96,45 @@ def to_save(ctx: Any) -> tuple[Any, ...]:
 
 
 run_engine = torch.autograd.graph._engine_run_backward
+
+
+def apart_from_engine(work: Callable[[], T]) -> T:
+    """Do some work where nodes compute all of their gradients.
+
+    During `autograd.grad` a node skips what that run does not need, and it needs nothing from a
+    node that it does not know. A nested plain backward needs everything.
+    """
+    if torch._C._current_graph_task_id() == -1:
+        return work()
+    done, grad_enabled = [], torch.is_grad_enabled()
+    torch._C._vmapmode_increment_nesting()
+    depth = torch._C._vmapmode_decrement_nesting()
+
+    def hook(_: torch.Tensor) -> None:
+        with _batching(depth), torch.set_grad_enabled(grad_enabled):
+            done.append(work())
+
+    root = torch.zeros((), device="cpu", requires_grad=True)
+    root.register_hook(hook)
+    with _batching(-depth):  # the engine refuses a plain backward under `is_grads_batched`
+        seeds = (torch.ones_like(root),)
+        run_engine((root,), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
+    return done[0]
+
+
+@contextlib.contextmanager
+def _batching(levels: int) -> Iterator[None]:
+    steps = (torch._C._vmapmode_increment_nesting, torch._C._vmapmode_decrement_nesting)
+    do, undo = steps if levels > 0 else steps[::-1]
+    with contextlib.ExitStack() as stack:
+        for _ in range(abs(levels)):
+            do()
+            stack.callback(undo)
+        yield
+
+
+group_by_device_and_dtype = torch._C._group_tensors_by_device_and_dtype
+graph_capture_check = getattr(
+    torch.optim.Optimizer, "_accelerator_graph_capture_health_check", None
+) or getattr(torch.optim.Optimizer, "_cuda_graph_capture_health_check")  # noqa: B009
+FUSED_UPDATES = (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_, torch._fused_adagrad_)

@@ -67,7 +67,9 @@ def find_views(
             ops.insert(0, steps[source])
             source = steps[source].args[0]
         if ops and source in visible and visible[source].requires_grad and not ours[value].is_leaf:
-            found.append(FoundView(edge_of(ours[value]), edge_of(visible[source]), source, ops, value))
+            found.append(
+                FoundView(edge_of(ours[value]), edge_of(visible[source]), source, ops, value)
+            )
     return bases, found
 
 

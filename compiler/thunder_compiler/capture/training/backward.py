@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -32,21 +31,31 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
     """`results` has the real object for each result of the computation."""
     training = recorder.session.training
     with recorder.paused():
-        _refuse_changed_inputs(recorder)
+        rebased = training.rebased_inputs()
         tensors = [x if _has_port(recorder, x) else None for x in results]
-        if all(x is None for x in tensors):
-            return Tape(inner_backward=training.inner_backward, regions=training.regions) if training.inner_backward else None
+        if not rebased and all(x is None for x in tensors):
+            return (
+                Tape(inner_backward=training.inner_backward, regions=training.regions)
+                if training.inner_backward
+                else None
+            )
         if training.under_hooks and training.regions:
             raise Unsupported("a checkpoint stands inside saved tensor hooks")
         tape = Tape(regions=training.regions, first_graph=training.first_graph)
         tape.inner_backward = training.inner_backward
         script = list(_script(recorder))
         bases, views = find_views(recorder, tensors, script)
+        if any(view.source in rebased for view in views):
+            raise Unsupported("the call returns a view of an input whose history it has changed")
+        bases |= rebased
         tensors += bases.values()
         edges = [None if x is None else edge_of(x) for x in tensors]
         graph = Graph(filter(None, edges), training.input_edges())
         tape.bases = list(bases)
         tape.ports = [edge and graph.port(edge) for edge in edges]
+        tape.rebased = {
+            recorder.inputs.index(v): graph.port(edge_of(x)) for v, x in rebased.items()
+        }
         tape.constants = shared_constants(recorder, results, tensors)
         tape.node_names = [node_name(node) for node in graph.nodes]
         training.refuse_unknown_nodes(graph)
@@ -59,10 +68,12 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
     for edge, x in zip(edges, tensors, strict=True):
         if edge and x is not None:
             training.values_by_edge[edge] = recorder.value_of(x)
-    taping = _Taping(recorder, graph, {p: TensorType.of(x) for p, x in ports.items() if x is not None})
-    with taping.by_hand():
-        for segment in reversed(tape.segments):
-            taping.record(segment)
+    taping = _Taping(
+        recorder, graph, {p: TensorType.of(x) for p, x in ports.items() if x is not None}
+    )
+    end = len(recorder.ops)
+    autograd.apart_from_engine(lambda: taping.record_all(tape.segments))
+    del recorder.ops[end:]
     if not any(segment.spent for segment in tape.segments):
         tape.script = script
     return tape
@@ -72,18 +83,11 @@ def _has_port(recorder: Recorder, x: Any) -> bool:
     """A view that was made without gradients claims to require one, but leads nowhere."""
     if not isinstance(x, Tensor) or not x.requires_grad:
         return False
-    return x.grad_fn is not None or autograd.base_of(x) is None or not autograd.base_of(x).requires_grad
-
-
-def _refuse_changed_inputs(recorder: Recorder) -> None:
-    first = recorder.session.training.first_node
-    for value in recorder.written.intersection(recorder.input_tensors):
-        node = recorder.input_tensors[value].grad_fn
-        if node is not None and autograd.sequence_number(node) >= first:
-            raise Unsupported(
-                f"{value.name} is changed in place by an operation that autograd records",
-                "Use the form of the operation that returns a new tensor.",
-            )
+    return (
+        x.grad_fn is not None
+        or autograd.base_of(x) is None
+        or not autograd.base_of(x).requires_grad
+    )
 
 
 def _script(recorder: Recorder) -> Iterator[Noted | Applied]:
@@ -108,19 +112,19 @@ class _Taping:
         self.calls = {op.origin: op for op in recorder.ops} if self.training.with_gradients else {}
         self.node_counts = Counter(map(self._origin, range(len(graph.nodes))))
 
-    @contextlib.contextmanager
-    def by_hand(self) -> Iterator[None]:
+    def record_all(self, segments: Sequence[Segment]) -> None:
         recorder = self.recorder
         checks, self.training.by_hand, recorder.dry = len(recorder.checks), True, True
         try:
             with torch.no_grad(), autograd.no_autocast():
-                yield
+                for segment in reversed(segments):
+                    self._record(segment)
         finally:
             del recorder.checks[checks:]
             self.training.by_hand = recorder.dry = False
             recorder.node = recorder.origin = None
 
-    def record(self, segment: Segment) -> None:
+    def _record(self, segment: Segment) -> None:
         recorder, start = self.recorder, len(self.recorder.ops)
         node = self.graph.nodes[segment.nodes[0]]
         try:
@@ -139,7 +143,9 @@ class _Taping:
     def _seed(self, port: Port) -> Tensor:
         expected, like = self.graph.expected(port), self.types.get(port)
         type = TensorType.dense(expected.shape, expected.dtype, expected.device)
-        return self._zeros(like if like and like.is_dense and like.shape == type.shape else type, type)
+        return self._zeros(
+            like if like and like.is_dense and like.shape == type.shape else type, type
+        )
 
     def _zeros(self, layout: TensorType, kind: TensorType) -> Tensor:
         with self.recorder.paused():
@@ -166,7 +172,10 @@ class _Taping:
                 for number in numbers:
                     recorder.node = self.graph.nodes[number]
                     flow.run(number, recorder.node)
-        if any(op.is_aten and op.target.namespace == "aten" and _draws(op) for op in recorder.ops[start:]):
+        if any(
+            op.is_aten and op.target.namespace == "aten" and _draws(op)
+            for op in recorder.ops[start:]
+        ):
             raise Unsupported("a derivative formula draws random numbers")
         made = {value for op in recorder.ops[start:] for value in op.outputs}
         for port, grad in flow.arrived.items():
@@ -197,7 +206,9 @@ class _Taping:
         leaving = {
             values.get(edge): port
             for number in numbers
-            for edge, port in zip(graph.nodes[number].next_functions, graph.next_ports[number], strict=True)
+            for edge, port in zip(
+                graph.nodes[number].next_functions, graph.next_ports[number], strict=True
+            )
             if port and port.node not in numbers
         }
         if not entering or not {*call.outputs} >= {*entering} or not {*call.inputs} >= {*leaving}:
@@ -210,7 +221,9 @@ class _Taping:
         if op is None:
             return False
         found = [self._zeros(value.tensor, value.tensor) for value in op.outputs]
-        result = tuple(self.recorder.define(x, v.name) for x, v in zip(found, op.outputs, strict=True))
+        result = tuple(
+            self.recorder.define(x, v.name) for x, v in zip(found, op.outputs, strict=True)
+        )
         self.recorder.ops.append(op.replace(result=result, origin=self.recorder.origin))
         for port in entering.values():
             del flow.waiting[port]

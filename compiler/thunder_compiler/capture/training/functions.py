@@ -50,7 +50,9 @@ def _apply(session: Session, cls: type[Function], *args: Any, **kwargs: Any) -> 
                 _Backward(cls, node, args, outputs, notes.get("materialize", True)),
                 arguments,
                 [
-                    (recorder.value_of(x), x.requires_grad) if isinstance(x, Tensor) else (None, False)
+                    (recorder.value_of(x), x.requires_grad)
+                    if isinstance(x, Tensor)
+                    else (None, False)
                     for x in outputs
                 ],
                 [x if x is None else recorder.value_of(x) for x in notes["saved"]],

@@ -46,6 +46,7 @@ class Training(contextlib.ExitStack):
         self.first_node = autograd.next_sequence_number()
         self.links: dict[Op, tuple[Link, ...]] = {}
         self.applied: dict[autograd.Node, tuple[int, Applied]] = {}  # with how many ops came before
+        self.first_edges: dict[Value, Edge | None] = {}  # of inputs; None for leaves
         self.regions: dict[Origin, int] = {}
         self.region: int | None = None
         self.region_numbers = itertools.count()
@@ -69,6 +70,12 @@ class Training(contextlib.ExitStack):
         """An ATen operation has been recorded."""
         if self.by_hand:
             return
+        recorder = self.session.recorder
+        for tensor in operands:
+            value = recorder.known(tensor)
+            if value in recorder.input_tensors and value not in self.first_edges:
+                with recorder.paused():
+                    self.first_edges[value] = tensor.grad_fn and edge_of(tensor)
         if self.region is not None and op.origin:
             self.regions[op.origin] = self.region
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
@@ -77,15 +84,37 @@ class Training(contextlib.ExitStack):
                 values = [value for value in op.inputs if value.is_tensor]
                 for tensor, value in zip(operands, values, strict=False):
                     if tensor.requires_grad:
-                        with self.session.recorder.paused():
+                        with recorder.paused():
                             self.values_by_edge[edge_of(tensor)] = value
 
     def input_edges(self) -> dict[Edge, int]:
-        """Where the gradient of each input goes, with the input's position."""
-        recorder = self.session.recorder
-        with recorder.paused():
-            tensors = ((i, recorder.input_tensors.get(v)) for i, v in enumerate(recorder.inputs))
-            return {edge_of(x): i for i, x in tensors if x is not None and x.requires_grad}
+        """Where the gradient of each input went when the call began, with the input's position."""
+        recorder, edges = self.session.recorder, {}
+        for position, value in enumerate(recorder.inputs):
+            tensor = recorder.input_tensors.get(value)
+            if tensor is not None and tensor.requires_grad:
+                edge = edge_of(tensor)
+                edges[edge if tensor.is_leaf else self.first_edges.get(value, edge)] = position
+        return {edge: position for edge, position in edges.items() if edge}
+
+    def rebased_inputs(self) -> dict[Value, Tensor]:
+        """The inputs that have a new history, because autograd has recorded a write into them."""
+        tensors = self.session.recorder.input_tensors
+        found = {
+            value: tensors[value]
+            for value, edge in self.first_edges.items()
+            if not tensors[value].is_leaf and edge_of(tensors[value]) != edge
+        }
+        for value, tensor in found.items():
+            is_view = autograd.base_of(tensor) is not None
+            self.session.reads.probe(tensor, autograd.IS_VIEW, is_view)
+            self.session.reads.probe(tensor, "{0}.is_leaf", self.first_edges[value] is None)
+            if is_view:
+                raise Unsupported(
+                    f"autograd records a write into {value.name}, which is a view",
+                    "Use the form of the operation that returns a new tensor.",
+                )
+        return found
 
     def refuse_unknown_nodes(self, graph: Graph) -> None:
         for node in graph.nodes:

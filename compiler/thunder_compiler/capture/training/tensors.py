@@ -63,6 +63,24 @@ def _get_node(session: Session, tensor: Tensor, name: str) -> None:
         )
 
 
+@tensor_attribute("data")
+def _get_data(session: Session, tensor: Tensor, name: str) -> Tensor:
+    value, alias = session.recorder.value_of(tensor), tensor.data
+    session.recorder.bind(alias, value)
+    return alias
+
+
+@tensor_attribute("data", write=True)
+def _set_data(session: Session, tensor: Tensor, name: str, new: Any) -> None:
+    """`x.data -= y` ends by assigning the tensor's own memory to it."""
+    recorder = session.recorder
+    if not isinstance(new, Tensor) or recorder.value_of(new) is not recorder.value_of(tensor):
+        raise Unsupported(
+            "the call gives a tensor other memory by assigning to its .data",
+            "Write into it instead, as in `x.data.copy_(new)`.",
+        )
+
+
 @tensor_attribute("requires_grad", write=True)
 def _set_requires_grad(session: Session, tensor: Tensor, name: str, new: bool) -> None:
     session.recorder.value_of(tensor)
@@ -118,4 +136,6 @@ def _retain_grad(session: Session, tensor: Tensor) -> None:
 
 def _refuse_outside(session: Session, tensor: Tensor, name: str) -> None:
     if session.reads.is_outside(tensor):
-        raise Unsupported(f"{name} is called on a tensor from outside", "Call it before the function.")
+        raise Unsupported(
+            f"{name} is called on a tensor from outside", "Call it before the function."
+        )

@@ -1,0 +1,53 @@
+"""The C++ helpers of `torch.optim` and of gradient clipping, whose Python is observed as usual."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import natives
+from thunder_compiler.capture.substitutes import substitute
+from thunder_compiler.torch_private import autograd
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+
+@substitute(autograd.group_by_device_and_dtype)
+def _group(session: Session, rows: Any, with_indices: bool = False) -> Any:
+    """It looks only at the devices and dtypes of the tensors, and hands the same ones back."""
+    session.containers.expand(rows)
+    for row in rows:
+        session.containers.expand(row)
+        for tensor in row:
+            if isinstance(tensor, torch.Tensor):
+                session.reads.describe(tensor)
+    return autograd.group_by_device_and_dtype(rows, with_indices)
+
+
+@substitute(torch.accelerator.current_accelerator)
+def _accelerator(session: Session, check_available: bool = False) -> torch.device | None:
+    """It does not change while the process runs."""
+    with session.unobserved():
+        return torch.accelerator.current_accelerator(check_available)
+
+
+@substitute(autograd.graph_capture_check)
+def _skip_check(session: Session, optimizer: torch.optim.Optimizer) -> None:
+    """It asks whether the caller is capturing a CUDA graph, which is no part of the computation."""
+    with session.unobserved():
+        autograd.graph_capture_check(optimizer)
+
+
+def _register_fused(update: Any) -> None:
+    @substitute(update)
+    def with_tensor_rate(session: Session, *args: Any, lr: Any, **options: Any) -> None:
+        """A `float` would be a constant of the trace, and a tensor can follow a schedule."""
+        if not isinstance(lr, torch.Tensor):
+            lr = session.call(torch.full, (), lr, dtype=torch.float64, device="cpu")
+        natives.call(session, update, *args, lr=lr, **options)
+
+
+for _update in autograd.FUSED_UPDATES:
+    _register_fused(_update)

@@ -1,0 +1,324 @@
+"""A compiled forward whose backward runs later."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from autodiff.scenarios import compare, leaf, like_eager, outcome
+
+FORMULAS = {
+    "broadcast": lambda x, w: (x * w[0]).sin() + w.sum(0),
+    "promotion": lambda x, w: (x.double() * w).tanh(),
+    "layer norm": lambda x, w: F.gelu(F.layer_norm(x, (8,), w[0], w[1])) @ w.T,
+    "softmax": lambda x, w: (x @ w.T).softmax(-1) @ w,
+    "cross entropy": lambda x, w: F.cross_entropy(x * w, torch.arange(6)),
+    "dropout": lambda x, w: F.dropout(x * w, 0.3).tanh(),
+    "in place": lambda x, w: (x + 1).mul_(w).relu_(),
+    "in place on a view": lambda x, w: (y := x * 2, y[1:3].mul_(w[0]), y.cos())[-1],
+    "indexing": lambda x, w: x[torch.tensor([0, 0, 4])] * w[:3, ::1],
+    "boolean mask": lambda x, w: (x * w)[torch.arange(6) % 2 == 0].exp(),
+    "part of a split": lambda x, w: (x * w).chunk(2, 1)[1].sin(),
+    "maximum": lambda x, w: (x * w).max(1).values,
+    "sign": lambda x, w: x.sgn() * w + x.abs(),
+    "no_grad": lambda x, w: torch.no_grad()(torch.exp)(x) * x.exp() * w,
+    "detach and data": lambda x, w: x * x.detach() + w * w.data + x.sin().detach_(),
+    "complex": lambda x, w: torch.fft.rfft(x * w).abs(),
+    "attention": lambda x, w: F.scaled_dot_product_attention(*(t[None, None] for t in (x, w, x))),
+    "convolution": lambda x, w: F.conv1d(x[None], w[None, :, :3]).relu(),
+}
+
+
+@pytest.mark.parametrize("executors", [None, ["torch"]], ids=["default", "torch"])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_first_and_second_derivatives(name, executors):
+    def scenario(jit):
+        fn = jit(FORMULAS[name], executors=executors)
+        for twice in (False, False, False, True):
+            x, w = leaf(6, 8), leaf(6, 8)
+            y = fn(x, w)
+            grads = torch.autograd.grad(y.sin().sum(), (x, w), create_graph=twice)
+            yield y, grads, torch.rand(1)
+            if twice:
+                yield outcome(sum(grad.square().sum() for grad in grads).backward), x.grad, w.grad
+
+    compare(scenario, tolerance=1e-4)
+
+
+@like_eager
+def test_unused_results_leave_no_gradient_and_no_nan(jit):
+    fn = jit(lambda a, b, spare: (a * 2, (a * 0).sqrt() + b))
+    for used in (0, 0, 1, 0):
+        a, b, spare = leaf(3), leaf(3), leaf(3)
+        fn(a, b, spare)[used].sum().backward()
+        yield a.grad, b.grad, spare.grad
+
+
+@like_eager
+def test_results_go_backward_one_by_one(jit):
+    fn = jit(lambda a, b: (a.exp(), b.sin(), (h := a.cos()) * b, h.exp()))
+    for _ in range(3):
+        a, b = leaf(3), leaf(3)
+        for y in fn(a, b):
+            yield outcome(y.sum().backward), a.grad, b.grad
+
+
+@like_eager
+def test_one_result_is_differentiated_by_another(jit):
+    fn = jit(lambda a: (h := a.tanh(), v := h.view(2, 2), v.square().sum() + h[0]))
+    for _ in range(3):
+        h, v, score = fn(leaf(4))
+        yield torch.autograd.grad(score, (h, v))
+
+
+@like_eager
+def test_a_missing_gradient_is_not_zeros_where_that_matters(jit):
+    fn = jit(torch.linalg.svd)
+    for _ in range(3):
+        x = torch.eye(3, requires_grad=True)  # equal singular values
+        fn(x).S.sum().backward()
+        yield x.grad
+
+
+@like_eager
+def test_retained_and_freed_graphs(jit):
+    fn = jit(lambda a: (a * 3).tanh().exp() * a)
+    for _ in range(3):
+        x = leaf(4)
+        y = fn(x)
+        for retain in (True, True, False, False):
+            yield outcome(y.backward, torch.randn(4), retain_graph=retain), x.grad
+
+
+@like_eager
+def test_several_calls_are_in_flight(jit):
+    fn = jit(lambda h, w: F.dropout((h @ w).tanh(), 0.2))
+    for _ in range(2):
+        h, w = leaf(64, 64), leaf(64, 64)
+        for _ in range(4):
+            h = fn(h, w / 8)
+        h.mean().backward()
+        yield w.grad
+
+
+@pytest.mark.parametrize("spoiled", range(4))
+def test_writes_before_the_backward_raise_just_where_eager_raises(spoiled):
+    def scenario(jit):
+        fn = jit(lambda w, kept, spare: ((w * kept + spare).sin() * 2, w.exp()))
+        for _ in range(3):
+            w, kept, spare = leaf(64), torch.randn(64), torch.randn(64)
+            first, second = fn(w, kept, spare)
+            (kept, spare, first, second)[spoiled].mul_(2)
+            yield outcome((first + second).sum().backward)
+            yield w.grad if spoiled in (1, 2) else None
+
+    compare(scenario)
+
+
+@like_eager
+def test_an_overwritten_input_or_result_is_not_what_the_backward_reads(jit):
+    fn = jit(lambda h: (y := h * 2, (y + 1).sin() * (h + 1).cos()))
+    for _ in range(3):
+        x = leaf(8, 8)
+        h = (x + 1)[:, ::2]
+        y, z = fn(h)
+        h.zero_(), y.zero_()
+        z.sum().backward()
+        yield x.grad
+
+
+@like_eager
+def test_results_that_are_views_share_their_history(jit):
+    def f(a):
+        h = a.sin()
+        g = a.cos()
+        return a, a[1:].t(), h, h[0], g[0], g[:, 0], h.detach()
+
+    fn = jit(f)
+    for _ in range(3):
+        x, w = leaf(3, 3), leaf(())
+        a = x * 1
+        same, of_input, h, row, first, column, constant = fn(a)
+        row.mul_(w), first.mul_(w)
+        yield same is a, h, column, constant
+        yield torch.autograd.grad(h.sum() + column.sum() + of_input.sum(), (x, w))
+        of_input.mul_(w)
+        yield a, torch.autograd.grad(a.sum(), w)
+
+
+@like_eager
+def test_a_leaf_made_inside(jit):
+    def f(a):
+        z = a.detach().requires_grad_()
+        return z, (z * z).sum() * torch.ones((), requires_grad=True)
+
+    fn = jit(f)
+    for _ in range(3):
+        z, y = fn(torch.randn(3))
+        y.backward()
+        yield z.is_leaf, z.grad
+
+
+@like_eager
+def test_an_input_is_made_to_require_a_gradient(jit):
+    def f(x, w):
+        x.requires_grad_(True)
+        (slope,) = torch.autograd.grad((x * w).tanh().sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    fn = jit(f)
+    for _ in range(3):
+        x, w = torch.randn(5), leaf(5)
+        fn(x, w).backward()
+        yield x, x.grad, w.grad
+
+
+@like_eager
+def test_a_changing_number_reaches_the_backward(jit):
+    fn = jit(lambda x, scale, shift: (x * scale + shift).sin() / scale)
+    for scale in (0.5, 1.5, 2.5, 3.5):
+        x = leaf(4)
+        fn(x, scale, scale + 1).sum().backward()
+        yield x.grad
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, n: x.abs() ** n,
+        lambda x, n: x.clamp(max=n),
+        lambda x, n: torch.add(x, x.sin(), alpha=n),
+        lambda x, n: F.leaky_relu(x, n),
+        lambda x, n: n / x,
+        lambda x, n: (x + 1).mul_(n),
+        lambda x, n: (y := x + 1, y[1:].div_(n))[0],
+        lambda x, n: x * (x.detach().sum().item() * n),
+        lambda x, n: torch.addcmul(x, x, x, value=n),
+    ],
+)
+def test_a_number_is_never_baked_into_the_backward(formula):
+    def scenario(jit):
+        fn = jit(formula)
+        for number in (0.5, 0.5, 0.25, 0.25, 1.5):
+            x = leaf(8)
+            fn(x, number).sum().backward()
+            yield x.grad
+
+    compare(scenario)
+
+
+@like_eager
+def test_batch_norm_with_a_gradient_penalty(jit):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.SiLU())
+    fn = jit(model)
+    for _ in range(3):
+        x = leaf(8, 3)
+        first, second = fn(x), fn(x * 2)
+        (slope,) = torch.autograd.grad((first * second).sum(), x, create_graph=True)
+        model.zero_grad()
+        slope.square().mean().backward()
+        yield list(model.buffers()), model[1].weight.grad, torch.rand(1)
+
+
+@like_eager(tolerance=3e-2)
+def test_autocast(jit):
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 2))
+    fn = jit(model)
+    for _ in range(3):
+        model.zero_grad()
+        with torch.autocast("cpu"):
+            y = fn(torch.randn(4, 8)) + fn(torch.randn(4, 8))
+        y.float().sum().backward()
+        yield y, [p.grad for p in model.parameters()]
+
+
+@like_eager
+def test_gradients_of_any_layout(jit):
+    fn = jit(lambda x: x.sin() * 2)
+    for _ in range(3):
+        x = leaf(3, 4)
+        y = fn(x)
+        for seed in (torch.ones(()).expand(3, 4), torch.randn(4, 3).T, torch.randn(3, 8)[:, ::2]):
+            yield torch.autograd.grad(y, x, seed, retain_graph=True)
+        yield torch.autograd.grad(y, x, torch.randn(2, 3, 4), is_grads_batched=True)
+
+
+@like_eager
+def test_an_operator_with_no_derivative_raises_in_the_backward(jit):
+    fn = jit(lambda x: (torch.igamma(x.exp(), x.exp()), x * 2))
+    for _ in range(3):
+        x = leaf(3)
+        for y in fn(x):
+            yield outcome(y.sum().backward), x.grad
+
+
+@like_eager
+def test_the_hooks_of_leaves_fire_once_for_each_backward(jit):
+    fn, seen = jit(lambda w: (w.sin(), w.cos())), []
+    w = leaf(3)
+    w.register_hook(lambda grad: seen.append(grad) or grad * 2)
+    w.register_post_accumulate_grad_hook(lambda w: seen.append("accumulated"))
+    for _ in range(3):
+        results = fn(w)
+        yield len(seen), w.grad
+        sum(results).sum().backward()
+        yield seen, w.grad
+
+
+@like_eager
+def test_hooks_and_retained_gradients_inside(jit):
+    seen, kept = [], []
+
+    def halve(grad):
+        seen.append(grad)
+        return grad / 2
+
+    def f(x):
+        h = x.sin()
+        h.register_hook(halve)
+        h.register_hook(halve).remove()
+        g = h * h
+        g.retain_grad()
+        kept.append(g)
+        return g.exp().sum()
+
+    fn = jit(f)
+    for _ in range(3):
+        x = leaf(3)
+        fn(x).backward()
+        yield x.grad, seen, kept[-1].grad
+
+
+@like_eager
+def test_a_hook_that_is_a_closure_made_inside(jit):
+    def f(x, limit):
+        h = x.sin()
+        h.register_hook(lambda grad: grad.clamp(-limit, limit))
+        return (h * x).sum()
+
+    fn = jit(f)
+    for limit in (0.1, 0.1, 0.2, 0.3):
+        x = leaf(8)
+        fn(x, limit).backward()
+        yield x.grad
+
+
+@like_eager(falls_back="grad_fn")
+def test_a_backward_hook_on_a_module(jit):
+    model, seen = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), []
+    model[1].register_full_backward_hook(lambda _, inputs, outputs: seen.append(inputs))
+    fn = jit(model)
+    for _ in range(3):
+        fn(leaf(2)).sum().backward()
+        yield seen
+
+
+@like_eager
+def test_an_input_with_a_history_is_changed_in_place(jit):
+    fn = jit(lambda h, w: (h.cos() * 2, h.add_(w).relu_() * w)[1])
+    for _ in range(3):
+        x, w = leaf(4), leaf(4)
+        h = x * 2
+        (fn(h, w) + h.sin()).sum().backward()
+        yield h, h._version, x.grad, w.grad
+    yield outcome(fn, leaf(4), leaf(4))

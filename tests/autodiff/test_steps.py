@@ -1,0 +1,241 @@
+"""`backward()` and the optimizer inside the jitted function."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+
+from autodiff.scenarios import compare, leaf, like_eager, outcome
+from thunder_compiler.runtime.claims import claims_of
+
+OPTIMIZERS = {
+    "sgd": optim.SGD,
+    "nesterov": partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "adam": optim.Adam,
+    "amsgrad": partial(optim.Adam, amsgrad=True, weight_decay=0.1, maximize=True),
+    "adamw": optim.AdamW,
+    "foreach": partial(optim.AdamW, foreach=True),
+    "fused": partial(optim.AdamW, fused=True),
+    "rmsprop": optim.RMSprop,
+}
+
+
+def network():
+    return nn.Sequential(
+        nn.Linear(4, 8), nn.LayerNorm(8), nn.Dropout(0.2), nn.GELU(), nn.Linear(8, 3)
+    )
+
+
+def data():
+    return torch.randn(6, 4), torch.randint(3, (6,))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_step_follows_its_schedule_without_recompiling(name):
+    def scenario(jit):
+        model, losses = network(), []
+        optimizer = OPTIMIZERS[name](model.parameters(), lr=0.01)
+        schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+
+        @jit
+        def step(x, y):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            losses.append(loss.item())
+            return norm
+
+        for _ in range(8):
+            yield step(*data()), losses, [(p, p.grad, p._version) for p in model.parameters()]
+            schedule.step()
+        yield optimizer.state_dict()["state"]
+
+    (record,) = compare(scenario, tolerance=1e-4)
+    assert record.hits >= 6
+
+
+def test_the_update_is_fused_and_in_place():
+    def scenario(jit):
+        model = nn.Linear(64, 64)
+        optimizer = optim.AdamW(model.parameters())
+
+        @jit
+        def step(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        address = model.weight.data_ptr()
+        for _ in range(4):
+            step(torch.randn(8, 64))
+            yield model.weight, model.weight.grad, model.weight.data_ptr() == address
+
+    (record,) = compare(scenario)
+    claims = claims_of(record.last.program().traces)
+    fusions = [{c.fusion for c in claims if c.op.startswith(op)} for op in ("lerp", "addcdiv")]
+    assert fusions[0] and fusions[0] == fusions[1] and None not in fusions[0]
+
+
+@like_eager
+def test_the_schedule_steps_inside(jit):
+    model = network()
+    optimizer = optim.AdamW(model.parameters(), lr=0.01)
+    schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda i: 1 / (1 + i))
+
+    @jit
+    def step(x, y):
+        optimizer.zero_grad(set_to_none=False)
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        schedule.step()
+
+    for _ in range(8):
+        yield step(*data()), model[0].weight, model[0].weight.grad, schedule.get_last_lr()
+
+
+@like_eager
+def test_gradients_accumulate_over_calls_and_inside_one(jit):
+    model = network()
+
+    @jit
+    def accumulate(x, y):
+        for rows, labels in zip(x.chunk(2), y.chunk(2), strict=True):
+            (F.cross_entropy(model(rows), labels) / 2).backward()
+
+    for call in range(7):
+        if call % 3 == 0:
+            model.zero_grad()
+        before = model[0].weight.grad
+        accumulate(*data())
+        yield [p.grad for p in model.parameters()], model[0].weight.grad is before
+
+
+@like_eager
+def test_two_parameters_never_share_one_gradient(jit):
+    fn = jit(lambda a, b: (a + b).sin().sum().backward())
+    for _ in range(3):
+        a, b = leaf(4), leaf(4)
+        fn(a, b)
+        a.grad.zero_()
+        yield a.grad, b.grad
+
+
+@like_eager
+def test_a_returned_loss_has_a_freed_graph(jit):
+    @jit
+    def step(w):
+        loss = w.exp().sum()
+        loss.backward()
+        return loss, w.sin()
+
+    for _ in range(3):
+        w = leaf(3)
+        loss, fresh = step(w)
+        yield loss, outcome(loss.backward), outcome(fresh.sum().backward), w.grad
+
+
+@like_eager
+def test_an_update_by_hand(jit):
+    w, b = leaf(4), leaf(())
+
+    @jit
+    def step(x, rate):
+        (x @ w + b).square().mean().backward()
+        with torch.no_grad():
+            w.sub_(rate * w.grad)
+        b.data -= rate * b.grad.data
+        w.grad = None
+        b.grad.zero_()
+
+    for rate in (0.1, 0.09, 0.08, 0.07):
+        yield step(torch.randn(5, 4), rate), w, b, w.grad, b.grad
+
+
+@like_eager
+def test_two_networks_take_turns(jit):
+    maker, judge = nn.Linear(2, 3), nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+    for_maker, for_judge = (optim.Adam(m.parameters(), lr=0.01) for m in (maker, judge))
+
+    @jit
+    def step(real):
+        fake = maker(torch.randn(4, 2))
+        mixed = torch.lerp(real, fake.detach(), torch.rand(4, 1)).requires_grad_()
+        (slope,) = torch.autograd.grad(judge(mixed).sum(), mixed, create_graph=True)
+        for_judge.zero_grad()
+        ((judge(fake.detach()) - judge(real)).square().mean() + slope.square().mean()).backward()
+        for_judge.step()
+        judge.requires_grad_(False)
+        for_maker.zero_grad()
+        judge(fake).mean().backward()
+        for_maker.step()
+        judge.requires_grad_(True)
+
+    for _ in range(4):
+        yield step(torch.randn(4, 3)), maker.weight, judge[0].weight, judge[0].weight.grad
+
+
+@like_eager
+def test_a_hook_and_a_retained_gradient_inside_a_step(jit):
+    norms = []
+
+    @jit
+    def step(w):
+        h = w.sin()
+        h.retain_grad()
+        h.register_hook(lambda grad: norms.append(grad.norm().item()) or grad / 2)
+        h.exp().sum().backward()
+        return h.grad
+
+    for _ in range(3):
+        w = leaf(3)
+        yield step(w), w.grad, norms
+
+
+@like_eager
+def test_a_tensor_leaves_with_its_gradient(jit):
+    @jit
+    def saliency(x):
+        x = x.clone().requires_grad_()
+        x.sin().sum().backward()
+        return x
+
+    for _ in range(3):
+        x = saliency(torch.randn(3))
+        yield x, x.grad
+
+
+@like_eager(falls_back="has a hook")
+def test_a_hook_that_is_added_to_a_parameter_later(jit):
+    w, step = leaf(3), jit(lambda w: w.sin().sum().backward())
+    for call in range(6):
+        if call == 4:
+            w.register_hook(lambda grad: grad * 100)
+        yield step(w), w.grad
+
+
+@like_eager(falls_back="graph from before the call")
+def test_a_backward_that_leaves_the_call(jit):
+    step = jit(lambda h: h.sin().sum().backward())
+    for through in (False, False, True, True):
+        w = leaf(3)
+        yield step(w * 2 if through else w), w.grad
+
+
+@like_eager
+def test_a_step_that_raises_changes_no_weight(jit):
+    model = network()
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+
+    @jit
+    def step(x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    for label in (0, 1, 2, 7, 1):
+        yield outcome(step, torch.randn(6, 4), torch.full((6,), label))
+        yield model[0].weight, model[0].weight.grad
