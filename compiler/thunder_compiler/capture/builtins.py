@@ -21,6 +21,7 @@ from thunder_compiler.capture.current import observed
 from thunder_compiler.capture.kinds import ATOMS, MISSING, is_a, is_builtin_class
 from thunder_compiler.capture.substitutes import substitute
 from thunder_compiler.errors import Unsupported
+from thunder_compiler.torch_private import ambient
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -124,8 +125,9 @@ def _register_unobserved(fn: Any) -> None:
             return fn(*args, **kwargs)
 
 
-# These look only at types, or only keep what they are given.
+# These look only at types, only keep what they are given, or give nothing.
 for _fn in (
+    *ambient.HEALTH_CHECKS,
     *(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__, typing.cast),
     *(type.__instancecheck__, type.__subclasscheck__, type(torch.LongTensor).__instancecheck__),
     *(slice, object, functools.partial, types.MethodType, types.SimpleNamespace),

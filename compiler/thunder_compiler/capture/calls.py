@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_compiler.capture import (
+    arrays,  # noqa: F401  (these three register substitutes)
     attributes,
-    builtins,  # noqa: F401  (registers substitutes)
+    builtins,  # noqa: F401
+    copying,  # noqa: F401
     inspection,
     natives,
     protocols,

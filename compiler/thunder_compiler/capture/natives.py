@@ -44,14 +44,27 @@ _PURE_FUNCTIONS = frozenset(
     map(
         id,
         [
-            *(ascii, bin, chr, divmod, hex, oct, ord, pow, sys.intern, os.fspath, sys.exc_info),
+            *(
+                ascii,
+                bin,
+                chr,
+                divmod,
+                hex,
+                oct,
+                ord,
+                pow,
+                sys.intern,
+                sys.getrecursionlimit,
+                os.fspath,
+                sys.exc_info,
+            ),
             *(fn for module in (math, cmath) for fn in vars(module).values() if callable(fn)),
             *(numpy.array, numpy.asarray, numpy.arange, numpy.zeros, sys.getfilesystemencoding),
         ],
     )
 )
 _NUMPY_FUNCTION = type(numpy.sum)
-_SETTING = re.compile(r"_?(is|get|has|are|cuda_get|cuda_is)_?[a-zA-Z]")
+_SETTING = re.compile(r"_?((cuda|accelerator|mps|xpu)_)?(is|get|has|are)[_A-Z]")
 _CONTAINERS = frozenset([*CONTAINERS, collections.OrderedDict, collections.defaultdict])
 
 

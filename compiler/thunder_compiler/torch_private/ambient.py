@@ -38,6 +38,10 @@ OVERRIDE_TESTS = (
     _C._has_torch_function_unary,
     _C._has_torch_function_variadic,
 )
+# These do nothing unless the user's own CUDA graph is being recorded.
+HEALTH_CHECKS = tuple(
+    fn for name, fn in vars(torch.optim.Optimizer).items() if name.endswith("_capture_health_check")
+)
 ATTENTION_SWITCHES = (
     *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled),
     *(_C._get_math_sdp_enabled, _C._get_cudnn_sdp_enabled),
