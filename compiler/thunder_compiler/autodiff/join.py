@@ -38,11 +38,12 @@ class Backward:
 
     run: Callable[[list[Any]], Sequence[Tensor]] | None
     tensors: list[int]
+    types: list[TensorType]
     numbers: list[tuple[int, int]]  # where among the saved, and the position
     watched: list[int]
 
 
-_UNRECORDED = Backward(None, [], [], [])
+_UNRECORDED = Backward(None, [], [], [], [])
 
 
 class Joined:
@@ -139,8 +140,7 @@ class Joined:
 
 def _stand_in(type: TensorType) -> Tensor:
     """Carries a gradient from one segment to another, and holds one element."""
-    strides = [0] * type.ndim
-    return torch.empty_strided(type.shape, strides, dtype=type.dtype, device=type.device)
+    return _empty(TensorType(type.shape, (0,) * type.ndim, type.dtype, type.device))
 
 
 def _view(step: View, views: dict[Value, Any]) -> Tensor:
@@ -223,7 +223,7 @@ class Compiled(torch.autograd.Function):
         call, segment, backward = ctx.call, ctx.segment, ctx.backward
         if segment.spent:
             raise RuntimeError(_SPENT)
-        arguments = list(ctx.saved_tensors[: len(backward.tensors)])
+        arguments = list(map(_as_typed, ctx.saved_tensors, backward.types))
         if not autograd.graph_is_kept():
             autograd.release_saved(ctx)
             ctx.call = None
@@ -232,7 +232,7 @@ class Compiled(torch.autograd.Function):
         if backward.run and not torch.is_grad_enabled() and _suits(segment, grads):
             for where, number in ctx.numbers:
                 arguments.insert(where, number)
-            arguments += grads if segment.custom else map(_as_typed, grads, segment.seeds)
+            arguments += grads if segment.custom else map(_as_seed, grads, segment.seeds)
             with contextlib.suppress(CheckFailed), autograd.no_autocast():
                 found = iter(backward.run(arguments))
                 return None, *[value and next(found) for value in segment.grads]
@@ -264,9 +264,22 @@ def _suits(segment: Segment, grads: Sequence[Tensor | None]) -> bool:
     )
 
 
-def _as_typed(grad: Tensor | None, seed: Value) -> Tensor:
-    type = seed.tensor
-    if grad is not None and grad.stride() == type.strides:
-        return grad
-    new = torch.empty_strided(type.shape, type.strides, dtype=type.dtype, device=type.device)
-    return new.zero_() if grad is None else new.copy_(grad)
+def _as_seed(grad: Tensor | None, seed: Value) -> Tensor:
+    return _empty(seed.tensor).zero_() if grad is None else _as_typed(grad, seed.tensor)
+
+
+def _as_typed(tensor: Tensor, type: TensorType) -> Tensor:
+    """Kernels trust their types. A gradient, or what an unpack hook gives, has any strides."""
+    if tensor.shape != type.shape or tensor.dtype is not type.dtype or tensor.device != type.device:
+        raise RuntimeError(
+            f"a tensor that was saved for the backward as {type} is now {TensorType.of(tensor)}"
+        )
+    if tensor.stride() == type.strides:
+        return tensor
+    new, once = _empty(type), tuple(slice(None if stride else 1) for stride in type.strides)
+    new[once] = tensor.detach()[once]
+    return new
+
+
+def _empty(type: TensorType) -> Tensor:
+    return torch.empty_strided(type.shape, type.strides, dtype=type.dtype, device=type.device)

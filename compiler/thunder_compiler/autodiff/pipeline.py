@@ -73,9 +73,10 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
         history += pipeline.optimize(history[0], options, progress)
         histories.append(history)
         tensors = [positions[value] for value in half.saved if value.is_tensor]
+        types = [value.tensor for value in half.saved if value.is_tensor]
         numbers = [(i, positions[v]) for i, v in enumerate(half.saved) if not v.is_tensor]
         also = [i for i in row if i not in tensors]
-        backwards[segment] = Backward(_consuming(history[-1]), tensors, numbers, also)
+        backwards[segment] = Backward(_consuming(history[-1]), tensors, types, numbers, also)
     run = Joined(computation, tape, traces[-1].to_function(), backwards)
     return Program(run, traces, [_recorded(computation, segments), *_side_by_side(histories[::-1])])
 

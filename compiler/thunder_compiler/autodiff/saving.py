@@ -14,6 +14,7 @@ from thunder_compiler.ir.mutation import OnCopy
 # Costs, in 64ths of the cost of keeping one byte.
 _KEEP = 64  # per byte
 _STORE_AND_KEEP = 80  # per byte of a value that a fused forward would not have written at all
+_COPY_AND_KEEP = 192  # per byte of an input that the caller may overwrite
 _KEEP_IN_CHECKPOINT = 1 << 20  # per byte
 _CHEAP, _DEAR = 4, 32  # per element that is computed again
 _DEAR_PRIMITIVES = frozenset(
@@ -109,7 +110,8 @@ def choose(
             return 0
         if atoms.root(value) is not value:
             return UNCUTTABLE  # a view keeps all of its base
-        rate = _KEEP_IN_CHECKPOINT if inside else _KEEP if value in stored else _STORE_AND_KEEP
+        rate = _KEEP if value in stored else _STORE_AND_KEEP
+        rate = _KEEP_IN_CHECKPOINT if inside else rate if value in atoms.maker else _COPY_AND_KEEP
         return 1 + rate * bytes_of(value)
 
     network, pending = Network(), list(dict.fromkeys(wanted))

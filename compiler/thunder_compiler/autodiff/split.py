@@ -52,7 +52,7 @@ def split(
     seeds = {seed for half in halves for seed in half.seeds}
     inputs = [value for value in joint.inputs if value not in seeds]
     late = {origin for half in halves for origin in half.origins} - {None}
-    backward = bound_to_backward(atoms, seeds, late)
+    backward = _bound_to_backward(atoms, seeds, late, strict=bool(regions))
     written = {atoms.root(value) for op in atoms.ops for value in effects.written(op)}
     free = {atoms.root(value) for value in watched} - written
     exposed = {*inputs, *map(atoms.root, results)} - free
@@ -96,14 +96,18 @@ def split(
     return remove_dead_code(joint.replace(inputs=tuple(inputs), ops=tuple(ops), result=result))
 
 
-def bound_to_backward(
-    atoms: Atoms, seeds: Collection[Value], late: Collection[Origin | None]
+def _bound_to_backward(
+    atoms: Atoms, seeds: Collection[Value], late: Collection[Origin | None], strict: bool
 ) -> dict[Op, None]:
-    """The atoms that cannot run in the forward, in order. Cheap ones may, to save less."""
+    """The atoms that cannot run in the forward, in order.
+
+    Unless `strict`, the cheap ones of a formula can: a ReLU then saves a mask for its result.
+    """
     ops: dict[Op, None] = {}
     tainted = set(seeds)
     for op in atoms.ops:
-        if not tainted.isdisjoint(op.inputs) or (op.origin in late and not atoms.is_cheap(op)):
+        stays = op.origin in late and (strict or not atoms.is_cheap(op))
+        if stays or not tainted.isdisjoint(op.inputs):
             ops[op] = None
             tainted.update(op.outputs)
     return ops

@@ -155,7 +155,7 @@ class _Taping:
     def _name(self, port: Port) -> str:
         if port.node == INPUT:
             return f"grad_{self.recorder.inputs[port.slot].name}"
-        value = self.training.values_by_edge.get((self.graph.nodes[port.node], port.slot))
+        value = self.training.value_at((self.graph.nodes[port.node], port.slot))
         return f"grad_{value.name}" if value else "grad"
 
     def _origin(self, number: int) -> Origin | None:
@@ -194,17 +194,17 @@ class _Taping:
 
     def _supplied(self, origin: Origin | None, numbers: list[int], flow: Propagation) -> bool:
         """Record the gradient that an executor has for the call that made these nodes, if any."""
-        call, values, graph = self.calls[origin], self.training.values_by_edge, self.graph
+        call, value_at, graph = self.calls[origin], self.training.value_at, self.graph
         executors = self.recorder.session.options.executors
         executor = next(each for each in executors if each.decline(call) is None)
         entering = {
-            values.get((graph.nodes[port.node], port.slot)): port
+            value_at((graph.nodes[port.node], port.slot)): port
             for number in numbers
             for port in graph.ports(number)
             if port in flow.waiting
         }
         leaving = {
-            values.get(edge): port
+            value_at(edge): port
             for number in numbers
             for edge, port in zip(
                 graph.nodes[number].next_functions, graph.next_ports[number], strict=True

@@ -83,9 +83,15 @@ class Training(contextlib.ExitStack):
             if self.with_gradients:
                 values = [value for value in op.inputs if value.is_tensor]
                 for tensor, value in zip(operands, values, strict=False):
-                    if tensor.requires_grad:
-                        with recorder.paused():
+                    with recorder.paused():
+                        if tensor.grad_fn is not None:
                             self.values_by_edge[edge_of(tensor)] = value
+
+    def value_at(self, edge: Edge) -> Value | None:
+        """The value whose gradient arrives there, if that has been noted."""
+        if autograd.is_accumulator(edge[0]):
+            return self.session.recorder.known(edge[0].variable)
+        return self.values_by_edge.get(edge)
 
     def input_edges(self) -> dict[Edge, int]:
         """Where the gradient of each input went when the call began, with the input's position."""
