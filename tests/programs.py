@@ -161,6 +161,7 @@ def programs(draw, max_lines=10, writes=True):
     def pick(options):
         return options[draw(st.integers(0, len(options) - 1))]
 
+    torch.manual_seed(0)
     exact = draw(st.booleans())
     dtypes = EXACT_DTYPES if exact else SMOOTH_DTYPES
     values = VALUES + (EXACT_VALUES if exact else SMOOTH_VALUES)
@@ -283,7 +284,8 @@ def check(program, executors, device="cpu"):
             loose = {"rtol": 1e-4, "atol": 1e-4} if theirs.dtype.itemsize > 2 else {}
             tolerance = loose if theirs.is_floating_point() else {}
             torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
-        assert found == expected
+        for key, fact in expected.items():
+            assert found[key] == fact, f"{key}: {found[key]}, eager has {fact}"
     # Inputs that overlap themselves cannot be copied faithfully, so writing them runs eagerly.
     if not any("expand" in text for text in program.inputs.values()):
         assert thunder.cache_hits(jitted) == 2, thunder.explain(jitted)

@@ -6,7 +6,7 @@ from thunder_compiler.errors import InvalidTrace
 from thunder_compiler.ir import effects, prims
 from thunder_compiler.ir.ops import Op
 from thunder_compiler.ir.printer import Printer
-from thunder_compiler.ir.targets import Expression, Guard, Kernel, Kind, Primitive, TorchCall
+from thunder_compiler.ir.targets import Expression, Guard, Kernel, Kind, Primitive, Scope, TorchCall
 from thunder_compiler.ir.trace import Trace
 from thunder_compiler.ir.values import TensorType, Value
 from thunder_compiler.torch_private.operators import schema
@@ -70,7 +70,7 @@ def _check_target(op: Op) -> None:
         unknown = op.kwargs.keys() - {spec.name for spec in specs[len(op.args) :]}
         if missing or unknown or len(op.args) > len(specs):
             raise _fault(op, f"the arguments do not fit {schema(target)}")
-    elif not isinstance(target, TorchCall | Expression | Guard | Kernel):
+    elif not isinstance(target, TorchCall | Expression | Guard | Kernel | Scope):
         raise InvalidTrace(
             f"an operation cannot call {target!r}: use an overload such as "
             "torch.ops.aten.add.Tensor, or a TorchCall"

@@ -6,12 +6,18 @@ that value when it is next read.
 
 from collections.abc import Iterator
 
+import torch
+
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, Origin, TensorType, Trace, Value, effects, map_values, prims
 from thunder_compiler.ir.values import Place
 from thunder_compiler.passes import foreach
 from thunder_compiler.passes.dead_code import open_where_needed
 from thunder_compiler.passes.pure_forms import is_elementwise, on_copy, packed
+from thunder_compiler.torch_private.operators import bind
+
+aten = torch.ops.aten
+_SPLITS = ("unbind", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 
 
 def functionalize(trace: Trace) -> Trace:
@@ -124,11 +130,9 @@ class _State:
         else:
             self.read(_root(view))
         for step in reversed(steps):
-            (old,) = step.outputs
-            base = known[step.args[0]]
+            old, base = step.result, known[step.args[0]]
             new = known[old] = Value(old.name, old.type, Place(_root(base), _offset(old)))
-            result = map_values({old: new}.get, step.result)
-            self.ops.append(step.replace(args=(base, *step.args[1:]), result=result))
+            self.ops.append(step.replace(args=(base, *step.args[1:]), result=new))
         return known[view]
 
     def _steps(self, view: Value) -> Iterator[Op]:
@@ -139,7 +143,7 @@ class _State:
             if op is None or op.name == "as_strided" or not effects.is_view(op):
                 op = self._window(view)
             elif op.result is not view:
-                op = op.replace(result=[v if v is view else None for v in op.result])
+                op = _piece(op, view) or self._window(view)
             yield op.replace(parts=())
             view = op.args[0]
 
@@ -260,6 +264,18 @@ class _State:
         result = map_values(self.read, trace.result)
         self.ops += writes
         return result
+
+
+def _piece(op: Op, view: Value) -> Op | None:
+    """The operation that gives only this one of the views that `op` gives."""
+    if op.name not in _SPLITS:
+        return None
+    base, axis = op.args[0], bind(op.target, op.args, op.kwargs)["dim"]
+    start = (_offset(view) - _offset(base)) // max(base.tensor.strides[axis], 1)
+    if op.name == "unbind":
+        return Op(aten.select.int, (base, axis, start), {}, view, op.origin)
+    stop = start + view.tensor.shape[axis]
+    return Op(aten.slice.Tensor, (base, axis, start, stop), {}, view, op.origin)
 
 
 def _written_slots(op: Op) -> list[int]:

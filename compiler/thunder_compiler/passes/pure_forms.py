@@ -122,8 +122,6 @@ class _Interpreter:
             x = made[recorded]
             for view in self.slots[slot]:
                 x = view.target(x, *view.args[1:], **view.kwargs)
-                if not isinstance(view.result, Value):
-                    x = next(piece for piece, kept in zip(x, view.result, strict=True) if kept)
             return x
 
         operands = operand(self.op.args, args)

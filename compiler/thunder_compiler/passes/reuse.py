@@ -2,13 +2,15 @@
 
 Functionalization made every write a copy. This pass runs when the order of the operations is
 final, and expands each `OnCopy` and `prims.update` that torch runs into its in-place operator,
-with a copy only if the operand is read later.
+with a copy only if the operand is read later. An input that is written before something can fail
+has the old elements kept in an `UndoLog`.
 """
 
-from collections.abc import Iterator
+from typing import Any
 
 import torch
 
+from thunder_compiler.executors.torch.undo import UndoLog
 from thunder_compiler.ir import (
     Expression,
     Kernel,
@@ -20,21 +22,26 @@ from thunder_compiler.ir import (
     prims,
 )
 from thunder_compiler.ir.mutation import OnCopy
+from thunder_compiler.ir.targets import Scope
 from thunder_compiler.torch_private import traits
+from thunder_compiler.torch_private.operators import operator_name
 
 aten = torch.ops.aten
 _SAME = Expression("rename", "{0}")
 _UNVERSIONED = Expression("data", "{0}.data")
+_SAVE = Expression("save", "{0}.save({1}, {2})")
+_SAVE_GATHERED = Expression("save", "{0}.save_gathered({1}, {2}, {3})")
+_ALONG_AXIS = frozenset(["index_copy_", "index_add_", "index_fill_", "index_reduce_"])
+_SCATTERS = frozenset(["scatter_", "scatter_add_", "scatter_reduce_"])
 _OVERWRITING = frozenset(["copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_"])
 
 
 def reuse_memory(trace: Trace) -> Trace:
     plan = _Plan(trace)
-    ops: list[Op] = []
+    ops = [Op(Scope("UndoLog", UndoLog), result=plan.log)] if plan.undoable else []
     for op in trace.ops:
-        if op in plan.needless:
-            continue
-        ops += _expand(op, plan) if _copies(op) else [op]
+        if op not in plan.needless:
+            ops += _Expansion(op, plan).ops if _copies(op) else [op]
     return trace.with_ops(ops)
 
 
@@ -55,6 +62,8 @@ class _Plan:
         self.root = effects.Storages(trace.ops).root
         self.in_place: set[Value] = set()  # the copies that take the memory of their operand
         self.on_input: set[Value] = set()  # those of them for which that is an input's
+        self.undoable: set[Value] = set()  # those on an input, if the call can fail afterwards
+        self.log = Value("undo_log", UndoLog)
         self.needless: set[Op] = set()
         self.last_read: dict[Value, int] = {}
         self.last_failure = -1
@@ -95,12 +104,12 @@ class _Plan:
         chain = []
         while (root := self.root(value)) in self.sources and root not in self.returned:
             chain.append(root)
-            value, index = self.sources[root]
+            value, _ = self.sources[root]
             if self.root(value) is destination:
-                if index > self.last_failure:
-                    self.in_place.update(chain)
-                    self.on_input.add(root)
-                    self.needless.add(write)
+                self.in_place.update(chain)
+                self.on_input.add(root)
+                self.undoable.update(v for v in chain if self.sources[v][1] <= self.last_failure)
+                self.needless.add(write)
                 return
 
 
@@ -111,40 +120,67 @@ def _read(op: Op) -> list[Value]:
     return [] if effects.is_view(op) or op.target is prims.advance_versions else op.inputs
 
 
-def _expand(op: Op, plan: _Plan) -> Iterator[Op]:
-    def step(target: object, args: tuple[object, ...], result: object, **kwargs: object) -> Op:
-        return op.replace(target=target, args=args, kwargs=kwargs, result=result, parts=())
+class _Expansion:
+    """The operations that stand for one that copies and then changes."""
 
-    copies = _copies(op)
-    for old, new in copies:
-        if new in plan.in_place:
-            yield step(_UNVERSIONED if new in plan.on_input else _SAME, (old,), new)
-        elif _is_overwritten(op):
-            yield step(
-                aten.new_empty_strided.default, (old, new.tensor.shape, new.tensor.strides), new
-            )
+    def __init__(self, op: Op, plan: _Plan) -> None:
+        self.op, self.plan = op, plan
+        self.ops: list[Op] = []
+        for old, new in _copies(op):
+            if new in plan.in_place:
+                self._emit(_UNVERSIONED if new in plan.on_input else _SAME, (old,), new)
+            elif _is_overwritten(op):
+                layout = (new.tensor.shape, new.tensor.strides)
+                self._emit(aten.new_empty_strided.default, (old, *layout), new)
+            else:
+                self._emit(prims.copy, (old, new.tensor.strides), new)
+        if op.target is prims.update:
+            self._update()
         else:
-            yield step(prims.copy, (old, new.tensor.strides), new)
-    if op.target is prims.update:
-        _, piece, strides, offset = op.args
-        args = (op.result, piece.tensor.shape, strides, offset)
+            self._run_operator()
+
+    def _emit(self, target: Any, args: tuple[Any, ...], result: Any = None, **kwargs: Any) -> None:
+        changes = {"target": target, "args": args, "kwargs": kwargs, "result": result}
+        self.ops.append(self.op.replace(**changes, parts=()))
+
+    def _update(self) -> None:
+        _, piece, strides, offset = self.op.args
+        args = (self.op.result, piece.tensor.shape, strides, offset)
         window = Value("window", prims.strided.infer(*args))
-        yield step(prims.strided, args, window)
-        yield step(aten.copy_.default, (window, piece), None)
-        return
-    operands, renaming = op.inputs, dict(copies)
-    for slot, views in op.target.slots.items():
-        value = renaming[operands[slot]]
-        for view in views:
-            new = Value(view.outputs[0].name, view.outputs[0].type)
-            result = map_values({view.outputs[0]: new}.get, view.result)
-            yield step(view.target, (value, *view.args[1:]), result, **view.kwargs)
-            value = new
-        operands[slot] = value
-    supply = iter(operands)
-    args, kwargs = map_values(lambda _: next(supply), (op.args, op.kwargs))
-    result = op.result[1] if len(op.outputs) > len(copies) else None
-    yield step(op.target.operator, args, result, **kwargs)
+        self._emit(prims.strided, args, window)
+        if self.op.result in self.plan.undoable:
+            self._emit(_SAVE, (self.plan.log, window, ()))
+        self._emit(aten.copy_.default, (window, piece))
+
+    def _run_operator(self) -> None:
+        op, copies = self.op, dict(_copies(self.op))
+        operands = op.inputs
+        for slot, views in op.target.slots.items():
+            operands[slot] = copies[operands[slot]]
+            for view in views:
+                new = Value(view.result.name, view.result.type)
+                self._emit(view.target, (operands[slot], *view.args[1:]), new, **view.kwargs)
+                operands[slot] = new
+        supply = iter(operands)
+        args, kwargs = map_values(lambda _: next(supply), (op.args, op.kwargs))
+        for new in copies.values():
+            if new in self.plan.undoable:
+                self._save(new, args)
+        result = op.result[1] if len(op.outputs) > len(copies) else None
+        self._emit(op.target.operator, args, result, **kwargs)
+
+    def _save(self, whole: Value, args: tuple[Any, ...]) -> None:
+        """Log no more than the operator can change."""
+        operator, log = self.op.target.operator, self.plan.log
+        name = operator_name(operator) if operator.namespace == "aten" else ""
+        if name == "index_put_":
+            self._emit(_SAVE, (log, *args[:2]))
+        elif name in _ALONG_AXIS and args[0].tensor.ndim:
+            self._emit(_SAVE, (log, args[0], [None] * (args[1] % args[0].tensor.ndim) + [args[2]]))
+        elif name in _SCATTERS:
+            self._emit(_SAVE_GATHERED, (log, *args[:3]))
+        else:
+            self._emit(_SAVE, (log, whole, ()))
 
 
 def _is_overwritten(op: Op) -> bool:
@@ -152,7 +188,6 @@ def _is_overwritten(op: Op) -> bool:
     if not isinstance(op.target, OnCopy) or any(op.target.slots.values()):
         return False
     operator = op.target.operator
-    pointwise_out = traits.is_pointwise(operator) and bool(traits.out_arguments(operator))
-    return pointwise_out or (
-        operator.namespace == "aten" and traits.operator_name(operator) in _OVERWRITING
-    )
+    if traits.is_pointwise(operator) and traits.out_arguments(operator):
+        return True
+    return operator.namespace == "aten" and operator_name(operator) in _OVERWRITING

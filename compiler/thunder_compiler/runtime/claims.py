@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from thunder_compiler.ir import Kernel, Op, Primitive, Source, Trace, prims
+from thunder_compiler.ir import Kernel, Op, Primitive, Source, Trace, effects, prims
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,12 @@ def claims_of(traces: Sequence[Trace]) -> list[Claim]:
         return []
     # The later passes only choose how torch is called.
     lowered = traces[stages.index("reuse memory") - 1] if "reuse memory" in stages else traces[-1]
+    working = {part.origin for _, part, _ in _operations(lowered) if not effects.is_view(part)}
     claims: dict[object, Claim] = {}
     for op, part, fusion in _operations(lowered):
         call = part.origin if isinstance(part.target, Primitive) else None
+        if call in working and call and effects.is_view(part):
+            continue
         name = call.name if call else part.name.replace("_on_copy", "_")
         kernel = op.target if isinstance(op.target, Kernel) else None
         claim = Claim(

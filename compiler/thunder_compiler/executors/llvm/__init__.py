@@ -6,7 +6,7 @@ import torch
 
 from thunder_compiler import decompositions
 from thunder_compiler.executors.base import Executor
-from thunder_compiler.executors.llvm import kernels, machine, operations
+from thunder_compiler.executors.llvm import kernels, machine, operations, products
 from thunder_compiler.fusion import regions
 from thunder_compiler.ir import Kind, Op, Primitive, Trace
 from thunder_compiler.torch_private import native
@@ -33,13 +33,13 @@ class LlvmExecutor(Executor):
         return None
 
     def decline(self, op: Op) -> str | None:
+        if products.is_product(op):
+            return products.why_not(op, self.target)
         if not isinstance(op.target, Primitive):
-            refusals = (self.decline(leaf) for leaf in op.leaves() if leaf is not op)
-            return (
-                decompositions.why_not(op)
-                or next(filter(None, refusals), None)
-                or "it only makes a view, which moves no data"
-            )
+            if not op.parts:
+                return decompositions.why_not(op) or f"{op.name} has not been decomposed"
+            refusals = (self.decline(leaf) for leaf in op.leaves())
+            return next(filter(None, refusals), "it only makes a view, which moves no data")
         for value in op.inputs + op.outputs:
             if value.is_tensor:
                 if value.tensor.device.type != "cpu":
@@ -52,6 +52,7 @@ class LlvmExecutor(Executor):
 
     def lower(self, trace: Trace) -> Trace:
         names = (f"llvm_{number}" for number in itertools.count())
+        trace = products.lower(trace, self.name, names, self.target)
         return regions.fuse(trace, self.name, lambda r: kernels.build(r, next(names), self.target))
 
 

@@ -1,0 +1,163 @@
+"""Generates `c = start + a @ b` in float32, for any sizes and over a batch.
+
+A task is a block of the result. For each stretch of the inner axis it packs its rows of `a`, which
+then stay in the second-level cache, and one panel of `b` at a time, which stays in the first.
+Nothing is kept between calls. The order of the sums does not depend on the number of threads.
+"""
+
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from thunder_compiler.executors.llvm.products.tiles import STEP, Geometry, tile_functions
+from thunder_compiler.executors.llvm.products.writer import Address, Index, Writer, zeros
+
+DEPTH = 256  # of a packed block
+HEIGHT = 264  # the most rows in a task
+LINE = 16  # floats in a cache line
+
+
+class Plan(NamedTuple):
+    """Sizes and strides in elements. `a_step` and `b_step` are the strides along k."""
+
+    m: int
+    n: int
+    k: int
+    a_batch: int
+    a_row: int
+    a_step: int
+    b_batch: int
+    b_column: int
+    b_step: int
+    has_start: int
+    start_batch: int
+    start_row: int
+    task_height: int
+    task_width: int
+    tasks_down: int
+    tasks_across: int
+    tasks: int
+
+
+def generate(geometry: Geometry, a_along_k: bool, b_along_k: bool) -> ir.Module:
+    """The flags say along which axis an operand is contiguous.
+
+    `work(begin, end, slots)` runs some tasks. After the launcher's own, the slots have the
+    addresses of a `Plan`, `a`, `b`, `c` and `start`.
+    """
+    module = ir.Module()
+    group = STEP if a_along_k else 1
+    pack_a = _packer(module, "pack_a", geometry.rows, group, a_along_k)
+    pack_b = _packer(module, "pack_b", geometry.width, 1, b_along_k)
+    panel = _panel(module, geometry, group, b_along_k)
+    w = Writer(module, "work", "iip")
+    begin, end, slots = w.arguments
+    _, plan, a, b, c, start = w.integers(slots, 6)
+    p = Plan(*w.integers(w.address(plan), len(Plan._fields)))  # type: ignore[arg-type]
+    packed_a, packed_b = w.scratch(HEIGHT * DEPTH), w.scratch(DEPTH * geometry.width)
+    nothing = w.scratch(geometry.width)
+    nothing.store(zeros(geometry.width))
+    with w.loop(begin, end) as task:
+        left = task % p.tasks_across * p.task_width
+        top = task // p.tasks_across % p.tasks_down * p.task_height
+        batch = task // p.tasks_across // p.tasks_down
+        height = (p.m - top).at_most(p.task_height)
+        with w.loop(0, p.k, DEPTH) as k:
+            depth = (p.k - k).at_most(DEPTH)
+            rows = w.address(a) + (batch * p.a_batch + top * p.a_row + k * p.a_step)
+            w.call(pack_a, packed_a, rows, p.a_row, p.a_step, height, depth)
+            with w.loop(left, (left + p.task_width).at_most(p.n), geometry.width) as n:
+                width = (p.n - n).at_most(geometry.width)
+                columns = w.address(b) + (batch * p.b_batch + n * p.b_column + k * p.b_step)
+                w.call(pack_b, packed_b, columns, p.b_column, p.b_step, width, depth)
+                out = w.address(c) + ((batch * p.m + top) * p.n + n)
+                given = w.address(start) + (batch * p.start_batch + top * p.start_row + n)
+                first = w.choose(k < 1, w.choose(p.has_start < 1, nothing, given), out)
+                stride = w.choose(k < 1, p.start_row, p.n)
+                ahead = (
+                    columns + p.b_column * geometry.width,
+                    p.b_column if b_along_k else p.b_step,
+                )
+                w.call(
+                    panel, packed_a, packed_b, height, width, depth, out, p.n, first, stride, *ahead
+                )
+    w.finish()
+    return module
+
+
+def _panel(module: ir.Module, geometry: Geometry, group: int, b_along_k: bool) -> ir.Function:
+    """Multiplies all the packed rows with one panel, and meanwhile fetches the next panel."""
+    tile = tile_functions(module, geometry, group)
+    w = Writer(module, "panel", "ppiiipipipi")
+    a, b, height, width, depth, c, c_stride, start, start_stride, ahead, ahead_stride = w.arguments
+    spare, nothing = w.scratch(geometry.rows * geometry.width), w.scratch(geometry.width)
+    nothing.store(zeros(geometry.width))
+    lines = depth * geometry.width // LINE
+    share = (lines * geometry.rows // height + 1).at_most(32)
+    with w.loop(0, height, geometry.rows) as i:
+        first = i // geometry.rows * share
+        with w.loop(first, (first + share).at_most(lines)) as line:
+            if b_along_k:
+                offset = line % geometry.width * ahead_stride + line // geometry.width * LINE
+            else:
+                across = geometry.width // LINE
+                offset = line // across * ahead_stride + line % across * LINE + (LINE - 1)
+            w.prefetch(ahead + offset, locality=2)
+        rows = (height - i).at_most(geometry.rows)
+        operands = (a + i * DEPTH, b, depth)
+        out, before = c + i * c_stride, start + i * start_stride
+        whole = w.builder.and_(width >= geometry.width, rows % geometry.third < 1)
+        with w.builder.if_else(whole) as (fits, sticks_out):
+            with fits:
+                w.call(tile(rows), *operands, out, c_stride, before, start_stride)
+            with sticks_out:
+                w.call(tile(rows), *operands, spare, geometry.width, nothing, 0)
+                with w.loop(0, rows) as row, w.loop(0, width) as j:
+                    product = (spare + (row * geometry.width + j)).load()
+                    total = w.builder.fadd(product, (before + (row * start_stride + j)).load())
+                    (out + (row * c_stride + j)).store(total)
+    return w.finish()
+
+
+def _packer(module: ir.Module, name: str, width: int, group: int, along_k: bool) -> ir.Function:
+    """Copies `count` lines of `depth` elements into panels of `width` lines, padded with zeros."""
+    w = Writer(module, name, "ppiiii")
+    packed, source, across, along, count, depth = w.arguments
+    whole, even = count // width * width, depth // STEP * STEP
+    if along_k:
+        with w.loop(0, whole, width) as i:
+            _pack_lines(w, packed + i * DEPTH, source + i * across, across, even, width, group)
+    else:
+        with w.loop(0, even) as k, w.loop(0, whole, width) as i:
+            line = source + (k * along + i)
+            if width < LINE:
+                w.prefetch(line + along * 4)
+            (packed + (i * DEPTH + k * width)).store(line.load(width))
+    with w.loop(0, count, width) as i:
+        lines, first = (count - i).at_most(width), w.choose(i < whole, even, 0)
+        panel = packed + i * DEPTH
+        with w.loop(first, depth, STEP) as k:
+            (panel + k * width).store(zeros(STEP * width))
+        with w.loop(0, lines) as j, w.loop(first, depth) as k:
+            element = (source + ((i + j) * across + k * along)).load()
+            (panel + ((k // group * width + j) * group + k % group)).store(element)
+    return w.finish()
+
+
+def _pack_lines(
+    w: Writer, panel: Address, source: Address, across: Index, depth: Index, width: int, group: int
+) -> None:
+    if group == STEP:
+        lines = [source + across * j for j in range(width)]
+        with w.loop(0, depth, STEP) as k:
+            for j in range(0, width, 2):
+                (panel + k * width + j * STEP).store(
+                    w.gathered([line + k for line in lines[j : j + 2]])
+                )
+        return
+    with w.loop(0, width, 8) as j:
+        lines = [source + across * (j + row) for row in range(8)]
+        with w.loop(0, depth, STEP) as k:
+            rows = [w.gathered([line + k for line in lines[row::4]]) for row in range(4)]
+            for u, column in enumerate(w.transposed(rows)):
+                (panel + (k * width + j) + u * width).store(column)

@@ -1,0 +1,66 @@
+"""The innermost step of a matrix product: one tile of the result, held in registers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from thunder_compiler.executors.llvm.products.writer import Index, Writer, zeros
+
+STEP = 4  # the depth of a packed panel is a multiple of this
+
+
+class Geometry(NamedTuple):
+    """A tile has `rows` rows of two vectors, which fills three quarters of the registers."""
+
+    lanes: int
+    rows: int
+
+    @property
+    def width(self) -> int:
+        return 2 * self.lanes
+
+    @property
+    def third(self) -> int:
+        """The last tile may have a third or two thirds of the rows."""
+        return self.rows // 3
+
+
+def tile_functions(module: ir.Module, geometry: Geometry, group: int) -> Callable[[Index], Any]:
+    """Gives what picks the shortest tile function for a number of rows that are left.
+
+    Each is `tile(a, b, depth, c, c_stride, start, start_stride)`, for `c = start + a @ b`. The
+    panels are packed: `a` as [depth / group][rows][group], and `b` as [depth][width].
+    """
+    heights = [geometry.third * n for n in (1, 2, 3)]
+    short, middle, tall = (_tile(module, geometry, group, height) for height in heights)
+
+    def pick(left: Index) -> Any:
+        select = left.builder.select
+        return select(left < heights[0] + 1, short, select(left < heights[1] + 1, middle, tall))
+
+    return pick
+
+
+def _tile(module: ir.Module, geometry: Geometry, group: int, height: int) -> ir.Function:
+    w = Writer(module, f"tile_{height}", "ppipipi")
+    a, b, depth, c, c_stride, start, start_stride = w.arguments
+    lanes, rows = geometry
+    for i in range(height):
+        for column in range(0, geometry.width + 1, 16):
+            w.prefetch(c + c_stride * i + min(column, geometry.width - 1))
+    sums = [zeros(lanes)] * (2 * height)
+    with w.loop(0, depth, STEP, sums) as k:
+        left, right = a + k * rows, b + k * geometry.width
+        for u in range(STEP):
+            vectors = [(right + (2 * u + j) * lanes).load(lanes) for j in range(2)]
+            for i in range(height):
+                offset = (u // group * rows + i) * group + u % group
+                factor = w.splat((left + offset).load(), lanes)
+                for j in range(2):
+                    sums[2 * i + j] = w.multiply_add(factor, vectors[j], sums[2 * i + j])
+    for i in range(height):
+        for j in range(2):
+            before = (start + start_stride * i + j * lanes).load(lanes)
+            (c + c_stride * i + j * lanes).store(w.builder.fadd(sums[2 * i + j], before))
+    return w.finish()

@@ -1,0 +1,138 @@
+"""The generated matrix product and convolution."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import thunder_magic as thunder
+from support import agree
+from thunder_compiler.executors.llvm import LlvmExecutor, machine
+from thunder_compiler.executors.llvm.products import kernels
+from thunder_compiler.executors.llvm.products.tiles import Geometry
+
+HOST = machine.host()
+pytestmark = pytest.mark.skipif(not HOST.has("avx2"), reason="the routines are for x86 with AVX2")
+CLOSE = {"rtol": 1e-4, "atol": 2e-4}
+
+
+@pytest.fixture(scope="module", params=[Geometry(8, 6), Geometry(16, 12)], ids=["avx2", "avx512"])
+def executor(request):
+    """LLVM splits wide vectors where it must, so the tiles of both sizes run on any processor."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "_geometry", lambda target: request.param)
+        kernels._routine.cache_clear()
+        yield LlvmExecutor(dataclasses.replace(HOST, cpu="znver2"))
+    kernels._routine.cache_clear()
+
+
+def generated(fn, make_inputs, executor, **tolerances):
+    jitted = agree(fn, make_inputs, executors=[executor], **(CLOSE | tolerances))
+    names = ("mm", "bmm", "addmm", "baddbmm", "convolution")
+    assert {claim.executor for claim in thunder.claims(jitted) if claim.op in names} == {"llvm"}
+    return jitted
+
+
+def matrix(*shape, transposed=False):
+    return torch.randn(*shape[:-2], shape[-1], shape[-2]).mT if transposed else torch.randn(shape)
+
+
+@pytest.mark.parametrize("flip_a", [False, True])
+@pytest.mark.parametrize("flip_b", [False, True])
+@pytest.mark.parametrize("m, k, n", [(2, 5, 16), (13, 259, 33), (277, 30, 1045), (24, 512, 64)])
+def test_product(executor, m, k, n, flip_a, flip_b):
+    def inputs():
+        return matrix(m, k, transposed=flip_a), matrix(k, n, transposed=flip_b)
+
+    generated(lambda a, b: a @ b, inputs, executor)
+
+
+@pytest.mark.parametrize("shape", [(), (40,), (9, 1), (9, 40), (3, 1, 40), (3, 9, 40)])
+def test_addend_of_any_shape(executor, shape):
+    def inputs():
+        return torch.randn(shape), matrix(3, 9, 300), matrix(3, 300, 40, transposed=True)
+
+    generated(lambda c, a, b: torch.baddbmm(c, a, b), inputs, executor)
+
+
+def test_operands_with_gaps_and_repeats(executor):
+    def fn(a, b):
+        return a[::2, 1::2] @ b, a[:1, :10].expand(7, 10) @ b, a[1:, 3:13] @ b[:, 2:]
+
+    generated(fn, lambda: (matrix(12, 20), matrix(10, 35)), executor)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_operands_are_summed_in_float32(executor, dtype):
+    if dtype is torch.bfloat16 and HOST.has("avx512bf16"):
+        pytest.skip("torch keeps this product")
+
+    def inputs():
+        return tuple(torch.randn(shape).to(dtype) for shape in ((2, 9, 70), (33, 70), (33,)))
+
+    generated(lambda x, w, b: F.linear(x, w, b), inputs, executor, rtol=1e-2, atol=1e-3)
+
+
+def test_product_keeps_infinities_to_their_row(executor):
+    def inputs():
+        a = matrix(7, 9)
+        a[3, 8] = torch.inf
+        return a, matrix(9, 17)
+
+    generated(lambda a, b: a @ b, inputs, executor)
+
+
+def test_a_weight_changed_through_data_is_seen(executor):
+    layer, x = torch.nn.Linear(32, 32).requires_grad_(False), matrix(8, 32)
+    jitted = generated(layer, lambda: x, executor)
+    layer.weight.data.mul_(2)
+    torch.testing.assert_close(jitted(x), layer(x))
+
+
+@pytest.mark.parametrize(
+    "x, weight, options",
+    [
+        ((2, 16, 9, 15), (18, 16, 3, 3), {"padding": 1}),
+        ((1, 20, 7, 7), (130, 20, 3, 3), {"padding": 1}),
+        ((3, 16, 12, 18), (70, 16, 3, 3), {}),
+        ((1, 16, 6, 14), (16, 16, 3, 3), {"padding": (3, 2)}),
+        ((2, 5, 6, 7), (9, 5, 1, 1), {}),
+        ((2, 5, 13, 15), (9, 5, 1, 1), {"stride": 2}),
+    ],
+)
+def test_convolution(executor, x, weight, options):
+    def inputs():
+        return torch.randn(x), torch.randn(weight), torch.randn(weight[0])
+
+    generated(lambda x, w, b: F.conv2d(x, w, b, **options).relu(), inputs, executor)
+
+
+@pytest.mark.parametrize("number", [torch.inf, torch.nan])
+def test_convolution_of_what_is_not_finite(executor, number):
+    def inputs():
+        x = torch.randn(1, 16, 8, 8)
+        x[0, 3, 4, 5] = number
+        return x, torch.randn(16, 16, 3, 3)
+
+    generated(lambda x, w: F.conv2d(x, w, padding=1), inputs, executor)
+
+
+def test_convolution_is_as_accurate_as_a_direct_sum(executor):
+    x, weight = torch.randn(2, 128, 14, 14), torch.randn(32, 128, 3, 3)
+    jitted = generated(
+        lambda x, w: F.conv2d(x, w, padding=1), lambda: (x, weight), executor, atol=1e-3
+    )
+    exact = F.conv2d(x.double(), weight.double(), padding=1)
+    ours, theirs = ((y - exact).std() for y in (jitted(x, weight), F.conv2d(x, weight, padding=1)))
+    assert ours < 2 * theirs
+
+
+def test_other_processors_keep_torchs_product():
+    executor = LlvmExecutor(dataclasses.replace(HOST, cpu="haswell"))
+    jitted = agree(lambda a: a @ a, lambda: matrix(32, 32), executors=[executor])
+    (claim,) = thunder.claims(jitted)
+    assert (claim.executor, claim.declined) == (
+        "torch",
+        {"llvm": "torch's libraries are tuned for this processor"},
+    )
