@@ -314,6 +314,20 @@ def _join(session: Session, separator: str, pieces: Any) -> str:
     return inspection.pure(session, str.join, separator, list(protocols.iterable(session, pieces)))
 
 
+@substitute(functools.cached_property.__get__)
+def _cached_property(session: Session, descriptor: Any, owner: Any, cls: Any = None) -> Any:
+    """Python 3.11 takes a lock here, which guards nothing that a trace needs."""
+    own = attributes.instance_dict(session, owner)
+    name = session.get_attribute(descriptor, "attrname")
+    if owner is None or type(own) is not dict or name is None:
+        raise Unsupported("a cached_property is used in an unusual way")
+    found = session.containers.get(own, name)
+    if found is MISSING:
+        found = session.call(session.get_attribute(descriptor, "func"), owner)
+        protocols.set_item(session, found, own, name)
+    return found
+
+
 @substitute(weakref.ref.__call__)
 def _dereference(session: Session, reference: Any) -> Any:
     return session.reads.attribute(reference, "target", reference(), "{0}()")

@@ -241,12 +241,12 @@ class Recorder:
 
     def _handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused or not self.session.active or operator.namespace == "profiler":
-            return operator(*args, **kwargs)
+            return dispatch.run_unrecorded(operator, args, kwargs)
         finish = None
         with self.session.guarded(self.dry):
             finish = self._prepare(operator, args, kwargs)
         try:
-            out = operator(*args, **kwargs)
+            out = dispatch.run_unrecorded(operator, args, kwargs)
         except Exception as error:
             if not self.dry:
                 reason = f"{operator_name(operator)} raised {type(error).__name__}"

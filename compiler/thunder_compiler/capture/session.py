@@ -28,9 +28,10 @@ from thunder_compiler.capture.writes import Writes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Source
 from thunder_compiler.options import Options
+from thunder_compiler.torch_private.dispatch import run_unrecorded
 
 _FREE_STEPS, _STEPS_PER_OPERATION = 200_000, 200
-_LONGEST_LOOP = 48
+_LONGEST_LOOP, _LONGEST_TRAINING_LOOP = 48, 4
 
 
 @dataclass
@@ -51,17 +52,20 @@ class Session:
         self.active = True
         self.gave_up: GaveUp | None = None
         self.root: types.FrameType | None = None
+        self._make_router = make_router
+        self._operations = 0
+        self._steps = _FREE_STEPS
+        self._make_parts()
+
+    def _make_parts(self) -> None:
         self.twins: dict[int, tuple[Any, Any]] = {}
         self.set_variables: Counter[Any] = Counter()
         self.shared_arrays: list[numpy.ndarray] = []
         self.state: dict[Any, Any] = {}
         self.at_finish: list[Callable[[], None]] = []
-        self._make_router = make_router
         self._kept: list[Any] = []
         self._sources: dict[tuple[int, int], Source] = {}
         self._jitted_calls: Counter[Any] = Counter()
-        self._operations = 0
-        self._steps = _FREE_STEPS
         self.reads = Reads(self)
         self.scalars = Scalars(self)
         self.containers = Containers(self)
@@ -74,10 +78,9 @@ class Session:
 
     def close(self) -> None:
         """Let go of the user's objects now, without waiting for the garbage collector."""
-        for part in (self.reads, self.scalars, self.containers, self.classes, self.writes):
-            part.__init__(self)  # type: ignore[misc]
-        self.recorder.input_tensors.clear()
-        self.twins, self._kept, self.root = {}, [], None
+        self.recorder.watcher.handle = run_unrecorded
+        self._make_parts()
+        self.root = None
 
     def give_up(
         self, reason: str, remedy: str = "", lasting: bool = True, details: str = ""
@@ -188,17 +191,16 @@ class Session:
 
     def count_jitted_call(self, jitted: Any, args: tuple[Any, ...]) -> None:
         """A loop around a jitted function is better left to Python than unrolled."""
-        frames = list(self._frames())
-        if len(frames) == 1 and not self.options.strict:
-            layer = id(args[0]) if args and is_a(args[0], torch.nn.Module) else None
-            key = (id(jitted), layer, frames[0].f_lasti)
-            self._jitted_calls[key] += 1
-            if self._jitted_calls[key] > _LONGEST_LOOP:
-                name = jitted.__name__
-                self.give_up(
-                    f"a loop calls {name} more than {_LONGEST_LOOP} times",
-                    f"Nothing: the loop runs in Python, and {name} is compiled on its own.",
-                )
+        layer = id(args[0]) if args and is_a(args[0], torch.nn.Module) else None
+        key = (id(jitted), layer, self.stack())
+        self._jitted_calls[key] += 1
+        longest = _LONGEST_TRAINING_LOOP if self.training.freed else _LONGEST_LOOP
+        if self._jitted_calls[key] > longest and not self.options.strict:
+            name = jitted.__name__
+            self.give_up(
+                f"a loop calls {name} more than {longest} times",
+                f"None is needed: the loop runs in Python, and {name} is compiled on its own.",
+            )
 
     def _frames(self) -> Iterator[types.FrameType]:
         """The observed frames, innermost first."""

@@ -92,6 +92,7 @@ class _Arguments:
         self.numbers: list[Any] = []
         self.literal = True  # whether a trace can hold them
         self.nested_tensors = False
+        self.foreign = ""  # the class of an argument that torch may only refuse
 
     def convert(self, thing: Any, depth: int = 0) -> Any:
         kind, session = type(thing), self.session
@@ -117,7 +118,10 @@ class _Arguments:
                 self.literal = False
                 session.shared_arrays.append(thing)
             return thing
-        raise Unsupported(f"a torch call takes a {kind.__name__}")
+        if hasattr(kind, "__torch_function__"):
+            raise Unsupported(f"a torch call takes a {kind.__name__}")
+        self.foreign = kind.__name__
+        return thing
 
 
 def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> Any:
@@ -140,6 +144,8 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
     try:
         out = target.fn(*args, **kwargs)
     except BaseException:
+        if arguments.foreign:
+            session.give_up(f"{target.name} takes a {arguments.foreign}")
         inspection.inspect(session, arguments.numbers)
         for value, found in items:
             recorder.check(value, found)
@@ -148,6 +154,8 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
         recorder.origin, recorder.items = outer
     if session.active:
         with session.guarded():
+            if arguments.foreign and out is not NotImplemented:
+                raise Unsupported(f"{target.name} takes a {arguments.foreign}")
             op = Op(target, literal, named, origin=origin)
             arguments.literal &= counts[1] == recorder.reshaped and not kwargs.get("requires_grad")
             if recorder.dispatched == counts[0]:

@@ -77,7 +77,7 @@ class Writes:
 
     def method(self, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
         self._stores.pop(id(owner), None)
-        if type(owner) is not method.__objclass__:
+        if type(owner) is not getattr(method, "__objclass__", None) or is_a(owner, type):
             self.call(method, owner, *args, **kwargs)
         else:
             template = _call_template(f"{{0}}.{method.__name__}", 1, len(args), bool(kwargs))

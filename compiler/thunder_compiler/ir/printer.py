@@ -31,6 +31,7 @@ _RESERVED = frozenset([*_GLOBALS, *keyword.kwlist, *vars(builtins)])
 _LITERALS = (bool, str, bytes, type(None))
 _TORCH_NAMES = (torch.dtype, torch.layout, torch.memory_format)
 _GAPS = re.compile(r"[\W_]+")
+_NAMED = (types.ModuleType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _file_numbers = itertools.count()
 
 
@@ -115,7 +116,7 @@ class Printer:
         if isinstance(thing, type | types.FunctionType | types.BuiltinFunctionType):
             name = thing.__name__
             return name if vars(builtins).get(name) is thing else self._constant(thing, name)
-        if isinstance(thing, types.ModuleType | types.MethodDescriptorType):
+        if isinstance(thing, _NAMED):
             return self._constant(thing, thing.__name__)
         return self._constant(thing, kind.__name__.lower())
 

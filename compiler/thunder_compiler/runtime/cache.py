@@ -6,7 +6,7 @@ import itertools
 import threading
 import traceback
 from collections.abc import Callable, Hashable
-from types import CodeType, TracebackType
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,6 @@ import torch
 from thunder_compiler.autodiff import Escaped
 from thunder_compiler.capture.ambient import obstacle
 from thunder_compiler.capture.current import current
-from thunder_compiler.capture.hooks import PACKAGE
 from thunder_compiler.capture.kinds import brief, same
 from thunder_compiler.capture.run import Capture, capture
 from thunder_compiler.errors import CheckFailed, FallbackError
@@ -25,6 +24,7 @@ from thunder_compiler.runtime.causes import find_cause
 from thunder_compiler.runtime.entry import Entry, note_fallback, warn_of_fault
 from thunder_compiler.runtime.parts import Router, call_module
 from thunder_compiler.runtime.record import Cause, Fallback, Record
+from thunder_compiler.runtime.tracebacks import without_our_frames
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _PATIENCE = 16  # failed checks that an entry is allowed beyond four for each hit
@@ -72,6 +72,7 @@ class Cache:
         self._count = 0
         self._latest: Entry | None = None
         self._budget = Budget(options.max_traces)
+        self._whole: Cache | None = None
         self._parts: dict[type, Any] = {}
         self._numbers = itertools.count(1)
         self._uses = itertools.count(1)
@@ -84,7 +85,7 @@ class Cache:
         try:
             return self._search(call, tried, failure)
         except BaseException as error:
-            error.__traceback__ = _without_our_frames(error.__traceback__)
+            error.__traceback__ = without_our_frames(error.__traceback__)
             raise
 
     def _search(self, call: Call, tried: Any, failure: Exception | None) -> Any:
@@ -165,6 +166,8 @@ class Cache:
             raise failure.__cause__ or failure from None
         self._begin_miss(call)
         if isinstance(failure, CheckFailed):
+            reason = "a kernel met data on which torch raises an error, such as a bad index"
+            note_fallback(self.record, Fallback(reason, ""))
             return self.function(*call.args, **call.kwargs)
         captures: list[Capture] = []
         result = self._capture(call, captures.append)
@@ -272,10 +275,14 @@ class Cache:
             raise FallbackError(f"{message} {fallback.remedy}".strip())
 
     def _part_for(self, cls: type) -> Any:
+        """The parts of a part belong to the function that the user jitted."""
+        if self._whole is not None:
+            return self._whole._part_for(cls)
         with self._lock:
             if cls not in self._parts:
-                self._parts[cls], record = self._jit(call_module, cls.__name__, self.options)
-                self.record.parts.append(record)
+                self._parts[cls], cache = self._jit(call_module, cls.__name__, self.options)
+                cache._whole = self
+                self.record.parts.append(cache.record)
             return self._parts[cls]
 
 
@@ -285,15 +292,3 @@ def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:
         return True
     known = [*tried.checks[: failure.index], failure.found]
     return len(entry.checks) >= len(known) and all(map(same, known, entry.checks))
-
-
-def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
-    """The user's traceback as eager would show it. An error of our own keeps its last frames."""
-    frames = []
-    while trace is not None:
-        frames.append(trace)
-        trace = trace.tb_next
-    theirs = [t for t in frames if not t.tb_frame.f_code.co_filename.startswith(PACKAGE)]
-    for frame in reversed(theirs or frames):
-        trace = TracebackType(trace, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
-    return trace

@@ -62,7 +62,7 @@ def with_options(fn: Any, options: Options) -> Any:
     return _make(fn, name, options)[0]
 
 
-def _make(fn: Any, name: str, options: Options) -> tuple[Any, Record]:
+def _make(fn: Any, name: str, options: Options) -> tuple[Any, Cache]:
     def jitted(*args: Any, **kwargs: Any) -> Any:
         # Through the attribute, because that is what autoreload replaces.
         cache = jitted._thunder_cache  # type: ignore[attr-defined]
@@ -91,7 +91,7 @@ def _make(fn: Any, name: str, options: Options) -> tuple[Any, Record]:
     cache = Cache(fn, name, options, _make)
     cache.entry_code = jitted.__code__
     setattr(jitted, CACHE, cache)
-    return jitted, cache.record
+    return jitted, cache
 
 
 def _cache(thing: Any) -> Cache | None:

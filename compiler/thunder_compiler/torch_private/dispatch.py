@@ -28,7 +28,7 @@ class Watcher(TorchDispatchMode):
 
     def __init__(self, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
         super().__init__()
-        self._handle = handle
+        self.handle = handle
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -37,7 +37,7 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not _is_composite(func):
-            return self._handle(func, args, kwargs)
+            return self.handle(func, args, kwargs)
         # Autograd takes these apart, but it does not run in inference mode.
         self.start()
         try:
@@ -56,6 +56,23 @@ class Watcher(TorchDispatchMode):
             return False
         torch._C._pop_torch_dispatch_stack(None)
         return True
+
+
+def run_unrecorded(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator from inside a dispatch mode, with the effects that it has without one."""
+    out = operator(*args, **kwargs)
+    if _advances_versions_itself(operator):
+        torch.autograd.graph.increment_version(args[0])
+    return out
+
+
+@functools.cache
+def _advances_versions_itself(operator: Any) -> bool:
+    """These do it through the operators that they call, which beneath a mode do not."""
+    name = operator.name()
+    if not (name.startswith("aten::_foreach_") and operator._schema.name.endswith("_")):
+        return False
+    return not torch._C._dispatch_has_kernel_for_dispatch_key(name, "ADInplaceOrView")
 
 
 @functools.cache

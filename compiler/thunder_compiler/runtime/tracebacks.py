@@ -1,0 +1,23 @@
+"""Makes an error's traceback read as it would in eager."""
+
+from types import TracebackType
+
+from thunder_compiler.capture.hooks import PACKAGE
+from thunder_compiler.torch_private.operators import OpOverload
+
+_OPERATOR_CALL = OpOverload.__call__.__code__
+
+
+def without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    """If all the frames are ours, they stay."""
+    frames, theirs, after_ours = [], [], False
+    while trace is not None:
+        code = trace.tb_frame.f_code
+        frames.append(trace)
+        after_ours = code.co_filename.startswith(PACKAGE) or (after_ours and code is _OPERATOR_CALL)
+        if not after_ours:
+            theirs.append(trace)
+        trace = trace.tb_next
+    for frame in reversed(theirs or frames):
+        trace = TracebackType(trace, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
+    return trace

@@ -1,0 +1,140 @@
+"""Numbers that change from call to call, and decisions that depend on the data."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from scenarios import outcome, scenario
+
+
+@scenario(misses=1)
+def test_floats_and_counters_cause_no_recompile(jit):
+    def f(x, rate, step):
+        decay = rate * math.cos(step / 10) / (1 - 0.9**step) + min(rate, 0.3)
+        y = torch.add(x, x.sin(), alpha=decay).clamp(max=rate) * step
+        y = F.leaky_relu(y, rate).masked_fill(x > 0, rate) + torch.full((3,), rate) - rate / y.exp()
+        y[0] = decay
+        return torch.where(x > 1, y, rate) + torch.tensor([rate, 1.0, step]), decay, step + 1
+
+    f = jit(f)
+    for step in range(1, 12):
+        yield f(torch.randn(3), 0.07 * step, step)
+
+
+@scenario(misses=2)
+def test_a_comparison_guards_only_its_outcome(jit):
+    f = jit(lambda x, step: x * step if step % 3 == 0 else x + step)
+    for step in range(12):
+        yield f(torch.randn(3), step)
+
+
+@scenario()
+def test_numbers_that_decide_shapes_or_keys_are_pinned(jit):
+    def f(x, n, p):
+        table = {n: "first", 2: "second"}
+        return (
+            x[:n].repeat(n),
+            F.dropout(x, p),
+            list(range(n)),
+            table,
+            [10, 20, 30, 40][n],
+            (n, 1) == (2, 1),
+        )
+
+    f = jit(f)
+    for n, p in ((1, 0.5), (2, 0.5), (3, 0.25), (2, 0.25)):
+        for _ in range(2):
+            yield f(torch.randn(4), n, p)
+
+
+@scenario()
+def test_special_exponents_keep_their_own_rules(jit):
+    f = jit(lambda x, power: x**power)
+    for power in (1.5, 2.5, 0.5, 0.5, 2.0, 2.0, 1.25, -0.5):
+        y = f(torch.tensor([-math.inf, -0.0, 2.0]), power)
+        yield y, y.signbit() & ~y.isnan()
+
+
+@scenario()
+def test_python_arithmetic_fails_as_it_would(jit):
+    f = jit(lambda x, a, b: x * (a / b) + math.sqrt(a) + a**0.5)
+    for a, b in ((1.0, 2.0), (4.0, 3.0), (1.0, 0.0), (-1.0, 1.0), (9.0, 1.0)):
+        yield outcome(f, torch.randn(3), a, b)
+
+
+@scenario(misses=1)
+def test_item_is_a_run_time_value(jit):
+    def f(x):
+        scale = x.abs().max().item()
+        first, second, _ = x.tolist()
+        return x / scale + float(x[0]), round(scale, 1), int(scale * 10), first + second
+
+    f = jit(f)
+    for _ in range(5):
+        yield f(torch.randn(3))
+
+
+@scenario(misses=3)
+def test_each_path_through_the_data_is_recorded_once(jit):
+    def f(x, visits):
+        visits.add_(1)
+        noise = torch.rand(3)
+        if x.sum() > 0:
+            return x + noise
+        return x * 2 if (x < -1).all() else noise
+
+    f, visits = jit(f), torch.zeros(())
+    for level in (1, -0.5, -2) * 4:
+        yield f(torch.full((3,), float(level)), visits), visits, torch.rand(1)
+
+
+@scenario()
+def test_shapes_that_the_data_decides(jit):
+    f = jit(
+        lambda x, n: (
+            x[x > 0].sum() / len(x.nonzero()),
+            x[:n],
+            torch.arange(n),
+            x.tensor_split(n[None]),
+        )
+    )
+    for positives, n in ((2, 1), (2, 1), (3, 1), (3, 2), (2, 1), (3, 2)):
+        x = (torch.rand(4) + 1) * torch.where(torch.randperm(4) < positives, 1, -1)
+        yield f(x, torch.tensor(n))
+
+
+@scenario(misses=1)
+def test_tensors_in_a_list_that_becomes_a_tensor(jit):
+    f = jit(lambda x: torch.tensor([x.min(), x.max()]) * 2)
+    for _ in range(4):
+        yield f(torch.randn(4))
+
+
+@scenario()
+def test_constant_data_is_not_shared_between_calls(jit):
+    f = jit(lambda x: (torch.tensor([1.0, 2.0]).add_(x), torch.tensor([3.0]), x[[1, 0]]))
+    for _ in range(4):
+        results = f(torch.randn(2))
+        yield results
+        results[1].zero_()
+
+
+@scenario()
+def test_lengths_that_torch_reads_directly(jit):
+    rnn = torch.nn.GRU(2, 2).requires_grad_(False)
+
+    def f(x, lengths):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths)
+        return torch.nn.utils.rnn.pad_packed_sequence(rnn(packed)[0])
+
+    f = jit(f)
+    for lengths in ([3, 1], [3, 1], [2, 2], [2, 2], [3, 1]):
+        yield f(torch.randn(3, 2, 2), torch.tensor(lengths))
+
+
+@scenario(falls_back="is new in most calls")
+def test_data_that_never_repeats_ends_up_eager(jit):
+    f = jit(lambda x: x[x > 0] * 2)
+    for size in range(40):
+        yield f(torch.arange(50.0) - size)
