@@ -122,3 +122,13 @@ def test_shared_expansions_tell_equal_numbers_apart():
 
     decomposer = Decomposer()
     assert [fill(decomposer, n) for n in (0.0, -0.0, 0.0)] == ["0.0", "-0.0", "0.0"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "sizes"), [(aten.split.Tensor, 3), (aten.split_with_sizes.default, [1, 5, 2])]
+)
+def test_one_piece_of_a_split(operator, sizes):
+    x = Value("x", TensorType.of(torch.empty(8)))
+    last = Value("last", TensorType.of(torch.empty(2)))
+    (part,) = Decomposer().parts(Op(operator, (x, sizes), {}, [None, None, last]))
+    assert (part.args, part.result) == ((x, 0, 6, 8, 1), last)

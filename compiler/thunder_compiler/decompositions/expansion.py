@@ -65,8 +65,17 @@ def find_rule(operator: Any) -> Rule | None:
     return RULES.get(f"{name}.{spec.overload_name or 'default'}") or RULES.get(name)
 
 
-def expand(op: Op, rule: Rule) -> Expansion:
-    """Raises `Inexpressible` with the reason where the rule does not apply."""
+def expand(op: Op, rule: Rule) -> Expansion | str:
+    """Or the reason why the rule does not apply. A fault in it costs only this operation."""
+    try:
+        return _expand(op, rule)
+    except Inexpressible as error:
+        return str(error)
+    except Exception as error:
+        return f"its rule failed with {error!r}"
+
+
+def _expand(op: Op, rule: Rule) -> Expansion:
     args, kwargs = map_values(lambda v: Value(v.name, v.type), (op.args, op.kwargs))
     inputs = values_in((args, kwargs))
     arguments = list(bind(op.target, args, kwargs).values())
@@ -145,7 +154,7 @@ class Decomposer:
     """Remembers its expansions, so use one for all the operations of a trace."""
 
     def __init__(self) -> None:
-        self._expansions: dict[Hashable, Expansion | None] = {}
+        self._expansions: dict[Hashable, Expansion | str] = {}
 
     def parts(self, op: Op) -> tuple[Op, ...]:
         """The primitives that compute an ATen operation, or none."""
@@ -154,13 +163,9 @@ class Decomposer:
             return ()
         key = (op.target, signature((op.args, op.kwargs, op.result)))
         expansion = self._expansions.get(key)
-        if expansion is None and key not in self._expansions:
-            try:
-                expansion = expand(op, rule)
-            except Inexpressible:
-                expansion = None
-            self._expansions[key] = expansion
-        return expansion.parts_of(op) if expansion else ()
+        if expansion is None:
+            expansion = self._expansions[key] = expand(op, rule)
+        return () if isinstance(expansion, str) else expansion.parts_of(op)
 
 
 def why_not(op: Op) -> str | None:
@@ -176,8 +181,5 @@ def why_not(op: Op) -> str | None:
     rule = find_rule(op.target)
     if rule is None:
         return f"{op.name} has no decomposition"
-    try:
-        expand(op, rule)
-    except Inexpressible as error:
-        return f"{op.name} is not decomposed: {error}"
-    return None
+    expansion = expand(op, rule)
+    return f"{op.name} is not decomposed: {expansion}" if isinstance(expansion, str) else None

@@ -8,7 +8,7 @@ import torch
 
 from thunder_compiler.decompositions.reductions import moments
 from thunder_compiler.decompositions.table import Call, axes_of, expect, rule
-from thunder_compiler.ir.builder import Operand, Term
+from thunder_compiler.ir.builder import SIXTEEN_BIT, Operand, Term
 
 Terms = tuple[Term, ...]
 
@@ -175,19 +175,25 @@ def batch_norm_and_update(
     b: Call, x: Term, *arguments: Any
 ) -> tuple[Term, Term, Term, Term | None, Term | None]:
     """The output, the statistics that it used, and the new running mean and variance."""
-    x, (training, momentum, eps) = x.widened(), arguments[4:]
-    weight, bias, old_mean, old_variance = _per_channel(x, *arguments[:4])
-    mean, variance = new_mean, new_variance = old_mean, old_variance
+    training, momentum, eps = arguments[4:]
+    is_packed = x.type.is_contiguous or x.permute([*_all_but_channels(x), 1]).type.is_contiguous
+    expect(is_packed or x.dtype not in SIXTEEN_BIT, "eager rounds each step for these strides")
+
+    def stored(statistic: Term) -> Term:
+        """With 16-bit parameters, the CPU keeps its statistics in 16 bits."""
+        return statistic.widened(b.outs[1].dtype)
+
+    x, axes = x.widened(), _all_but_channels(x)
+    weight, bias, new_mean, new_variance = _per_channel(x, *arguments[:4])
     if training:
-        axes = _all_but_channels(x)
-        mean, squares = moments(x, axes)
-        variance, rate = squares / x.count(axes), b.tensor(momentum, x.dtype)
-        if old_mean is not None:
-            new_mean = rate * mean + (1 - rate) * old_mean
-            new_variance = rate * (squares / (x.count(axes) - 1)) + (1 - rate) * old_variance
-    scale = 1 / (variance + b.tensor(eps, x.dtype)).sqrt()
-    if training:  # eager reads back the statistics that it has stored
-        mean, scale = mean.widened(b.outs[1].dtype), scale.widened(b.outs[2].dtype)
+        (mean, squares), count = moments(x, axes), x.count(axes)
+        mean, squares, rate = stored(mean), stored(squares), b.tensor(momentum, x.dtype)
+        scale = stored(1 / (stored(squares / count) + b.tensor(eps, x.dtype)).sqrt())
+        if new_mean is not None:
+            new_mean = rate * mean + (1 - rate) * new_mean
+            new_variance = rate * stored(squares / (count - 1)) + (1 - rate) * new_variance
+    else:
+        mean, scale = new_mean, 1 / (new_variance + b.tensor(eps, x.dtype)).sqrt()
     return _affine(x - mean, _affine(scale, weight), bias), mean, scale, new_mean, new_variance
 
 

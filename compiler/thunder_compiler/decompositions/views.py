@@ -1,5 +1,6 @@
 """Views. The recorded shapes say most of what the arguments do."""
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 from thunder_compiler.decompositions.table import Call, axis_of, rule
@@ -52,12 +53,10 @@ def unbind(b: Call, x: Term, dim: int) -> list[Term]:
 
 
 @rule("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", view=True)
-def split(b: Call, x: Term, _: Any, dim: int) -> list[Term]:
-    pieces, start = [], 0
-    for out in b.outs:
-        pieces.append(x.slice(axis_of(x, dim), start, start + out.shape[dim]))
-        start += out.shape[dim]
-    return pieces
+def split(b: Call, x: Term, sizes: int | list[int], dim: int) -> list[Term]:
+    total = x.shape[dim]
+    ends = [*range(sizes, total, sizes), total] if isinstance(sizes, int) else accumulate(sizes)
+    return [x.slice(axis_of(x, dim), *piece) for piece in pairwise([0, *ends])]
 
 
 @rule("diagonal.default", view=True)
