@@ -190,7 +190,7 @@ class Lab:
 
     def set_theme(self, theme):
         self.command("apputils:change-theme", theme=theme)
-        self.page.wait_for_selector(f"body[data-jp-theme-name='{theme}']")
+        self.page.wait_for_selector(f"body[data-jp-theme-name='{theme}']", state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def close(self):

@@ -119,7 +119,7 @@ def test_history_gives_the_guard_and_compares_compilations(block):
     history = view(block, "History")
     expect(history.locator("del")).to_contain_text("8")
     expect(history.locator("ins")).to_contain_text("64")
-    expect(history.locator(".tm-times")).to_contain_text(re.compile(r"decompose[\d.]+ .s"))
+    expect(history.locator(".tm-stages")).to_contain_text(re.compile(r"decompose[\d.]+ .s"))
     history.get_by_role("button", name="compare with 1").click()
     expect(block.locator(".tm-removed .tm-changed").first).to_have_text("8")
     expect(block.locator(".tm-added .tm-changed").first).to_have_text("64")

@@ -199,6 +199,8 @@ def test_the_device_is_the_default_for_the_cell_alone(terminal):
         ("--device cuda:99", "is not available"),
         ("--max-traces 0", "a whole number above 0"),
         ("--transforms nothing", "not a function of an earlier cell"),
+        ("--nproc 0", "a whole number above 0"),
+        ("--nproc 2 --bench", "--bench cannot be used with --nproc"),
         ("--only 'f", "no closing quotation"),
     ],
 )

@@ -1,7 +1,7 @@
 // Who runs each operation, who would not, and the code of each kernel.
 
 import { copyButton, fill, h, icon, message, searchBox } from "./dom.js";
-import { count, place, tag, tint } from "./format.js";
+import { count, place, prose, tag, tint } from "./format.js";
 import { highlight } from "./highlight.js";
 import { List, longest } from "./list.js";
 import { phaseOf, sourceOf, stacksThrough } from "./lookup.js";
@@ -64,7 +64,7 @@ function drawKernel(details, kernel, operations) {
           copyButton("Copy code", () => code),
         ),
     ),
-    kernel.boundary && h(".fact", {}, h("b", {}, "Why it ends here: "), kernel.boundary),
+    kernel.boundary && h(".fact", {}, h("b", {}, "Why it ends here: "), prose(kernel.boundary)),
     code && list.node,
   );
 }
@@ -83,7 +83,7 @@ function drawClaim({ choose }, { claim, line }) {
       line && [" from ", h("button.link", { onclick: () => choose(line) }, place(line))],
     ),
     Object.entries(claim.declined).map(([who, why]) =>
-      h(".fact", {}, tag(who), " declined: ", why),
+      h(".fact", {}, tag(who), " declined: ", prose(why)),
     ),
   );
 }
@@ -124,7 +124,11 @@ export function claimsView(context, details) {
         onclick: () => select(item === selected ? undefined : item),
       },
       Object.entries(item.cells).map(([name, text]) =>
-        h(`span.column-${name}`, { title: text }, name === "executor" ? tag(text) : text),
+        h(
+          `span.column-${name}`,
+          { title: text },
+          name === "executor" ? tag(text) : name === "why" ? prose(text) : text,
+        ),
       ),
     ),
   );

@@ -46,6 +46,11 @@ export function place(line) {
   return `${line.function}, line ${line.line}`;
 }
 
+/** The compiler's sentences put code between backticks. @param {string} text */
+export function prose(text) {
+  return text.split(/`([^`]+)`/).map((piece, n) => (n % 2 ? h("code", {}, piece) : piece));
+}
+
 const COLOURS = new Map([
   ["torch", "#8a94a3"],
   ["llvm", "#2f81f7"],

@@ -4,7 +4,7 @@ import { textOf } from "./changes.js";
 import { fill, h, iconButton, message, svg } from "./dom.js";
 import { tint } from "./format.js";
 import { layOut } from "./layout.js";
-import { anywhereIn, phaseOf, sourceOf, stacksThrough } from "./lookup.js";
+import { anywhereIn, kernelContents, phaseOf, sourceOf, stacksThrough } from "./lookup.js";
 
 /** @typedef {import("./layout.js").Box} Box @typedef {import("./layout.js").Point} Point */
 
@@ -35,7 +35,7 @@ function drawBox({ kind, label, remark, executor, x, y, width, height, node }, t
   const texts = !node
     ? svg("text", { x: width / 2, y: 14, "text-anchor": "middle" }, label)
     : kind === "group"
-      ? svg("text.label", { x: 6, y: 12 }, twisty + label, remark && ` (${remark})`)
+      ? svg("text.label", { x: 6, y: 2 }, twisty + label, remark && ` (${remark})`)
       : [
           svg("text.label", { x: 9, y: 16 }, twisty + label),
           svg("text.runner", { x: width - 8, y: 16, "text-anchor": "end" }, executor),
@@ -78,6 +78,7 @@ export function graphView(context, details) {
   const isMarked = (node) =>
     !!node && anywhereIn(details, details.rows[node[1]], (r) => marks[r[3]]);
   let page = Math.floor(Math.max(graph.nodes.findIndex(isMarked), 0) / PAGE);
+  const contents = kernelContents(details, phase);
   let zoom = 1;
   /** @type {ReturnType<typeof layOut>} */
   let placed;
@@ -114,7 +115,7 @@ export function graphView(context, details) {
 
   /** Lay out the page, and scroll to a box. @param {(box: Box) => boolean} wanted */
   function arrange(wanted = (box) => isMarked(box.node)) {
-    placed = layOut(details, graph, onPage(), opened);
+    placed = layOut(details, graph, onPage(), opened, contents);
     draw();
     const [first, total] = [page * PAGE, graph.nodes.length];
     fill(

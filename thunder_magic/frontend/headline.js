@@ -1,7 +1,7 @@
 // The one line that says what happened to a function.
 
 import { h, icon } from "./dom.js";
-import { count, share, speedup, tint } from "./format.js";
+import { count, prose, share, speedup, tint } from "./format.js";
 
 /** @param {Summary} summary */
 function drawShares({ shares, operations }) {
@@ -57,7 +57,7 @@ export function headline(summary, status) {
       {},
       facts,
       drawBadges(summary),
-      reason && h("span.reason", { title: reason }, reason),
+      reason && h("span.reason", { title: reason }, prose(reason)),
       status && h("span.status", { role: "status" }, h("i.spinner"), status),
     ),
   ];

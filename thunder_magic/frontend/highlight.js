@@ -33,12 +33,14 @@ export const LONGEST_LINE = 2000;
  */
 export function highlight(whole, { language = "python", query = "", changed = [] } = {}) {
   const text = whole.length > LONGEST_LINE ? `${whole.slice(0, LONGEST_LINE)}…` : whole;
+  // A kernel's listing starts with its loops as Python, in lines that LLVM takes for comments.
+  const isLlvm = language === "llvm" && !/^; +(for |\w+[:[])/.test(text);
   const styles = new Array(text.length).fill("");
   /** @param {number} from @param {number} to @param {string} name */
   const paint = (from, to, name) => {
     for (let at = from; at < Math.min(to, text.length); at++) styles[at] += ` ${name}`;
   };
-  for (const match of text.matchAll(language === "llvm" ? LLVM : PYTHON)) {
+  for (const match of text.matchAll(isLlvm ? LLVM : PYTHON)) {
     const kind = KINDS[match.slice(1).findIndex((group) => group !== undefined)];
     paint(match.index, match.index + match[0].length, kind);
   }

@@ -5,22 +5,23 @@ import { bar, count, duration } from "./format.js";
 
 /** @param {Compilation} compilation @returns {[string, number][]} */
 function stages({ capture_seconds, pass_seconds }) {
-  return [["capture, with the call itself", capture_seconds], ...pass_seconds];
+  return [["capture, with the call", capture_seconds], ...pass_seconds.filter(([, s]) => s)];
 }
 
 /** @param {Compilation} compilation */
 function drawTimes(compilation) {
   const rows = stages(compilation);
   const most = Math.max(...rows.map(([, seconds]) => seconds));
-  return h(
-    ".times",
-    {},
-    rows.map(([name, seconds]) => [
+  const lines = rows.map(([name, seconds]) =>
+    h(
+      ".times",
+      {},
       h("span", { title: name }, name),
       bar(seconds / most),
       h("span.figure", {}, duration(seconds)),
-    ]),
+    ),
   );
+  return h(".stages", {}, lines);
 }
 
 /** @param {Context} context @param {Compilation} compilation @param {Compilation} [previous] */

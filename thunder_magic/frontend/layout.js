@@ -15,7 +15,7 @@ import dagre from "./vendor/dagre.js";
  * @property {number} width
  * @property {number} height
  * @typedef {{x: number, y: number}} Point
- * @typedef {{points: Point[], from: string, to: string}} Edge
+ * @typedef {{points: Point[]}} Edge
  */
 
 /** Layout time grows faster than the graph, so an open fusion shows at most so many parts. */
@@ -32,11 +32,12 @@ const shortType = (remark) =>
 /**
  * @param {Details} details @param {Graph} graph @param {GraphNode[]} nodes
  * @param {Set<GraphNode>} opened the fusions whose parts are shown
+ * @param {Map<string, string>} contents what each kernel computes
  * @returns {{boxes: Box[], edges: Edge[], width: number, height: number}}
  */
-export function layOut(details, graph, nodes, opened) {
+export function layOut(details, graph, nodes, opened, contents) {
   const canvas = new dagre.graphlib.Graph({ compound: true });
-  canvas.setGraph({ ranksep: 22, nodesep: 14, edgesep: 8, marginx: 14, marginy: 14 });
+  canvas.setGraph({ ranksep: 26, nodesep: 14, edgesep: 8, marginx: 14, marginy: 14 });
   canvas.setDefaultEdgeLabel(() => ({}));
   /** @type {Map<string, string>} the box that defines each value */
   const makers = new Map();
@@ -66,8 +67,7 @@ export function layOut(details, graph, nodes, opened) {
   /** @param {GraphNode} node @param {string} executor */
   function addOperation(node, executor) {
     const [name, row, reads, defines, parts] = node;
-    const inside = [...new Set(parts.map((part) => part[0]))].join(" ");
-    const remark = inside || shortType(details.rows[row][1]);
+    const remark = contents.get(name) ?? shortType(details.rows[row][1]);
     const id = add(parts.length ? "fusion" : "operation", name, remark, node, executor);
     connect(id, reads);
     for (const value of defines) makers.set(value, id);
@@ -86,17 +86,17 @@ export function layOut(details, graph, nodes, opened) {
     for (const part of parts) canvas.setParent(part, group);
     for (const value of node[3]) if (!makers.has(value)) makers.set(value, parts[parts.length - 1]);
   }
+  // Results stand next to what makes them. One node for all would draw lines across the graph.
   const results = graph.outputs.filter((name) => makers.has(name));
-  if (results.length) connect(add("output", "return"), results);
+  for (const maker of new Set(results.map((name) => makers.get(name)))) {
+    const names = results.filter((name) => makers.get(name) === maker);
+    canvas.setEdge(maker, add("output", `return ${names.join(", ")}`));
+  }
 
   dagre.layout(canvas);
   return {
     boxes: canvas.nodes().map((/** @type {string} */ id) => canvas.node(id)),
-    edges: canvas.edges().map((/** @type {any} */ edge) => ({
-      points: canvas.edge(edge).points,
-      from: edge.v,
-      to: edge.w,
-    })),
+    edges: canvas.edges().map((/** @type {any} */ edge) => canvas.edge(edge)),
     width: canvas.graph().width,
     height: canvas.graph().height,
   };

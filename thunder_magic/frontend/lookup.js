@@ -36,3 +36,13 @@ export function phaseOf({ choices, go }, available) {
     segments("Phase", options, phase, (name) => go({ phase: name, pass: null, kernel: null }));
   return { phase, control };
 }
+
+/** For each kernel, the names of its operations. @param {Details | null} details @param {Phase} phase */
+export function kernelContents(details, phase) {
+  /** @type {Map<string, Set<string>>} */
+  const names = new Map();
+  for (const { kernel, op } of details?.claims.filter((claim) => claim.phase === phase) ?? []) {
+    if (kernel) names.set(kernel, (names.get(kernel) ?? new Set()).add(op));
+  }
+  return new Map([...names].map(([kernel, ops]) => [kernel, [...ops].join(" ")]));
+}

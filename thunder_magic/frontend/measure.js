@@ -1,9 +1,9 @@
 // The results of bench and verify.
 
 import { fill, h, icon } from "./dom.js";
-import { bar, bytes, count, duration, median, share, speedup, tag } from "./format.js";
+import { bar, bytes, count, duration, median, prose, share, speedup, tag } from "./format.js";
 import { List } from "./list.js";
-import { sameLine } from "./lookup.js";
+import { phaseOf, sameLine } from "./lookup.js";
 
 /** @param {string} what @param {string} command */
 function invitation(what, command) {
@@ -33,8 +33,11 @@ function drawChart({ eager, compiled }, executor) {
   return h(".times.chart", {}, row("eager", eager, "torch"), row("compiled", compiled, executor));
 }
 
-/** @param {Context} context @param {Step[]} steps */
-function stepTable({ choices, choose }, steps) {
+/** @param {Context} context @param {Step[]} all */
+function stepTable(context, all) {
+  const { choices, choose } = context;
+  const { phase, control } = phaseOf(context, Object.fromEntries(all.map((s) => [s.phase, true])));
+  const steps = all.filter((step) => step.phase === phase);
   const total = steps.reduce((sum, step) => sum + step.seconds, 0);
   const slowest = [...steps].sort((a, b) => b.seconds - a.seconds);
   /** @param {Step} step */
@@ -42,7 +45,6 @@ function stepTable({ choices, choose }, steps) {
   /** @type {List<Step>} */
   const list = new List("Time and bytes by kernel", (step) => {
     const [line] = step.lines;
-    const name = step.phase === "backward" ? `${step.name} (backward)` : step.name;
     return h(
       ".row.step",
       {
@@ -50,8 +52,9 @@ function stepTable({ choices, choose }, steps) {
         title: line?.text,
         onclick: line && (() => choose(line)),
       },
-      h("span", {}, name),
+      h("span", { title: step.contents }, step.name, " ", h("span.dim", {}, step.contents)),
       h("span", {}, tag(step.executor)),
+      h("span.dim.extra", {}, line && `${line.line}: ${line.text}`),
       bar(step.seconds / slowest[0].seconds, step.executor),
       h("span.figure", {}, duration(step.seconds)),
       h("span.figure.extra", {}, share(step.seconds, total)),
@@ -66,13 +69,14 @@ function stepTable({ choices, choose }, steps) {
     {},
     h("span", {}, "Kernel or call"),
     h("span", {}, "Executor"),
+    h("span.extra", {}, "Source"),
     h("span.bar"),
     h("span.figure", {}, "Time"),
     h("span.figure.extra", {}, "Share"),
     h("span.figure", { title: "The size of its inputs and results" }, "Bytes"),
     h("span.figure.extra", {}, "Rate"),
   );
-  return { list, node: h(".steps", {}, head, list.node) };
+  return { list, node: h(".steps", {}, control && h(".toolbar", {}, control), head, list.node) };
 }
 
 /** @param {Verdict} verdict */
@@ -97,8 +101,8 @@ function drawVerdict({ call, comparisons, culprit, note }) {
       " ",
       h("span", { class: wrong.length ? "bad" : "good" }, title),
     ),
-    culprit && h(".notice.error", {}, icon("warning"), h("div", {}, culprit)),
-    note && h("p.dim", {}, note),
+    culprit && h(".notice.error", {}, icon("warning"), h("div", {}, prose(culprit))),
+    note && h("p.dim", {}, prose(note)),
     h(
       "details",
       { open: wrong.length > 0 || rows.length <= 4 },
@@ -119,7 +123,7 @@ export function measureView(context) {
       speed,
       h("h4", {}, h("code", {}, timing.call), ` runs at ${speedup(timing)} eager's speed`),
       drawChart(timing, executor),
-      timing.note && h("p.dim", {}, timing.note),
+      timing.note && h("p.dim", {}, prose(timing.note)),
     );
   }
   const agreement = verdict ? drawVerdict(verdict) : invitation("compare it with eager", "verify");

@@ -45,6 +45,7 @@ type Fallback = { reason: string; remedy: string; calls: number; details: string
 type Step = {
   phase: Phase;
   name: string;
+  contents: string;
   executor: string;
   seconds: number;
   bytes: number;

@@ -2,7 +2,7 @@
 
 import { changesBetween, textOf, totalsByPass, totalsOf } from "./changes.js";
 import { copyButton, h, iconButton, menu, message, searchBox, segments } from "./dom.js";
-import { count, duration } from "./format.js";
+import { count, duration, prose } from "./format.js";
 import { phaseOf } from "./lookup.js";
 import { TraceList } from "./trace.js";
 
@@ -161,7 +161,7 @@ export function passesView(context, details) {
   const main = h(
     ".pane",
     {},
-    notes.length > 0 && h(".notes", {}, notes.join("\n")),
+    notes.length > 0 && h(".notes", {}, prose(notes.join("\n"))),
     from ? trace.list.node : message("Waiting for the kernel to send that compilation…").node,
   );
   const copy = () => pass.rows.map((row) => textOf(details.rows[row])).join("\n");

@@ -1,7 +1,7 @@
 // The user's own lines, with who runs them.
 
 import { h, icon, message } from "./dom.js";
-import { count, place, tag, tint } from "./format.js";
+import { count, place, prose, tag, tint } from "./format.js";
 import { highlight } from "./highlight.js";
 import { List, longest } from "./list.js";
 import { sameLine } from "./lookup.js";
@@ -55,8 +55,8 @@ function fallbackCard(fallback, reveal) {
     h(
       "div",
       {},
-      h("div", {}, h("b", {}, title), where && [" at ", where], ": ", fallback.reason),
-      fallback.remedy && h(".dim", {}, fallback.remedy),
+      h("div", {}, h("b", {}, title), where && [" at ", where], ": ", prose(fallback.reason)),
+      fallback.remedy && h(".dim", {}, prose(fallback.remedy)),
       fallback.details &&
         h("details", {}, h("summary", {}, "Traceback"), h("pre", {}, fallback.details)),
     ),

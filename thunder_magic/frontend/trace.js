@@ -18,6 +18,7 @@ import { anywhereIn, sameLine, sourceOf, stacksThrough } from "./lookup.js";
  */
 
 const CONTEXT = 2;
+const LONG_REMOVAL = 8; // lines. Folding these keeps in sight what has taken their place.
 const SIGNS = { same: "", removed: "−", added: "+", annotated: "~" };
 
 export class TraceList {
@@ -106,13 +107,23 @@ export class TraceList {
   #shown() {
     const { changes } = this;
     const shown = new Array(changes.length).fill(changes.every(({ kind }) => kind === "same"));
+    /** @param {number} at */
+    const showAround = (at) => shown.fill(true, Math.max(at - CONTEXT, 0), at + CONTEXT + 1);
+    /** @param {number} at */
+    const isGone = (at) => changes[at]?.kind === "removed" && !changes[at].twin;
+    for (let at = 0, end = 0; at < changes.length; at = end = Math.max(end, at + 1)) {
+      while (isGone(end)) end++;
+      if (end - at >= LONG_REMOVAL) [at, end].forEach(showAround);
+      else if (changes[at].kind !== "same") {
+        for (let each = at; each < Math.max(end, at + 1); each++) showAround(each);
+      }
+    }
     changes.forEach((change, at) => {
       const details = change.after ? this.after : this.before;
       const row = /** @type {Row} */ (change.after ?? change.before);
       const found = this.query && anywhereIn(details, row, (part) => this.#matches(part));
-      if (change.kind !== "same" || found || this.#isMarked(details, row)) {
-        shown.fill(true, Math.max(at - CONTEXT, 0), at + CONTEXT + 1);
-      } else if (this.#unfolded.has(at)) shown[at] = true;
+      if (found || this.#isMarked(details, row)) showAround(at);
+      else if (this.#unfolded.has(at)) shown[at] = true;
     });
     return shown;
   }
@@ -162,8 +173,9 @@ export class TraceList {
       const { kind, before: old, after: fresh, twin } = changes[at];
       if (old && fresh) flush();
       let end = at;
-      while (end < changes.length && !shown[end]) end++;
+      while (changes[end]?.kind === kind && !shown[end]) end++;
       if (end - at > 1) {
+        flush();
         items.push({ hidden: [at, end] });
         [at, source] = [end - 1, null];
         continue;
@@ -196,11 +208,10 @@ export class TraceList {
         for (let at = hidden[0]; at < hidden[1]; at++) this.#unfolded.add(at);
         this.refresh();
       };
-      return h(
-        "button.row.fold",
-        { onclick },
-        `⋯ ${count(hidden[1] - hidden[0], "unchanged line")}`,
-      );
+      const { kind } = this.changes[hidden[0]];
+      const noun = kind === "same" ? "unchanged line" : "more removed line";
+      const text = `⋯ ${count(hidden[1] - hidden[0], noun)}`;
+      return h("button.row.fold", { onclick, class: kind }, text);
     }
     const drawn = cells.map((cell) => (cell ? this.#drawCell(cell) : h(".cell.blank")));
     return h(".row", { class: index === this.#cursor && "cursor" }, drawn);

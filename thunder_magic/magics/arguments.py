@@ -23,6 +23,7 @@ class Settings:
     quiet: bool = False
     bench: bool = False
     verify: bool = False
+    nproc: int = 0
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -87,6 +88,7 @@ def _parser(magic: str) -> _Parser:
         parser.option("--device", "the cell's default device; auto takes a GPU if any", "DEVICE")
         parser.option("--bench", "time the cell's compiled calls beside eager")
         parser.option("--verify", "compare the cell's compiled calls with eager")
+        parser.option("--nproc", "run the cell by itself in N processes", "N", type=_limit)
     return parser
 
 
@@ -102,6 +104,10 @@ def parse(magic: str, text: str, namespace: Mapping[str, Any]) -> Settings:
             values[key] = tuple(name for word in value for name in word.split(",") if name)
             if not values[key]:
                 parser.error(f"--{key} needs at least one name")
+    if "nproc" in values:
+        namespace = {}  # The ranks see no earlier cell.
+        for key in {"bench", "verify", "transforms"} & values.keys():
+            parser.error(f"--{key} cannot be used with --nproc")
     try:
         if "executors" in values:
             values["executors"] = _executors(values["executors"], namespace)

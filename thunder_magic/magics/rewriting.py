@@ -8,9 +8,12 @@ import ast
 import re
 from collections.abc import Iterator
 
+from thunder_magic.launch import is_rank
+
 SESSION = "thunder"  # the shell's attribute that holds the session
 
 _HEADER = re.compile(r"\s*%%thunder(?:\s+(.*?))?\s*", re.DOTALL)
+_NPROC = re.compile(r"(?<!\S)--nproc\b")
 _BEGIN = f"get_ipython().{SESSION}.cell"
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -24,7 +27,10 @@ def rewrite_header(lines: list[str]) -> list[str]:
     above, below = lines[:start], lines[start + 1 :]
     if below and below[0].startswith("%%") and not _HEADER.fullmatch(below[0]):
         return [below[0], *above, lines[start], *below[1:]]  # The other magic hands the rest back.
-    return [*above, f"{_BEGIN}({header[1] or ''!r})  # %%thunder\n", *below]
+    options = header[1] or ""
+    if _NPROC.search(options.partition("#")[0]) and not is_rank():
+        return [f"get_ipython().{SESSION}.launch({options!r}, {''.join(lines)!r})\n"]
+    return [*above, f"{_BEGIN}({options!r})  # %%thunder\n", *below]
 
 
 # Not true, but it keeps the terminal from taking the header alone for a complete cell.

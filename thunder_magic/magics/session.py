@@ -16,6 +16,7 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, Intera
 from thunder_compiler.runtime import events
 from thunder_compiler.runtime.jit import record_of
 from thunder_compiler.runtime.record import Record
+from thunder_magic.launch import run_cell
 from thunder_magic.magics import arguments
 from thunder_magic.magics.definitions import jit_definition, obstacle
 from thunder_magic.measure.calls import Call
@@ -98,6 +99,13 @@ class Session:
         if settings.bench or settings.verify:
             events.miss_listeners.append(self._remember_call)
             cell.cleanup.callback(events.miss_listeners.remove, self._remember_call)
+
+    def launch(self, options: str, source: str) -> None:
+        """The only statement of a `%%thunder --nproc` cell."""
+        settings = arguments.parse("%%thunder", options, {})
+        reports = run_cell(settings.nproc, source)
+        if reports and not settings.quiet:
+            self.screen.show_reports(reports)
 
     def definition(self, name: str) -> Callable[[Any], Any]:
         """The decorator of each top-level function and class in a `%%thunder` cell."""

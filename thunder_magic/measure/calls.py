@@ -46,7 +46,15 @@ class Call:
             raise TypeError(f"expected a function and then its arguments, not {_sketch(function)}")
         record = record_of(function) or record_of(function := jit(function))
         assert record is not None
-        sketches = [*map(_sketch, args), *(f"{k}={_sketch(v)}" for k, v in kwargs.items())]
+        has_self = (
+            args
+            and isinstance(args[0], torch.nn.Module)
+            and record.name.partition(".")[0] == type(args[0]).__name__
+        )
+        sketches = [
+            *map(_sketch, args[1:] if has_self else args),
+            *(f"{k}={_sketch(v)}" for k, v in kwargs.items()),
+        ]
         casting = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
         return Call(
             function,

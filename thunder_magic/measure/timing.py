@@ -1,5 +1,6 @@
 """Times a call beside eager, and each step of its executed traces."""
 
+import collections
 import contextlib
 import statistics
 import time
@@ -8,7 +9,8 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.ir import Expression, Op, Trace, effects
+from thunder_compiler.ir import Expression, Kernel, Op, Trace, effects
+from thunder_compiler.runtime.claims import claims_of
 from thunder_compiler.runtime.jit import disabled
 from thunder_magic.measure.calls import Call
 from thunder_magic.measure.replay import Replay, as_traces_run, probe
@@ -87,13 +89,14 @@ def _steps(call: Call) -> Iterator[Step]:
     if found := call.computation():
         program, inputs = found
         replay = Replay(program, inputs)
-        yield from _time_trace("forward", program.traces[-1], replay)
-        for trace in program.backward_traces[-1:]:
-            yield from _time_trace("backward", trace, replay)
+        yield from _time_trace("forward", program.traces, replay)
+        if program.backward_traces:
+            yield from _time_trace("backward", program.backward_traces, replay)
 
 
-def _time_trace(phase: Phase, trace: Trace, replay: Replay) -> Iterator[Step]:
+def _time_trace(phase: Phase, traces: list[Trace], replay: Replay) -> Iterator[Step]:
     """Reads the clock around each operation, so each runs with the caches as it finds them."""
+    trace = traces[-1]
     readings: list[float] = []
     read = probe(lambda *_: readings.append(_clock()), 0, ())
     timed = [op for op in trace.ops if op.executor and not isinstance(op.target, Expression)]
@@ -108,12 +111,16 @@ def _time_trace(phase: Phase, trace: Trace, replay: Replay) -> Iterator[Step]:
             function(*inputs)
         runs.append([end - start for start, end in zip(readings[::2], readings[1::2], strict=True)])
         readings.clear()
+    contents: dict[object, dict[str, None]] = collections.defaultdict(dict)
+    for claim in claims_of(traces):
+        contents[claim.kernel][claim.op] = None
     for op, seconds in zip(timed, zip(*runs, strict=True), strict=True):
         stacks = (part.origin.stack for part in (op, *op.parts) if part.origin)
         sources = dict.fromkeys(source for stack in stacks for source in reversed(stack))
         yield Step(
             phase=phase,
             name=op.name,
+            contents=" ".join(contents[op.target] if isinstance(op.target, Kernel) else ()),
             executor=op.executor or "",
             seconds=max(statistics.median(seconds), 1e-9),
             bytes=_bytes_moved(op),

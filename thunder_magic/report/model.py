@@ -119,6 +119,7 @@ class Step(TypedDict):
 
     phase: Phase
     name: str
+    contents: str  # the names of a kernel's operations
     executor: str
     seconds: float
     bytes: int

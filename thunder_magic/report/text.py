@@ -1,6 +1,7 @@
 """The report as plain text. Only measurements differ from one run to the next."""
 
 import itertools
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from thunder_magic.report import phrases
@@ -45,13 +46,22 @@ def timing(measured: Timing, *, steps: bool = False) -> Iterator[str]:
     yield phrases.speed(measured)
     if measured["note"]:
         yield f"  {measured['note']}"
-    slowest = sorted(measured["steps"], key=lambda step: -step["seconds"])[:_STEPS]
+    forward = [step for step in measured["steps"] if step["phase"] == "forward"]
+    slowest = sorted(forward, key=lambda step: -step["seconds"])[:_STEPS]
     if steps and slowest:
         rows = [
-            (s["name"], s["executor"], phrases.duration(s["seconds"]), f"{s['bytes']:,}")
+            (
+                s["name"],
+                s["executor"],
+                phrases.duration(s["seconds"]),
+                f"{s['bytes']:,}",
+                textwrap.shorten(s["contents"], 50, placeholder=" ..."),
+            )
             for s in slowest
         ]
-        yield from _indented(table([("slowest steps", "executor", "time", "bytes"), *rows]))
+        yield from _indented(
+            table([("slowest steps", "executor", "time", "bytes", "operations"), *rows])
+        )
 
 
 def verdict(compared: Verdict) -> Iterator[str]:
