@@ -1,5 +1,6 @@
 """Custom autograd Functions."""
 
+import numpy
 import pytest
 import torch
 from torch.autograd import Function
@@ -154,3 +155,40 @@ def test_a_ctx_that_cannot_be_rebuilt(jit):
         x = leaf(3)
         fn(x).sum().backward()
         yield x.grad
+
+
+@torch.library.custom_op("thunder_autodiff::scaled_sin", mutates_args=())
+def scaled_sin(x: torch.Tensor, scale: float, shift: float = 0.0) -> torch.Tensor:
+    return torch.from_numpy(numpy.sin(x.detach().numpy()) * scale + shift)
+
+
+def _keep_input(ctx, inputs, output):
+    ctx.save_for_backward(inputs[0])
+    ctx.scale = inputs[1]
+
+
+scaled_sin.register_autograd(
+    lambda ctx, grad: (grad * ctx.saved_tensors[0].cos() * ctx.scale, None, None),
+    setup_context=_keep_input,
+)
+
+
+@like_eager
+def test_a_library_operator_with_its_own_gradient(jit):
+    def f(x):
+        return torch.ops.thunder_autodiff.scaled_sin(x * 2, 3.0).exp().sum()
+
+    later, inside = jit(f), jit(lambda x: torch.autograd.grad(f(x), x))
+    for twice in (False, False, True):
+        x = leaf(4)
+        (grad,) = torch.autograd.grad(later(x), x, create_graph=twice)
+        yield grad, inside(x)
+    yield torch.autograd.grad(grad.sum(), x)
+
+
+@like_eager
+def test_a_library_operator_is_called_by_its_own_name(jit):
+    fn = jit(lambda x: scaled_sin(x, 2.0, shift=1.0) * x)
+    for _ in range(3):
+        x = leaf(4)
+        yield torch.autograd.grad(fn(x).sum(), x)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -37,6 +38,20 @@ def is_written_in_python(node: Node) -> bool:
 def node_class(function: type[torch.autograd.Function]) -> type:
     """The class of the `ctx` that a custom Function gets."""
     return function._backward_cls  # type: ignore[attr-defined]
+
+
+def function_of(node: Node) -> type[torch.autograd.Function]:
+    return node._forward_cls
+
+
+def library_setup(node: Node) -> Callable[..., None] | None:
+    """The `setup_context` of a node that `torch.library.register_autograd` stands behind."""
+    backward = function_of(node).backward
+    if getattr(backward, "__module__", None) != "torch._library.autograd":
+        return None
+    info = inspect.getclosurevars(backward).nonlocals.get("info")  # none with lists of tensors
+    setup = info and (info._setup_context_fn or (lambda: None))
+    return setup if inspect.isfunction(setup) else None
 
 
 def release_saved(ctx: Any) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from thunder_compiler.autodiff.graph import Edge, Graph, edge_of
-from thunder_compiler.autodiff.tape import Applied, Link, Noted, View
+from thunder_compiler.autodiff.tape import View
 from thunder_compiler.ir import Op, Value, effects
 from thunder_compiler.torch_private import autograd
 
@@ -34,7 +34,7 @@ class FoundView(NamedTuple):
 
 
 def find_views(
-    recorder: Recorder, results: Sequence[Tensor | None], script: Sequence[Noted | Applied]
+    recorder: Recorder, results: Sequence[Tensor | None]
 ) -> tuple[dict[Value, Tensor], list[FoundView]]:
     """The bases that are no results themselves, and how each view follows from its parent."""
     ours = {recorder.value_of(x): x for x in results if x is not None}
@@ -46,11 +46,10 @@ def find_views(
     if not views:
         return {}, []
     steps = {
-        value: entry.op
-        for entry in script
-        if isinstance(entry, Noted) and entry.links[:1] not in ((), (Link.CONSTANT,))
-        if effects.is_view(entry.op)
-        for value in entry.op.outputs
+        value: op
+        for op, links in recorder.session.training.links.items()
+        if links and effects.is_view(op)
+        for value in op.outputs
     }
     visible = {**recorder.input_tensors, **ours}
     counts = Counter(map(id, views.values()))

@@ -14,6 +14,7 @@ from thunder_compiler.autodiff.graph import INPUT, Graph, Port, Propagation, edg
 from thunder_compiler.autodiff.replay import node_name
 from thunder_compiler.autodiff.tape import Applied, Noted, Segment, Tape
 from thunder_compiler.capture.training.aliases import find_views, shared_constants
+from thunder_compiler.capture.training.functions import library_nodes, note_library_node
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, Origin, TensorType, TorchCall, Value, effects, prims
 from thunder_compiler.torch_private import autograd
@@ -43,8 +44,7 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
             raise Unsupported("a checkpoint stands inside saved tensor hooks")
         tape = Tape(regions=training.regions, first_graph=training.first_graph)
         tape.inner_backward = training.inner_backward
-        script = list(_script(recorder))
-        bases, views = find_views(recorder, tensors, script)
+        bases, views = find_views(recorder, tensors)
         if any(view.source in rebased for view in views):
             raise Unsupported("the call returns a view of an input whose history it has changed")
         bases |= rebased
@@ -58,6 +58,8 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
         }
         tape.constants = shared_constants(recorder, results, tensors)
         tape.node_names = [node_name(node) for node in graph.nodes]
+        for node in library_nodes(recorder.session, graph):
+            note_library_node(recorder.session, node)
         training.refuse_unknown_nodes(graph)
         alone = {i for i, node in enumerate(graph.nodes) if node in training.applied}
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -75,7 +77,7 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
     autograd.apart_from_engine(lambda: taping.record_all(tape.segments))
     del recorder.ops[end:]
     if not any(segment.spent for segment in tape.segments):
-        tape.script = script
+        tape.script = list(_script(recorder))
     return tape
 
 

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_compiler.autodiff.graph import INPUT, Graph, edge_of
+from thunder_compiler.autodiff.graph import INPUT, Edge, Graph, edge_of
 from thunder_compiler.capture.recorder import tensors_in
 from thunder_compiler.capture.substitutes import substitute
+from thunder_compiler.capture.training.functions import library_nodes, observing
 from thunder_compiler.capture.training.tensors import get_grad, note_grad
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Origin
@@ -37,11 +38,17 @@ def _run_engine(
         raise Unsupported("autograd is given an edge of its graph in place of a tensor")
     for tensor in tensors_in((roots, grads, wanted)):
         session.recorder.value_of(tensor)
-    reached = _leaves_reached(session, roots, wanted)
+    with session.recorder.paused():
+        edges = [edge_of(root) for root in roots if root.requires_grad]
+        graph = Graph(edges, session.training.input_edges())
+    library = library_nodes(session, graph)
+    session.training.refuse_unknown_nodes(graph, library)
+    reached = _leaves_reached(session, graph, edges, wanted)
     leaves = [x for x in reached if not wanted or any(x is y for y in wanted)]
     before = [(x, get_grad(session, x)) for x in leaves] if accumulates else []
     # On a GPU the engine would work on a thread of its own, which the capture does not see.
-    with _as_backward(session), torch.autograd.set_multithreading_enabled(False):
+    one_thread = torch.autograd.set_multithreading_enabled(False)
+    with one_thread, _as_backward(session), observing(session, library):
         found = autograd.run_engine(roots, grads, keep_graph, *more, **options)
     if session.active:
         session.training.freed |= not keep_graph
@@ -51,13 +58,9 @@ def _run_engine(
     return found
 
 
-def _leaves_reached(session: Session, roots: Any, wanted: Any) -> list[Tensor]:
+def _leaves_reached(session: Session, graph: Graph, edges: list[Edge], wanted: Any) -> list[Tensor]:
     """The tensors at which gradients may end. They must go no further than the call's inputs."""
     recorder, reads = session.recorder, session.reads
-    with recorder.paused():
-        edges = [edge_of(root) for root in roots if root.requires_grad]
-        graph = Graph(edges, session.training.input_edges())
-    session.training.refuse_unknown_nodes(graph)
     ports = [*map(graph.port, edges), *(port for row in graph.next_ports for port in row if port)]
     positions = sorted({port.slot for port in ports if port.node == INPUT})
     reached = [recorder.input_tensors[recorder.inputs[i]] for i in positions]

@@ -6,17 +6,20 @@ read or change anything, so it stays Python, and gets a `ctx` that holds what it
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd import Function
 
+from thunder_compiler.autodiff.graph import Graph
 from thunder_compiler.autodiff.tape import Applied
 from thunder_compiler.capture.attributes import get_attribute
-from thunder_compiler.capture.current import current
+from thunder_compiler.capture.current import current, observed
 from thunder_compiler.capture.kinds import ATOMS
 from thunder_compiler.capture.substitutes import substitute
 from thunder_compiler.capture.training.state import link_of
@@ -28,40 +31,87 @@ if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
 
 Tensor = torch.Tensor
-_APPLY = vars(Function)["apply"].__func__
+_APPLY = vars(Function)["apply"]
 _OURS = "_thunder"  # the attribute of a ctx that holds what cannot be read back from it
 
 
-@substitute(_APPLY)
+@substitute(getattr(_APPLY, "__func__", _APPLY))  # it is written in C from torch 2.14 on
 def _apply(session: Session, cls: type[Function], *args: Any, **kwargs: Any) -> Any:
     if getattr(cls, "boxed_grads_call", False) or kwargs:
         raise Unsupported(f"{cls.__name__} takes keywords or boxed gradients")
     recorder = session.recorder
     arguments = [(recorder.value_of(x), link_of(x)) for x in args if isinstance(x, Tensor)]
     origin = recorder.new_origin(cls.__name__)
-    result = _APPLY(_observed_class(cls), *args)
+    result = _APPLY.__get__(None, _observed_class(cls))(*args)
     outputs = result if isinstance(result, tuple) else (result,)
     node = next((x.grad_fn for x in outputs if _is_made_by(x, cls)), None)
     if node is not None and session.active:
         with session.guarded(False):
             notes = vars(node).pop(_OURS)
-            applied = Applied(
-                cls.__name__,
-                _Backward(cls, node, args, outputs, notes.get("materialize", True)),
-                arguments,
-                [
-                    (recorder.value_of(x), x.requires_grad)
-                    if isinstance(x, Tensor)
-                    else (None, False)
-                    for x in outputs
-                ],
-                [x if x is None else recorder.value_of(x) for x in notes["saved"]],
-                _convert(session, vars(node), cls),
-                origin,
-            )
+            made = [
+                (recorder.value_of(x), x.requires_grad) if isinstance(x, Tensor) else (None, False)
+                for x in outputs
+            ]
+            is_tensor = [isinstance(x, Tensor) for x in args]
+            backward = _Backward(cls, node, is_tensor, made, notes.get("materialize", True))
+            saved, attributes = _convert(session, ([*notes["saved"]], vars(node)), cls)
+            applied = Applied(cls.__name__, backward, arguments, made, saved, attributes, origin)
             session.training.applied[node] = (len(recorder.ops), applied)
             recorder.origins_by_node[autograd.sequence_number(node)] = origin
     return result
+
+
+def library_nodes(session: Session, graph: Graph) -> list[autograd.Node]:
+    """The nodes of `torch.library` operators: Functions that the dispatcher has applied unseen."""
+    training, found = session.training, []
+    for node in graph.nodes:
+        if autograd.is_written_in_python(node) and node not in training.applied:
+            setup = autograd.library_setup(node)
+            if setup and autograd.sequence_number(node) in training.library_calls:
+                outside = inspect.getclosurevars(setup)
+                reached = (*outside.nonlocals.values(), *outside.globals.values())
+                if not all(isinstance(thing, types.ModuleType) for thing in reached):
+                    raise Unsupported(
+                        f"the setup_context of {node.name()} reads variables from outside",
+                        "Pass what it needs as arguments of the operator.",
+                    )
+                found.append(node)
+    return found
+
+
+def note_library_node(session: Session, node: autograd.Node) -> None:
+    """From here on it is like any other custom Function."""
+    training, cls = session.training, autograd.function_of(node)
+    op = training.library_calls[autograd.sequence_number(node)]
+    tensors = [value for value in op.inputs if value.is_tensor]
+    arguments = list(zip(tensors, training.links.pop(op), strict=True))
+    is_tensor = [isinstance(arg, Value) and arg.is_tensor for arg in op.args]
+    is_tensor += [False] * (len(node.needs_input_grad) - len(is_tensor))
+    made = [
+        (value, value.tensor.dtype.is_floating_point or value.tensor.dtype.is_complex)
+        if value and value.is_tensor
+        else (None, False)
+        for value in (op.result if isinstance(op.result, tuple) else [op.result])
+    ]
+    saved, attributes = _convert(session, ([*node.saved_tensors], vars(node)), cls)
+    backward = _Backward(cls, node, is_tensor, made, materialize=True)
+    applied = Applied(op.name, backward, arguments, made, saved, attributes, op.origin)
+    ops = session.recorder.ops
+    last = max(i for i, other in enumerate(ops) if other.origin is op.origin)
+    training.applied[node] = (last + 1, applied)
+
+
+@contextlib.contextmanager
+def observing(session: Session, nodes: Sequence[autograd.Node]) -> Iterator[None]:
+    """Has the engine call the backward of these library nodes under the capture."""
+    for node in nodes:
+        backward = get_attribute(session, autograd.function_of(node), "backward")
+        node.apply = functools.partial(observed(backward), node)
+    try:
+        yield
+    finally:
+        for node in nodes:
+            del node.apply
 
 
 def _is_made_by(x: Any, cls: type[Function]) -> bool:
@@ -96,10 +146,10 @@ def _observed_class(cls: type[Function]) -> type[Function]:
     functools.update_wrapper(methods["forward"], cls.forward)
     if separate:
         methods["setup_context"] = functools.partial(fill, "setup_context")
-    observed = type(cls)(cls.__name__, (cls,), {k: staticmethod(fn) for k, fn in methods.items()})
-    autograd.node_class(observed).set_materialize_grads = set_materialize_grads
-    cls._thunder_observed = observed
-    return observed
+    subclass = type(cls)(cls.__name__, (cls,), {k: staticmethod(fn) for k, fn in methods.items()})
+    autograd.node_class(subclass).set_materialize_grads = set_materialize_grads
+    cls._thunder_observed = subclass
+    return subclass
 
 
 def _backward_name(cls: type[Function]) -> str:
@@ -129,22 +179,24 @@ class _Backward:
     """Calls a Function's backward, and gives one gradient for each of its tensor arguments."""
 
     def __init__(
-        self, cls: type[Function], node: Any, args: Sequence[Any], outputs: Any, materialize: bool
+        self,
+        cls: type[Function],
+        node: autograd.Node,
+        is_tensor: Sequence[bool],
+        outputs: Sequence[tuple[Value | None, bool]],
+        materialize: bool,
     ) -> None:
-        self.cls, self.needs = cls, node.needs_input_grad
-        self.is_tensor = [isinstance(x, Tensor) for x in args]
-        self.zeros = [
-            functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
-            if materialize and isinstance(x, Tensor)
-            else type(None)
-            for x in outputs
-        ]
+        self.cls, self.needs, self.is_tensor = cls, node.needs_input_grad, is_tensor
+        self.types = [value.tensor if value and materialize else None for value, _ in outputs]
 
     def __call__(self, grads: Any, saved: Any, attributes: dict[str, Any]) -> tuple[Any, ...]:
         ctx = types.SimpleNamespace(
             saved_tensors=tuple(saved), needs_input_grad=self.needs, **attributes
         )
-        grads = [zeros() if g is None else g for g, zeros in zip(grads, self.zeros, strict=True)]
+        grads = [
+            torch.zeros(t.shape, dtype=t.dtype, device=t.device) if t and grad is None else grad
+            for grad, t in zip(grads, self.types, strict=True)
+        ]
         found = getattr(self.cls, _backward_name(self.cls))(ctx, *grads)
         found = found if isinstance(found, tuple) else (found,)
         name, count = f"{self.cls.__name__}Backward", len(self.needs)

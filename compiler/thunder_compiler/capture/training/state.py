@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -47,6 +47,7 @@ class Training(contextlib.ExitStack):
         self.links: dict[Op, tuple[Link, ...]] = {}
         self.applied: dict[autograd.Node, tuple[int, Applied]] = {}  # with how many ops came before
         self.first_edges: dict[Value, Edge | None] = {}  # of inputs; None for leaves
+        self.library_calls: dict[int, Op] = {}  # by the sequence number of the node
         self.regions: dict[Origin, int] = {}
         self.region: int | None = None
         self.region_numbers = itertools.count()
@@ -78,8 +79,12 @@ class Training(contextlib.ExitStack):
                     self.first_edges[value] = tensor.grad_fn and edge_of(tensor)
         if self.region is not None and op.origin:
             self.regions[op.origin] = self.region
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
+        # The forward of a Function, which a library operator has, runs with gradients off.
+        is_library = op.target.namespace != "aten"
+        if (torch.is_grad_enabled() or is_library) and any(x.requires_grad for x in operands):
             self.links[op] = tuple(map(link_of, operands))
+            if is_library:
+                self.library_calls.setdefault(autograd.next_sequence_number() - 1, op)
             if self.with_gradients:
                 values = [value for value in op.inputs if value.is_tensor]
                 for tensor, value in zip(operands, values, strict=False):
@@ -122,14 +127,14 @@ class Training(contextlib.ExitStack):
                 )
         return found
 
-    def refuse_unknown_nodes(self, graph: Graph) -> None:
+    def refuse_unknown_nodes(self, graph: Graph, others: Collection[autograd.Node] = ()) -> None:
         for node in graph.nodes:
             if autograd.is_accumulator(node):
                 known = not self.session.reads.is_outside(node.variable)
                 known = known and self.session.recorder.known(node.variable) is not None
             else:
                 known = autograd.sequence_number(node) >= self.first_node
-                known = known and (node in self.applied or callable(node))
+                known = known and (node in self.applied or node in others or callable(node))
             if not known:
                 raise Unsupported(f"a gradient goes to {node.name()}, which the call did not make")
 
