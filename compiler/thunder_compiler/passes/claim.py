@@ -1,6 +1,7 @@
 """Gives each operation to the first executor that takes it, as a whole or in parts."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Kernel, Op, TorchCall, Trace, Value, effects, prims
@@ -12,24 +13,14 @@ _IN_PLACE = "torch stores it in place, where a kernel would copy the whole tenso
 
 def claim(trace: Trace, executors: Sequence[Executor]) -> Trace:
     """`executors` are in order of priority. The last is `torch`, which takes anything."""
-    root = effects.Storages(trace.ops).root
-    exposed = {root(value) for value in trace.outputs}.intersection(trace.inputs)
-    detaching = {
-        op
-        for op in trace.ops
-        if exposed
-        and effects.is_detaching(op)
-        and effects.is_view(op)
-        and root(op.inputs[0]) in exposed
-    }
-    claimer = _Claimer(executors[:-1], detaching)
+    claimer = _Claimer(trace, executors[:-1])
     ops = [claimed for op in trace.ops for claimed in claimer.claim(op)]
     return remove_dead_code(trace.with_ops(ops))
 
 
 class _Claimer:
-    def __init__(self, executors: Sequence[Executor], closed: set[Op]) -> None:
-        self.closed = closed  # detached views of inputs that the caller may get back
+    def __init__(self, trace: Trace, executors: Sequence[Executor]) -> None:
+        self.trace = trace
         self.executors = executors
         self.answers: dict[tuple[Op, str], str | None] = {}
         self.stored: set[Value] = set()  # what torch may compute in the memory of its operand
@@ -45,7 +36,7 @@ class _Claimer:
             if reason is None:
                 yield op.replace(executor=executor.name, declined=declined)
                 return
-            if not in_place and op not in self.closed and self._is_worth_opening(executor, op):
+            if not in_place and self._is_worth_opening(executor, op):
                 for part in op.parts:
                     yield from self.claim(part)
                 return
@@ -76,6 +67,8 @@ class _Claimer:
         none of them.
         """
         if effects.is_view(op):
+            if effects.is_detaching(op) and op.outputs and op.outputs[0] in self._exposed:
+                return False  # as primitives, the caller's view would still need gradients
             return bool(op.parts) and all(self._takes_any(executor, part) for part in op.parts)
         if not any(self._takes_work(executor, part) for part in op.parts):
             return False
@@ -91,4 +84,17 @@ class _Claimer:
     def _is_taken(self, op: Op) -> bool:
         if effects.is_view(op) or any(self._ask(each, op) is None for each in self.executors):
             return True
-        return bool(op.parts) and all(map(self._is_taken, op.parts))
+        return all(map(self._is_taken, op.parts)) if op.parts else op not in self._live_leaves
+
+    @cached_property
+    def _live_leaves(self) -> set[Op]:
+        """Without those for results that nothing uses, such as the statistics of a norm."""
+        leaves = (leaf for op in self.trace.ops for leaf in op.leaves())
+        return set(remove_dead_code(self.trace.with_ops(leaves)).ops)
+
+    @cached_property
+    def _exposed(self) -> set[Value]:
+        """The views of those inputs of which the caller gets a view back."""
+        root = effects.Storages(self.trace.ops).root
+        returned = set(map(root, self.trace.outputs)).intersection(self.trace.inputs)
+        return {v for op in self.trace.ops for v in op.outputs if root(v) in returned}

@@ -149,12 +149,6 @@ class _State:
 
     def _window(self, view: Value) -> Op:
         root, type, offset = _root(view), view.tensor, _offset(view)
-        inside = offset >= 0 and offset + type.extent <= root.tensor.extent
-        if not inside or not root.tensor.is_dense or type.dtype != root.tensor.dtype:
-            raise Unsupported(
-                f"{view.name!r} may reach memory outside {root.name!r}, which is written in place",
-                "take the view of a clone, or pass the tensor that owns the memory",
-            )
         return Op(prims.strided, (root, type.shape, type.strides, offset), {}, view, self.origin)
 
     def _emit(self, primitive: prims.Primitive, name: str, *args: object) -> Value:

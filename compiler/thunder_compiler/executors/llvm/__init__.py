@@ -38,7 +38,7 @@ class LlvmExecutor(Executor):
         if not isinstance(op.target, Primitive):
             if not op.parts:
                 return decompositions.why_not(op) or f"{op.name} has not been decomposed"
-            refusals = (self.decline(leaf) for leaf in op.leaves())
+            refusals = (self.decline(leaf) for leaf in op.leaves() if leaf.name != "empty")
             return next(filter(None, refusals), "it only makes a view, which moves no data")
         for value in op.inputs + op.outputs:
             if value.is_tensor:

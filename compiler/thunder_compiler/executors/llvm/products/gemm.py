@@ -5,12 +5,13 @@ then stay in the second-level cache, and one panel of `b` at a time, which stays
 Nothing is kept between calls. The order of the sums does not depend on the number of threads.
 """
 
+import enum
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from thunder_compiler.executors.llvm.products.tiles import STEP, Geometry, tile_functions
-from thunder_compiler.executors.llvm.products.writer import Address, Index, Writer, zeros
+from thunder_compiler.executors.llvm.products.writer import I32, Address, Index, Writer, zeros
 
 DEPTH = 256  # of a packed block
 HEIGHT = 264  # the most rows in a task
@@ -39,21 +40,34 @@ class Plan(NamedTuple):
     tasks: int
 
 
-def generate(geometry: Geometry, a_along_k: bool, b_along_k: bool) -> ir.Module:
-    """The flags say along which axis an operand is contiguous.
+class Layout(enum.Enum):
+    """How an operand lies in memory."""
 
-    `work(begin, end, slots)` runs some tasks. After the launcher's own, the slots have the
-    addresses of a `Plan`, `a`, `b`, `c` and `start`.
+    ALONG_K = enum.auto()
+    ACROSS_K = enum.auto()
+    # Only `b`: the plan is followed by the offset of each row, and then of each column. This reads
+    # the windows of a convolution from its input.
+    TABLED = enum.auto()
+
+
+def generate(geometry: Geometry, a_layout: Layout, b_layout: Layout) -> ir.Module:
+    """`work(begin, end, slots)` runs some tasks.
+
+    After the launcher's own, the slots have the addresses of a `Plan`, `a`, `b`, `c` and `start`.
     """
-    module = ir.Module()
-    group = STEP if a_along_k else 1
-    pack_a = _packer(module, "pack_a", geometry.rows, group, a_along_k)
-    pack_b = _packer(module, "pack_b", geometry.width, 1, b_along_k)
-    panel = _panel(module, geometry, group, b_along_k)
+    module, tabled = ir.Module(), b_layout is Layout.TABLED
+    group = STEP if a_layout is Layout.ALONG_K else 1
+    pack_a = _packer(module, "pack_a", geometry.rows, group, a_layout)
+    pack_b = (
+        _gatherer(module, geometry.width)
+        if tabled
+        else _packer(module, "pack_b", geometry.width, 1, b_layout)
+    )
+    panel = _panel(module, geometry, group, b_layout)
     w = Writer(module, "work", "iip")
     begin, end, slots = w.arguments
     _, plan, a, b, c, start = w.integers(slots, 6)
-    p = Plan(*w.integers(w.address(plan), len(Plan._fields)))  # type: ignore[arg-type]
+    p = w.record(w.address(plan), Plan)
     packed_a, packed_b = w.scratch(HEIGHT * DEPTH), w.scratch(DEPTH * geometry.width)
     nothing = w.scratch(geometry.width)
     nothing.store(zeros(geometry.width))
@@ -69,35 +83,36 @@ def generate(geometry: Geometry, a_along_k: bool, b_along_k: bool) -> ir.Module:
             with w.loop(left, (left + p.task_width).at_most(p.n), geometry.width) as n:
                 width = (p.n - n).at_most(geometry.width)
                 columns = w.address(b) + (batch * p.b_batch + n * p.b_column + k * p.b_step)
-                w.call(pack_b, packed_b, columns, p.b_column, p.b_step, width, depth)
+                steps: tuple[Address | Index, ...] = (p.b_column, p.b_step)
+                if tabled:
+                    tables = w.address(plan) + 2 * len(Plan._fields)
+                    steps = (tables + 2 * (p.k + n), tables + 2 * k)
+                w.call(pack_b, packed_b, columns, *steps, width, depth)
                 out = w.address(c) + ((batch * p.m + top) * p.n + n)
                 given = w.address(start) + (batch * p.start_batch + top * p.start_row + n)
                 first = w.choose(k < 1, w.choose(p.has_start < 1, nothing, given), out)
                 stride = w.choose(k < 1, p.start_row, p.n)
-                ahead = (
-                    columns + p.b_column * geometry.width,
-                    p.b_column if b_along_k else p.b_step,
-                )
-                w.call(
-                    panel, packed_a, packed_b, height, width, depth, out, p.n, first, stride, *ahead
-                )
+                ahead = columns + p.b_column * geometry.width
+                apart = p.b_column if b_layout is Layout.ALONG_K else p.b_step
+                sizes = (height, width, depth)
+                w.call(panel, packed_a, packed_b, *sizes, out, p.n, first, stride, ahead, apart)
     w.finish()
     return module
 
 
-def _panel(module: ir.Module, geometry: Geometry, group: int, b_along_k: bool) -> ir.Function:
+def _panel(module: ir.Module, geometry: Geometry, group: int, b_layout: Layout) -> ir.Function:
     """Multiplies all the packed rows with one panel, and meanwhile fetches the next panel."""
     tile = tile_functions(module, geometry, group)
     w = Writer(module, "panel", "ppiiipipipi")
     a, b, height, width, depth, c, c_stride, start, start_stride, ahead, ahead_stride = w.arguments
     spare, nothing = w.scratch(geometry.rows * geometry.width), w.scratch(geometry.width)
     nothing.store(zeros(geometry.width))
-    lines = depth * geometry.width // LINE
+    lines = depth * (0 if b_layout is Layout.TABLED else geometry.width // LINE)
     share = (lines * geometry.rows // height + 1).at_most(32)
     with w.loop(0, height, geometry.rows) as i:
         first = i // geometry.rows * share
         with w.loop(first, (first + share).at_most(lines)) as line:
-            if b_along_k:
+            if b_layout is Layout.ALONG_K:
                 offset = line % geometry.width * ahead_stride + line // geometry.width * LINE
             else:
                 across = geometry.width // LINE
@@ -119,12 +134,12 @@ def _panel(module: ir.Module, geometry: Geometry, group: int, b_along_k: bool) -
     return w.finish()
 
 
-def _packer(module: ir.Module, name: str, width: int, group: int, along_k: bool) -> ir.Function:
+def _packer(module: ir.Module, name: str, width: int, group: int, layout: Layout) -> ir.Function:
     """Copies `count` lines of `depth` elements into panels of `width` lines, padded with zeros."""
     w = Writer(module, name, "ppiiii")
     packed, source, across, along, count, depth = w.arguments
     whole, even = count // width * width, depth // STEP * STEP
-    if along_k:
+    if layout is Layout.ALONG_K:
         with w.loop(0, whole, width) as i:
             _pack_lines(w, packed + i * DEPTH, source + i * across, across, even, width, group)
     else:
@@ -161,3 +176,21 @@ def _pack_lines(
             rows = [w.gathered([line + k for line in lines[row::4]]) for row in range(4)]
             for u, column in enumerate(w.transposed(rows)):
                 (panel + (k * width + j) + u * width).store(column)
+
+
+def _gatherer(module: ir.Module, width: int) -> ir.Function:
+    """Packs one panel from the elements at `source + rows[k] + columns[j]`."""
+    w = Writer(module, "gather_b", "ppppii")
+    packed, source, columns, rows, _, depth = w.arguments
+    with w.loop(0, width, 8) as j:
+        offsets = w.integers(columns + 2 * j, 8)  # the table is padded to whole panels
+        with w.loop(0, depth) as k:
+            (row,) = w.integers(rows + 2 * k, 1)
+            line, values = source + row, zeros(8)
+            for lane, offset in enumerate(offsets):
+                values = w.builder.insert_element(values, (line + offset).load(), I32(lane))
+            w.prefetch(line + offsets[-1] + 2 * LINE)
+            (packed + (k * width + j)).store(values)
+    with w.loop(depth, (depth + STEP - 1) // STEP * STEP) as k:
+        (packed + k * width).store(zeros(width))
+    return w.finish()

@@ -24,7 +24,7 @@ def _geometry(target: machine.Machine) -> Geometry:
 
 @functools.cache
 def _routine(
-    target: machine.Machine, generate: Callable[..., Any], *variant: bool
+    target: machine.Machine, generate: Callable[..., Any], *variant: gemm.Layout
 ) -> tuple[machine.Library, str]:
     """Compiled once for all sizes."""
     code = str(generate(_geometry(target), *variant))
@@ -42,23 +42,31 @@ def _bound(
     return functools.partial(launch, words.buffer_info()[0])
 
 
+def _layout(along_k: bool) -> gemm.Layout:
+    return gemm.Layout.ALONG_K if along_k else gemm.Layout.ACROSS_K
+
+
 def product(
     name: str,
     a: TensorType,
     b: TensorType,
-    start: Shape | None,
     result: TensorType,
     target: machine.Machine,
+    start: Shape | None = None,
+    tables: Sequence[int] = (),
 ) -> Kernel:
-    """Takes `a`, `b` and, if `start` gives its strides along the batch and the rows, an addend."""
-    is_long = result.numel * a.shape[-1] >= _SHARED_WORK
-    plan = plans.gemm_plan(
-        a, b, start, _geometry(target), torch.get_num_threads() if is_long else 1
-    )
-    library, code = _routine(target, gemm.generate, a.strides[-1] == 1, b.strides[-1] != 1)
+    """Takes `a`, `b` and, if `start` gives its strides along the batch and the rows, an addend.
+
+    `tables` has the offsets of the rows and then of the columns of `b`, if no strides give them.
+    """
+    geometry, is_long = _geometry(target), result.numel * a.shape[-1] >= _SHARED_WORK
+    plan = plans.gemm_plan(a, b, start, geometry, torch.get_num_threads() if is_long else 1)
+    b_layout = gemm.Layout.TABLED if tables else _layout(b.strides[-1] != 1)
+    library, code = _routine(target, gemm.generate, _layout(a.strides[-1] == 1), b_layout)
     slots = (0, 1, 2, 3, 0) if start is None else (0, 1, 2, 4, 3)
     step = Step(library["work"], plan.tasks, 1 if is_long else plan.tasks, [(s, 0) for s in slots])
-    fn = _bound(plan, 2 if start is None else 3, [result], [step], is_long)
+    words = [*plan, *tables, *[0] * geometry.width]
+    fn = _bound(words, 2 if start is None else 3, [result], [step], is_long)
     return Kernel(name, fn, lambda: f"; {plan}\n{code}", "llvm", "a product is a kernel of its own")
 
 

@@ -1,10 +1,13 @@
 """Which products are taken from torch. Types and the processor decide, never timing."""
 
+import math
+from typing import NamedTuple
+
 import torch
 
 from thunder_compiler.executors.llvm.machine import Machine
 from thunder_compiler.executors.llvm.products.winograd import LANES
-from thunder_compiler.ir import Op
+from thunder_compiler.ir import Op, Shape
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
@@ -42,18 +45,46 @@ def _why_not_product(op: Op) -> str | None:
 
 
 def _why_not_convolution(op: Op) -> str | None:
-    x, weight, _, stride, padding, dilation, transposed, _, groups = op.args
-    filters, channels, *window = weight.tensor.shape
-    images, _, *size = op.result.tensor.shape
-    if transposed or groups != 1 or len(window) != 2:
-        return "it takes only two-dimensional convolutions with one group"
-    if window == [1, 1] and not any(padding):
-        return None if size[0] * size[1] >= 32 else "its images are too small to fill a tile"
-    if window != [3, 3] or set(stride) != {1} or set(dilation) != {1}:
-        return "torch's library is as fast for this window and stride"
-    if channels < 16 or channels % 4 or filters < 16 or filters % 2:
-        return "Winograd's method needs 16 channels or more, in multiples of 4"
-    used = size[0] * size[1] / ((size[0] + size[0] % 2) * (size[1] + -size[1] % LANES))
-    if used < 0.6 or images * size[0] * size[1] < 48 or max(x.tensor.shape) >= 1 << 29:
-        return "Winograd's method does not pay for images of this size"
+    *_, transposed, _, groups = op.args
+    if transposed or groups != 1:
+        return "it takes no transposed or grouped convolutions"
+    conv = Convolution.of(op)
+    area = math.prod(conv.size)
+    if conv.images * area < 32 or area > 1 << 18:
+        return "its images are too small to fill the tiles, or too large for a table of offsets"
+    if conv.suits_winograd or math.prod(conv.window) == 1:
+        return None
+    plain = max(conv.stride) == 1 and conv.channels >= 8  # what oneDNN does best
+    if conv.filters < (256 if plain else 32):
+        return "it has too few filters to pay for gathering the windows"
     return None
+
+
+class Convolution(NamedTuple):
+    """`size` is that of an output image."""
+
+    images: int
+    channels: int
+    filters: int
+    size: Shape
+    window: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+
+    @staticmethod
+    def of(op: Op) -> "Convolution":
+        weight, result = op.args[1].tensor.shape, op.result.tensor.shape
+        # One number may stand for all axes.
+        options = [tuple(x) * ((len(weight) - 2) // len(x)) for x in op.args[3:6]]
+        return Convolution(result[0], weight[1], weight[0], result[2:], weight[2:], *options)
+
+    @property
+    def suits_winograd(self) -> bool:
+        if (self.window, self.stride, self.dilation) != ((3, 3), (1, 1), (1, 1)):
+            return False
+        if min(self.channels, self.filters) < 16 or self.channels % 4 or self.filters % 2:
+            return False
+        height, width = self.size
+        computed = (height + height % 2) * (width + -width % LANES)
+        return height * width >= 0.6 * computed and self.images * height * width >= 48

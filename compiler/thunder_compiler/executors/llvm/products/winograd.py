@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from thunder_compiler.executors.llvm.products.tiles import STEP, Geometry, tile_functions
-from thunder_compiler.executors.llvm.products.writer import F32, I64, Address, Index, Writer, zeros
+from thunder_compiler.executors.llvm.products.writer import F32, I64, Index, Writer, zeros
 
 LANES = 8
 SKEW = 16  # between the 16 matrices, which would otherwise share their cache sets
@@ -45,10 +45,6 @@ class Plan(NamedTuple):
     workers: int  # each has a private part of the scratch memory
 
 
-def _plan(w: Writer, address: Address) -> Any:
-    return Plan(*w.integers(address, len(Plan._fields)))  # type: ignore[arg-type]
-
-
 def generate(geometry: Geometry) -> ir.Module:
     """`prepare(begin, end, slots)` and then `work(...)` run the shares of some workers.
 
@@ -63,7 +59,7 @@ def generate(geometry: Geometry) -> ir.Module:
         w = Writer(module, name, "iip")
         begin, end, flag = w.arguments
         plan, x, weight, out, shared = map(w.address, w.integers(flag, 6)[1:])
-        p = _plan(w, plan)
+        p = w.record(plan, Plan)
         by_panel = p.shares_filters >= 1
         if name == "prepare":
             count = w.choose(by_panel, p.blocks, p.panels)
@@ -96,7 +92,7 @@ def _filters(module: ir.Module, geometry: Geometry) -> ir.Function:
     """Transforms a block of filters, two filters and four channels at a time."""
     w = Writer(module, "filters", "ppip")
     plan, weight, block, packed = w.arguments
-    p, b = _plan(w, plan), w.builder
+    p, b = w.record(plan, Plan), w.builder
     half = w.splat(F32(0.5), LANES)
 
     def spread(g: list[Any]) -> list[Any]:
@@ -138,7 +134,7 @@ def _patches(module: ir.Module, geometry: Geometry) -> ir.Function:
     """Transforms a panel of patches, two strips at a time."""
     w = Writer(module, "patches", "ppip")
     plan, x, panel, packed = w.arguments
-    p, b = _plan(w, plan), w.builder
+    p, b = w.record(plan, Plan), w.builder
 
     def spread(d: list[Any]) -> list[Any]:
         return [b.fsub(d[0], d[2]), b.fadd(d[1], d[2]), b.fsub(d[2], d[1]), b.fsub(d[1], d[3])]
@@ -184,7 +180,7 @@ def _multiply(module: ir.Module, geometry: Geometry) -> ir.Function:
     tile, finish = tile_functions(module, geometry, STEP), _outputs(module, geometry)
     w = Writer(module, "multiply", "ppppiipp")
     plan, u, v, sums, block, panel, out, flag = w.arguments
-    p, nothing = _plan(w, plan), w.scratch(geometry.width)
+    p, nothing = w.record(plan, Plan), w.scratch(geometry.width)
     nothing.store(zeros(geometry.width))
     top = block * p.block
     count = (p.filters - top).at_most(p.block)
@@ -199,7 +195,7 @@ def _multiply(module: ir.Module, geometry: Geometry) -> ir.Function:
 def _outputs(module: ir.Module, geometry: Geometry) -> ir.Function:
     w = Writer(module, "outputs", "ppiiipp")
     plan, sums, top, count, panel, out, flag = w.arguments
-    p, b = _plan(w, plan), w.builder
+    p, b = w.record(plan, Plan), w.builder
 
     def gather(m: list[Any]) -> list[Any]:
         return [b.fadd(b.fadd(m[1], m[2]), m[0]), b.fsub(b.fsub(m[1], m[2]), m[3])]

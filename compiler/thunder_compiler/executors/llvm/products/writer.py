@@ -196,5 +196,9 @@ class Writer:
         b = self.builder
         return [Index(b, b.load((address + 2 * i).value, typ=I64)) for i in range(count)]
 
+    def record(self, address: Address, kind: Any) -> Any:
+        """A named tuple of integers, read from memory."""
+        return kind(*self.integers(address, len(kind._fields)))
+
     def address(self, index: Index) -> Address:
         return Address(self.builder, self.builder.inttoptr(index.value, POINTER))
