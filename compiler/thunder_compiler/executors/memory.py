@@ -1,20 +1,156 @@
-"""New CPU tensors for kernels to fill."""
+"""New CPU tensors for kernels to fill, without the page faults of fresh memory.
 
+A large tensor's storage is an ordinary one, to which the pool keeps a reference. Once that is the
+only reference, and the storage is as it was made, it is handed out again.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import mmap
+import os
+import sys
+import threading
+import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
-from thunder_compiler.ir import TensorType
+from thunder_compiler.ir import Shape, TensorType
 from thunder_compiler.torch_private import native
+
+MAX_BYTES = 512 << 20  # in use or idle
+_MIN_BYTES = 1 << 20  # the C library recycles smaller blocks well
+_SPARE_BYTES = 8 << 20
+_HUGE_PAGE = 2 << 20
+
+_lock = threading.RLock()
+_clock = itertools.count()
+_shelves: weakref.WeakValueDictionary[Any, _Shelf] = weakref.WeakValueDictionary()
 
 
 def maker(tensor: TensorType) -> tuple[Callable[..., torch.Tensor], tuple[Any, ...]]:
-    """A function and its arguments, which give an uninitialized tensor of this type."""
-    return native.empty_cpu, (tensor.shape, tensor.strides, tensor.dtype)
+    """A function and its arguments, which give an uninitialized tensor of this type.
+
+    The pool keeps memory of this size only for as long as some such function lives.
+    """
+    if tensor.extent * tensor.dtype.itemsize < _MIN_BYTES:
+        return native.empty_cpu, (tensor.shape, tensor.strides, tensor.dtype)
+    key = (tensor.extent, tensor.dtype)
+    with _lock:
+        shelf = _shelves.get(key)
+        if shelf is None:
+            shelf = _shelves[key] = _Shelf(*key)
+    return shelf.take, (tensor.shape, tensor.strides)
 
 
 def allocator(tensor: TensorType) -> Callable[[], torch.Tensor]:
     function, args = maker(tensor)
-    return partial(function, *args)
+    return functools.partial(function, *args)
+
+
+def empty_pool() -> None:
+    """Give idle memory back now, and the rest when its tensors die."""
+    with _lock:
+        for shelf in _shelves.values():
+            shelf.blocks.clear()
+
+
+def pooled_bytes() -> int:
+    with _lock:
+        return sum(shelf.size * len(shelf.blocks) for shelf in _shelves.values())
+
+
+class _Block:
+    def __init__(self, shelf: _Shelf) -> None:
+        self.tensor = native.empty_cpu((shelf.length,), (1,), shelf.dtype)
+        self.storage = self.tensor.untyped_storage()
+        self.is_inference = torch.is_inference_mode_enabled()
+        self.size, self.address = shelf.size, self.storage.data_ptr()
+        self.taken = 0
+        self._alone = self._references()
+        _ask_for_huge_pages(self.address, self.size)
+
+    def _references(self) -> tuple[int, int]:
+        return native.use_count(self.storage), sys.getrefcount(self.storage)
+
+    def is_idle(self) -> bool:
+        return self._references() == self._alone
+
+    def is_intact(self) -> bool:
+        """It was not resized, moved to shared memory, or lent to NumPy."""
+        storage = self.storage
+        same = storage.nbytes() == self.size and storage.data_ptr() == self.address
+        return same and storage.resizable()
+
+
+class _Shelf:
+    """The blocks of one size."""
+
+    def __init__(self, length: int, dtype: torch.dtype) -> None:
+        self.length = length
+        self.dtype = dtype
+        self.size = length * dtype.itemsize
+        self.blocks: list[_Block] = []  # the last one taken first: it may still be in a cache
+
+    def take(self, shape: Shape, strides: Shape) -> torch.Tensor:
+        with _lock:
+            block = self._idle_block()
+            if block is None:
+                _make_room(self.size)
+                block = _Block(self)
+            if self.size <= MAX_BYTES:
+                block.taken = next(_clock)
+                self.blocks.insert(0, block)
+            return native.on_same_storage(block.tensor, shape, strides)
+
+    def _idle_block(self) -> _Block | None:
+        for position, block in enumerate(self.blocks):
+            if block.is_idle():
+                del self.blocks[position]
+                fits = block.is_inference == torch.is_inference_mode_enabled()
+                return block if fits and block.is_intact() else None
+        return None
+
+
+def _make_room(size: int) -> None:
+    """Before the pool grows, drop idle blocks, so that they add little to the peak."""
+    blocks = [(block, shelf) for shelf in _shelves.values() for block in shelf.blocks]
+    blocks.sort(key=lambda pair: pair[0].taken)
+    idle = [pair for pair in blocks if pair[0].is_idle()]
+    total = size + sum(block.size for block, _ in blocks)
+    spare = sum(block.size for block, _ in idle)
+    allowed = max(_SPARE_BYTES, (total - spare) // 8)
+    for block, shelf in idle:
+        if spare > allowed or total > MAX_BYTES:
+            shelf.blocks.remove(block)
+            spare, total = spare - block.size, total - block.size
+    # Forgetting the oldest would lose every block of a loop that is larger than the pool.
+    for block, shelf in reversed(blocks):
+        if total > MAX_BYTES >= size and block in shelf.blocks:
+            shelf.blocks.remove(block)
+            total -= block.size
+
+
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    start = -(-address // _HUGE_PAGE) * _HUGE_PAGE
+    stop = (address + size) // _HUGE_PAGE * _HUGE_PAGE
+    if stop > start and hasattr(mmap, "MADV_HUGEPAGE"):
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()  # the thread that held it does not exist here
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -14,6 +14,10 @@ from thunder_compiler.ir import Kernel, Kind, Op, Place, Primitive, Trace, Value
 _LARGE_BYTES = 1 << 16
 
 
+def is_claimed(op: Op, executor: str) -> bool:
+    return op.executor == executor and isinstance(op.target, Primitive)
+
+
 class Use(NamedTuple):
     position: int  # of the reader; the trace's result comes after the last operation
     view: Value  # what it reads: the tensor itself, or a view of it
@@ -71,7 +75,7 @@ class Dataflow:
             self.last_use[self.memory(value)] = position
 
     def is_ours(self, position: int) -> bool:
-        return position < len(self.ops) and self.ops[position].executor == self.executor
+        return position < len(self.ops) and is_claimed(self.ops[position], self.executor)
 
     def producer(self, value: Value) -> Op:
         return self.ops[self.position[value]]

@@ -12,6 +12,8 @@ from thunder_compiler.ir import Shape, Value
 
 _MAX_NODES = 320
 _MAX_BUFFERS = 24
+_MAX_SIDE_BY_SIDE = 4
+_SHORT_ROW = 512
 _OTHER_LOOPS = "the next result is computed by other loops"
 
 Memory = Callable[[Value], Value]  # the tensor whose memory a buffer is, or is a view of
@@ -52,6 +54,37 @@ def joined(nests: Sequence[Nest]) -> Nest:
                 moved.append(nodes.add(node))
         stored |= stores
     return Nest(nests[0].sizes, nests[0].inner, (*nodes.nodes, *stored.values()))
+
+
+def side_by_side(parts: Sequence[Nest]) -> list[Nest]:
+    """Joins the nests for the parts of one result, so that they sweep through memory together."""
+    if len(parts) == 1:
+        return list(parts)
+    alike = defaultdict(list)
+    for nest in _with_edges(parts):
+        alike[nest.sizes, nest.inner].append(nest)
+    result = []
+    for nests in alike.values():
+        result += [joined(nests)] if 1 < len(nests) <= _MAX_SIDE_BY_SIDE else nests
+    return result
+
+
+def _with_edges(parts: Sequence[Nest]) -> list[Nest]:
+    """A part that adds one element to each short row of another is done along with that row."""
+    largest = max(parts, key=lambda nest: math.prod(nest.sizes))
+    last = len(largest.sizes) - 1
+    if (
+        largest.stores[0].detail.strides[last:] != (1,)
+        or not 8 <= largest.sizes[last] <= _SHORT_ROW
+    ):
+        return list(parts)
+    edges = [nest for nest in parts if nest.sizes == (*largest.sizes[:last], 1)]
+    if not 0 < len(edges) <= _MAX_SIDE_BY_SIDE:
+        return list(parts)
+    loops = largest.loops()
+    stretched = [e.with_loops([*loops[:last], Loop(largest.sizes[last], None)], 1) for e in edges]
+    rest = [nest for nest in parts if nest is not largest and nest not in edges]
+    return [joined([largest.with_loops(loops, 1), *stretched]), *rest]
 
 
 def are_apart(a: Access, a_sizes: Shape, b: Access, b_sizes: Shape) -> bool:

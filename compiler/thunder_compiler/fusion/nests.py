@@ -60,7 +60,7 @@ class Access(NamedTuple):
 
 
 class Node(NamedTuple):
-    """`args` are positions of earlier nodes. `dtype` is that of the result, or of what is stored."""
+    """`args` are positions of earlier nodes. `dtype` is that of the result, or of a store."""
 
     op: str
     dtype: torch.dtype

@@ -27,8 +27,7 @@ class Region:
     """`ops` and `nests` are two forms of one computation. Each runs in order.
 
     `inputs` are run-time numbers and tensors that exist already; those in `written` are changed.
-    `outputs` and `temporaries` are new memory with exactly their types. `spent` holds the inputs
-    that are the trace's own, and whose memory nothing uses afterwards.
+    `outputs` and `temporaries` are new memory with exactly their types.
     """
 
     ops: tuple[Op, ...]
@@ -37,7 +36,6 @@ class Region:
     outputs: tuple[Value, ...]
     temporaries: tuple[Value, ...]
     written: tuple[Value, ...]
-    spent: frozenset[Value]
     boundary: str
 
 
@@ -83,13 +81,11 @@ def fuse(
         if isinstance(call, Op):
             ops += [*_views(call.inputs, flow, viewed), call]
             continue
-        tensors = [v for v in call.inputs + call.outputs if v.is_tensor and flow.is_owned(v)]
-        ended = {v for v in tensors if last_use.get(flow.memory(v), -1) <= number}
+        ended = {v for v in call.outputs if last_use.get(flow.memory(v), -1) <= number}
         region = replace(
             call,
             outputs=tuple(v for v in call.outputs if v not in ended),
             temporaries=tuple(v for v in call.outputs if v in ended),
-            spent=frozenset(ended.intersection(call.inputs)),
         )
         origin = next((op.origin for op in reversed(region.ops) if op.origin), None)
         kernel = build(region)
@@ -167,7 +163,6 @@ def _draft(groups: list[Group], flow: Dataflow) -> Region:
         outputs=tuple(buffer for buffer in stored if buffer not in inputs),
         temporaries=(),
         written=tuple(buffer for buffer in stored if buffer in inputs),
-        spent=frozenset(),
         boundary=groups[-1].boundary,
     )
 

@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from thunder_compiler.fusion.costs import Storage
 from thunder_compiler.fusion.dataflow import Dataflow
 from thunder_compiler.fusion.lowering import Lowering, NeedsMemory
-from thunder_compiler.fusion.merging import Unmergeable, are_apart, joined, merge
+from thunder_compiler.fusion.merging import Unmergeable, are_apart, merge, side_by_side
 from thunder_compiler.fusion.nests import Nest
 from thunder_compiler.ir import Kind, Op, TensorType, Value, effects, prims
 from thunder_compiler.ir.values import dense_strides
 
 _NEIGHBOURS = 4
-_MAX_SIDE_BY_SIDE = 4
 
 
 @dataclass(eq=False)
@@ -59,7 +58,7 @@ class Schedule:
     def _add_foreign(self, position: int, op: Op) -> None:
         if self._waiting:
             writers = self._alive([self._writer.get(self._flow.memory(v)) for v in op.inputs])
-            name = f"`{op.name}` on {op.executor}"
+            name = f"`{op.origin.name if op.origin else op.name}` on {op.executor}"
             self._release(_with_ancestors(writers), f"{name} needs its result")
             if effects.is_writing(op) or not (op.outputs or op.target is prims.check):
                 self._release(self._waiting, f"{name} has effects that must come after it")
@@ -123,7 +122,7 @@ class Schedule:
     def _insert(self, nests: list[Nest], position: float, op: Op) -> None:
         memory, ops = self._flow.memory, {position: op}
         self._ranks += 1
-        group = Group([nest.simplified() for nest in _side_by_side(nests)], ops, self._ranks)
+        group = Group([nest.simplified() for nest in side_by_side(nests)], ops, self._ranks)
         loaded = {memory(node.detail.buffer): None for nest in nests for node in nest.loads}
         stored = {memory(node.detail.buffer): None for nest in nests for node in nest.stores}
         group.checks = not stored
@@ -204,14 +203,3 @@ def _with_ancestors(groups: set[Group]) -> set[Group]:
         groups |= new
         todo += new
     return groups
-
-
-def _side_by_side(nests: list[Nest]) -> list[Nest]:
-    """Parts of equal size share their loops, so that they sweep through memory together."""
-    alike = defaultdict(list)
-    for nest in nests:
-        alike[nest.sizes].append(nest)
-    result = []
-    for parts in alike.values():
-        result += [joined(parts)] if 1 < len(parts) <= _MAX_SIDE_BY_SIDE else parts
-    return result

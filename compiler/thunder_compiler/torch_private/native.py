@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 empty_cpu = torch._C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype); imports nothing
+on_same_storage = torch._C._dynamo.guards._reinterpret_tensor  # (tensor, shape, strides); no view
 data_ptr = torch._C.TensorBase.data_ptr
 
 

@@ -94,35 +94,40 @@ def exp(x: Vector) -> Vector:
     return _polynomial(r, (1.0, 1.0, *f.exp)) * factors[0] * factors[1]
 
 
-def _scaled_expm1(x: Vector, halve: bool) -> Vector:
-    f = _FORMATS[x.element]
-    r, n = _exp_parts(x, f.bias - halve)
-    scale = (n << f.fraction).as_float()
-    return scale.mad((r * r).mad(_polynomial(r, f.exp), r), scale - (0.5 if halve else 1.0))
-
-
 def expm1(x: Vector) -> Vector:
-    top = (_FORMATS[x.element].bias + 1.25) * math.log(2)
-    half = _scaled_expm1(x.at_least(-40.0).at_most(top), halve=True)
+    f = _FORMATS[x.element]
+    r, n = _exp_parts(x.at_least(-40.0).at_most((f.bias + 1.25) * math.log(2)), f.bias - 1)
+    scale = (n << f.fraction).as_float()  # half of 2^n, which may itself overflow
+    half = scale.mad((r * r).mad(_polynomial(r, f.exp), r), scale - 0.5)
     return (abs(x) < 1e-17).select(x, half + half)
 
 
 def tanh(x: Vector) -> Vector:
+    """`h / (h + 1)`, where `h = expm1(2 |x|) / 2`."""
+    f = _FORMATS[x.element]
     size = abs(x).at_most(20.0)
-    grown = _scaled_expm1(size + size, halve=False)
-    return (grown / (grown + 2.0)).intrinsic("copysign", x)
+    shifted = size.mad(2 / math.log(2), f.rounder + f.bias)
+    r = (shifted - (f.rounder + f.bias)).mad(-math.log(2) / 2, size)
+    scale = (shifted.bits() << f.fraction).as_float()
+    series = _polynomial(r, [c * 2 ** (k + 1) for k, c in enumerate(f.exp)])
+    h = scale.mad((r * r).mad(series, r), scale.mad(0.5, -0.5))
+    return ((h / (h + 1.0)).bits() | (x.bits() & x.like(-0.0).bits())).as_float()
+
+
+def _log_parts(x: Vector) -> tuple[Vector, Vector]:
+    """`k` and `m`, such that `x = 2^k (1 + m)` and `1 + m` lies between sqrt(1/2) and sqrt(2)."""
+    f = _FORMATS[x.element]
+    is_denormal = x < 2.0 ** (1 - f.bias)
+    bits = is_denormal.select(x * 2.0**f.fraction, x).bits()
+    biased = (bits - x.like(math.sqrt(0.5)).bits() + (f.bias << f.fraction)) >> f.fraction
+    m = (bits - ((biased - f.bias) << f.fraction)).as_float() - 1.0
+    k = (biased | x.like(f.rounder).bits()).as_float() - (f.rounder + f.bias)
+    return is_denormal.select(k - float(f.fraction), k), m
 
 
 def _log_of_positive(x: Vector) -> Vector:
     f = _FORMATS[x.element]
-    is_denormal = x < 2.0 ** (1 - f.bias)
-    bits = is_denormal.select(x * 2.0**f.fraction, x).bits()
-    # x = 2^k (1 + m), with 1 + m between sqrt(1/2) and sqrt(2).
-    least = x.like(math.sqrt(0.5)).bits()
-    biased = (bits - least + (f.bias << f.fraction)) >> f.fraction
-    m = (bits - ((biased - f.bias) << f.fraction)).as_float() - 1.0
-    k = (biased | x.like(f.rounder).bits()).as_float() - (f.rounder + f.bias)
-    k = is_denormal.select(k - float(f.fraction), k)
+    k, m = _log_parts(x)
     s = m / (m + 2.0)
     z, half_square = s * s, m * m * 0.5
     small = s.mad(z.mad(_polynomial(z, f.log), half_square), k * f.ln2[1])
@@ -183,12 +188,43 @@ def erf(x: Vector) -> Vector:
     )
 
 
+def _sum_and_error(large: Vector, small: Vector) -> tuple[Vector, Vector]:
+    total = large + small
+    return total, small - (total - large)
+
+
+def _power_in_pairs(x: Vector, y: Vector) -> Vector:
+    """`exp(y log(x))` for a moderate result, with each step held as a sum of two doubles."""
+    f = _FORMATS[x.element]
+    k, m = _log_parts(x)
+    divisor, divisor_low = _sum_and_error(m.like(2.0), m)
+    inverse = 1.0 / divisor
+    s = m * inverse
+    s_low = (-s).mad(divisor_low, (-s).intrinsic("fma", divisor, m)) * inverse
+    z = s * s
+    high, low = _sum_and_error(k * f.ln2[0], s + s)
+    low = k.mad(f.ln2[1], (s_low + s_low).mad(z + 1.0, low))
+    high, low = _sum_and_error(high, (s * z).mad(_polynomial(z, f.log), low))
+    t = y * high
+    shifted = t.mad(1 / math.log(2), f.rounder + f.bias)
+    n = shifted - (f.rounder + f.bias)
+    t_low = n.mad(-f.ln2[1], y.mad(low, y.intrinsic("fma", high, -t)))
+    r, r_low = _sum_and_error(n.mad(-f.ln2[0], t), t_low)
+    high, low = _sum_and_error(r.like(1.0), r)
+    result = high + (r * r).mad(_polynomial(r, f.exp), r_low.mad(high, low))
+    result = result * (shifted.bits() << f.fraction).as_float()
+    is_moderate = (abs(t) < 700.0) & (abs(y) < 32.0) & (x < math.inf)
+    result = x.equals(0.0).select((y < 0.0).select(math.inf, x), result)
+    return _by_lane("pow", ~is_moderate & x.differs(0.0) | y.is_nan(), result, x, y)
+
+
 def pow(x: Vector, y: Vector) -> Vector:
-    if x.element == "double":  # there is no wider type to take the logarithm in
-        return _by_lane("pow", x.code.constant("i1", x.lanes, 1), x, x, y)
     size = abs(x)
-    wide = exp(log(size.convert("fpext", "double")) * y.convert("fpext", "double"))
-    result = wide.convert("fptrunc", "float")
+    if x.element == "double":
+        result = _power_in_pairs(size, y)
+    else:
+        wide = exp(log(size.convert("fpext", "double")) * y.convert("fpext", "double"))
+        result = wide.convert("fptrunc", "float")
     is_whole = y.intrinsic("trunc").equals(y)
     half = y * 0.5
     is_odd = is_whole & half.intrinsic("trunc").differs(half)
@@ -210,14 +246,7 @@ def fmod(a: Vector, b: Vector) -> Vector:
 def _by_lane(name: str, wanted: Vector, otherwise: Vector, *args: Vector) -> Vector:
     """The C library's function in the wanted lanes, which are rare."""
     code, element = otherwise.code, otherwise.element
-    size = otherwise.lanes * BITS[element] // 8
-    before, block = code.block, code.name(name)
-    weights = '!prof !{!"branch_weights", i32 1, i32 1000}'
-    code.do(f"br i1 {wanted.any()}, label %{block}, label %{block}.end, {weights}")
-    code.start(block)
-    slots = [code.stack(size) for _ in args]
-    for slot, arg in zip(slots, args, strict=True):
-        code.do(f"store {arg}, ptr {slot}, align 8")
+    slots = [code.stack(otherwise.lanes * BITS[element] // 8) for _ in args]
 
     def one_lane(lane: str, _: list[Vector]) -> list[Vector]:
         places = [code.let(f"getelementptr {element}, ptr {slot}, i64 {lane}") for slot in slots]
@@ -226,11 +255,11 @@ def _by_lane(name: str, wanted: Vector, otherwise: Vector, *args: Vector) -> Vec
         code.do(f"store {element} {result}, ptr {places[0]}")
         return []
 
-    code.loop(0, otherwise.lanes, 1, [], one_lane)
-    mixed = wanted.select(
-        otherwise.made(f"load {otherwise.type}, ptr {slots[0]}, align 8"), otherwise
-    )
-    last = code.block
-    code.do(f"br label %{block}.end")
-    code.start(f"{block}.end")
-    return mixed.made(f"phi {mixed.type} [{otherwise.text}, %{before}], [{mixed.text}, %{last}]")
+    def all_lanes(usual: list[Vector]) -> list[Vector]:
+        for slot, arg in zip(slots, args, strict=True):
+            code.do(f"store {arg}, ptr {slot}, align 8")
+        code.loop(0, otherwise.lanes, 1, [], one_lane)
+        results = otherwise.made(f"load {otherwise.type}, ptr {slots[0]}, align 8")
+        return [wanted.select(results, usual[0])]
+
+    return code.rarely(wanted.any(), all_lanes, [otherwise])[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,15 +21,15 @@ _LONG_WORK = 400_000  # worth releasing the GIL for
 class _Compiled:
     """The code of a nest, for any operands."""
 
-    def __init__(self, nest: Nest, target: machine.Machine) -> None:
+    def __init__(self, nest: Nest, target: machine.Machine, streamed: frozenset[int]) -> None:
         self.target = target
-        self.tiling = tiling.tile(nest, target)
+        self.tiling = tiling.tile(nest, target, streamed)
         self.library = machine.load(self.ir(), ["nest"], machine=target)
         self.tasks, self.grain = self.tiling.tasks, self.tiling.grain
         self.work = tiling.total_work(nest)
 
     def ir(self) -> str:
-        return codegen.render(self.tiling, self.target)
+        return codegen.render(self.tiling)
 
 
 _compiled: weakref.WeakValueDictionary[Any, _Compiled] = weakref.WeakValueDictionary()
@@ -55,10 +56,17 @@ def build(region: Region, name: str, target: machine.Machine) -> Kernel:
     steps, codes = [], []
     for nest in nests:
         general, shifts = generalized(nest)
-        key = (target, general.inner, str(general), *(node.dtype for node in general.nodes))
+        streamed = _streamed(nest, shifts, tensors) if target.is_x86 else frozenset()
+        key = (
+            target,
+            streamed,
+            general.inner,
+            str(general),
+            *(node.dtype for node in general.nodes),
+        )
         code = _compiled.get(key)
         if code is None:
-            code = _compiled[key] = _Compiled(general, target)
+            code = _compiled[key] = _Compiled(general, target, streamed)
         operands = [(places[v][0], places[v][1] + shift) for v, shift in shifts.items()]
         steps.append(Step(code.library["nest"], code.tasks, code.grain, operands))
         codes.append(code)
@@ -68,6 +76,24 @@ def build(region: Region, name: str, target: machine.Machine) -> Kernel:
     is_long = sum(code.work for code in codes) > _LONG_WORK
     fn = launcher(kinds, makers, len(region.outputs), steps, scratch_bytes, is_long, codes)
     return Kernel(name, fn, lambda: _listing(nests, codes), "llvm", region.boundary)
+
+
+def _streamed(nest: Nest, shifts: dict[Value, int], new: Sequence[Value]) -> frozenset[int]:
+    """The slots of the results that would leave the cache before anything read them.
+
+    Stores that pass the cache by need not fetch each line first. They must be aligned, which only
+    new tensors are known to be.
+    """
+    moved = {n.detail.buffer: n.detail.buffer.tensor.nbytes for n in nest.loads + nest.stores}
+    cache = machine.cache_bytes()
+    if math.prod(nest.sizes) * 8 < cache // 2 or sum(moved.values()) < 1.25 * cache:
+        return frozenset()
+    loaded = {node.detail.buffer for node in nest.loads}
+    return frozenset(
+        slot
+        for slot, (value, shift) in enumerate(shifts.items(), 1)
+        if value in new and value not in loaded and moved[value] >= cache // 4 and shift % 64 == 0
+    )
 
 
 def generalized(nest: Nest) -> tuple[Nest, dict[Value, int]]:
@@ -96,7 +122,7 @@ def _listing(nests: Sequence[Nest], codes: Sequence[_Compiled]) -> str:
     lines = []
     for nest, code in zip(nests, codes, strict=True):
         plan = code.tiling
-        lanes = [f"{width} of i{k}" for k, width in enumerate(plan.widths) if width > 1]
+        lanes = [f"{width} of i{k}" for k, width in enumerate(plan.block.widths) if width > 1]
         threads = "one thread" if plan.shared is None else f"threads share i{plan.shared}"
         lines.append(f"@nest{numbers[code]}: lanes hold {' by '.join(lanes) or 1}; {threads}")
         lines += [*str(nest).splitlines(), ""]

@@ -37,6 +37,13 @@ def store(x: Vector, pointer: str, offsets: Sequence[int], streamed: int = 0) ->
         code.do(f"store {row}, ptr {_at(code, x.element, pointer, run[0])}, align {how}")
 
 
+def prefetch(code: Function, pointer: str, distance: int, size: int) -> None:
+    """Ask for the cache lines of `size` bytes. An address outside any tensor does no harm."""
+    for start in range(distance, distance + size, 64):
+        hints = [("i32", "0"), ("i32", "3"), ("i32", "1")]  # to read, to keep, data
+        code.call("void", "llvm.prefetch.p0", ("ptr", _at(code, "i8", pointer, start)), *hints)
+
+
 def gather(element: str, pointer: str, offsets: Vector) -> Vector:
     code, lanes = offsets.code, offsets.lanes
     result = Vector(code, element, lanes, "poison")

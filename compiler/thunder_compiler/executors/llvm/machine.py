@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -9,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -63,6 +65,15 @@ def host() -> Machine:
     except RuntimeError:  # the system does not tell; the processor's name implies them
         features = ""
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """The size of the last level of cache, or a guess."""
+    with contextlib.suppress(OSError, ValueError):
+        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return max(int(size.read_text().strip().removesuffix("K")) for size in sizes) << 10
+    return 32 << 20
 
 
 class Library:

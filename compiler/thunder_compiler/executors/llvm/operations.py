@@ -90,6 +90,23 @@ def _extreme(larger: bool, a: Vector, b: Vector, signed: bool) -> Vector:
 def _divided(name: str, a: Vector, b: Vector, signed: bool) -> Vector:
     if a.is_float:
         return elementary.fmod(a, b) if name == "rem" else (a / b).intrinsic("trunc")
+    if b.is_constant:  # LLVM multiplies instead
+        return _integer_division(name, a, b, signed)
+    # No processor divides vectors of integers, but doubles hold 32 bits exactly.
+    narrow = [x.convert("trunc", "i32") if x.element == "i64" else x for x in (a, b)]
+    dividend, divisor = (_converted(x, "double", signed) for x in narrow)
+    quotient = _converted(dividend / divisor, narrow[0].element, signed)
+    result = narrow[0] - quotient * narrow[1] if name == "rem" else quotient
+    if a.element != "i64":
+        return result
+    is_large = ((a + (1 << 30)) | (b + (1 << 30))).compare("uge", 1 << 31)
+    usual = [result.convert("sext", "i64")]
+    return a.code.rarely(is_large.any(), lambda _: [_integer_division(name, a, b, signed)], usual)[
+        0
+    ]
+
+
+def _integer_division(name: str, a: Vector, b: Vector, signed: bool) -> Vector:
     if not signed:
         return a.binary(f"u{name}", b.equals(0).select(1, b))
     traps = b.equals(0) | b.equals(-1)
@@ -143,7 +160,6 @@ _BY_SIGNEDNESS: dict[str, Callable[..., Vector]] = {
     "gt": lambda *args: _ordered("gt", *args),
     "ge": lambda *args: _ordered("ge", *args),
 }
-COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 def knows(name: str) -> bool:

@@ -23,8 +23,11 @@ class Sweep:
     computes: list[int] = field(default_factory=list)  # all that it needs but those, in order
 
 
-def plan_sweeps(nest: Nest, max_kept: int) -> list[Sweep]:
-    """The sweeps over a row, and a last one for the row as a whole. Without rows, just that."""
+def plan_sweeps(nest: Nest, room: int) -> list[Sweep]:
+    """The sweeps over a row, and a last one for the row as a whole. Without rows, just that.
+
+    `room` is how many bytes may be kept for each element.
+    """
     phases, varying = nest.phases(), nest.varying()
     in_row = [bool(mask >> nest.outer) for mask in varying]
     loaded = {node.detail.buffer for node in nest.loads}
@@ -52,7 +55,9 @@ def plan_sweeps(nest: Nest, max_kept: int) -> list[Sweep]:
             if k not in needed or nest.nodes[k].op in REDUCTIONS:
                 continue
             is_dear = prices[k] > _RECOMPUTE and nest.nodes[k].dtype is not torch.bool
-            if in_row[k] and k in first_in and k not in kept and is_dear and len(kept) < max_kept:
+            size = max(nest.nodes[k].dtype.itemsize, 4)
+            if in_row[k] and k in first_in and k not in kept and is_dear and size <= room:
+                room -= size
                 kept.add(k)
                 first_in[k].keeps.append(k)
             if k in kept:

@@ -6,12 +6,14 @@ import math
 from dataclasses import dataclass
 
 from thunder_compiler.executors.llvm.machine import Machine
+from thunder_compiler.executors.llvm.tiles import Block
 from thunder_compiler.fusion import costs, splitting
-from thunder_compiler.fusion.nests import Access, Loop, Nest
+from thunder_compiler.fusion.nests import REDUCTIONS, Loop, Nest
 from thunder_compiler.ir import Shape, Value
 
 _THREAD_WORK = 200_000  # less than this does not pay for waking a thread
 _MANY_TRIPS = 64
+_MAX_LANES = 64
 _ROW_CHUNK = 1 << 13
 _COLUMN_CHUNK = 16
 _TRANSPOSE_BLOCK = 64
@@ -19,14 +21,15 @@ _TRANSPOSE_BLOCK = 64
 
 @dataclass(frozen=True)
 class Tiling:
-    """One iteration covers `widths[k]` steps of loop `k`, all at once, in the lanes of a vector."""
+    """One trip covers a `block` of iterations, all at once, in the lanes of a vector."""
 
     nest: Nest
-    widths: Shape
-    shared: int | None  # threads each take a range of this loop's iterations
+    block: Block
+    shared: int | None  # threads each take a range of this loop's trips
+    streamed: frozenset[int]  # the slots whose stores may pass the caches by
 
     def trips(self, loop: int) -> int:
-        return -(-self.nest.sizes[loop] // self.widths[loop])
+        return -(-self.nest.sizes[loop] // self.block.widths[loop])
 
     @property
     def tasks(self) -> int:
@@ -34,7 +37,7 @@ class Tiling:
 
     @property
     def grain(self) -> int:
-        """The fewest iterations that are worth a thread."""
+        """The fewest trips that are worth a thread."""
         return -(-self.tasks // max(total_work(self.nest) // _THREAD_WORK, 1))
 
 
@@ -43,8 +46,8 @@ def total_work(nest: Nest) -> int:
     total = 0
     for node, mask in zip(nest.nodes, nest.varying(), strict=True):
         each = 2 if node.op in ("load", "store") else costs.work(node.op)
-        times = math.prod(nest.sizes[: mask.bit_length()])
-        total += each * times * max(node.dtype.itemsize // 4, 1)
+        loops = len(nest.sizes) if node.op in REDUCTIONS else mask.bit_length()
+        total += each * math.prod(nest.sizes[:loops]) * max(node.dtype.itemsize // 4, 1)
     return total
 
 
@@ -52,14 +55,15 @@ def staged(nest: Nest) -> tuple[list[Nest], list[Value]]:
     """Nests that do the same and suit caches and threads, and the temporaries between them."""
     if not nest.inner:
         return _blocked(nest), []
-    if not splitting.is_hard_to_share(nest) or splitting.has_second_sweep(nest):
+    reduces = any(node.op in REDUCTIONS for node in nest.nodes)
+    if not reduces or not splitting.is_hard_to_share(nest) or splitting.has_second_sweep(nest):
         return [nest], []
     chunk = _ROW_CHUNK
     if splitting.reduces_columns(nest):
         # Wide rows are read as a few streams. Narrow ones lie together, so that many may be taken.
-        chunk = max(_COLUMN_CHUNK, _ROW_CHUNK // nest.rows)
+        chunk = max(_COLUMN_CHUNK, _ROW_CHUNK // nest.sizes[nest.outer - 1])
     (*stages, last), temporaries = splitting.split_reduction(nest, chunk)
-    if 4 * last.row_length > nest.row_length:
+    if not 1 < last.row_length <= nest.row_length // 4:
         return [nest], []
     rest, more = staged(last)
     return stages + rest, temporaries + more
@@ -67,91 +71,88 @@ def staged(nest: Nest) -> tuple[list[Nest], list[Value]]:
 
 def _blocked(nest: Nest) -> list[Nest]:
     """A transpose uses up the cache lines of both sides before it moves on."""
-    across = _transposed_loop(nest)
-    last = len(nest.sizes) - 1
+    across, last = _transposed_loop(nest), len(nest.sizes) - 1
     if across is None or nest.sizes[last] <= 2 * _TRANSPOSE_BLOCK or nest.sizes[across] < 16:
         return [nest]
-    size = nest.sizes[last]
-    whole = size // _TRANSPOSE_BLOCK
+    whole, rest = divmod(nest.sizes[last], _TRANSPOSE_BLOCK)
     loops = nest.loops()
     others = [loop for loop in loops[:last] if loop.source != across]
     blocks = [Loop(whole, last, _TRANSPOSE_BLOCK), loops[across], Loop(_TRANSPOSE_BLOCK, last)]
-    rest = [nest.part(last, whole * _TRANSPOSE_BLOCK, size)] if size % _TRANSPOSE_BLOCK else []
-    return [nest.with_loops(others + blocks, 0), *rest]
+    edge = nest.part(last, whole * _TRANSPOSE_BLOCK, nest.sizes[last])
+    return [nest.with_loops(others + blocks, 0), *[edge] * bool(rest)]
 
 
 def _transposed_loop(nest: Nest) -> int | None:
-    """A loop other than the last along which a large access is contiguous."""
-    for node in nest.loads + nest.stores:
-        access: Access = node.detail
-        if (
-            1 in access.strides[:-1]
-            and access.strides[-1] > 4
-            and not node.args[node.op == "store" :]
-        ):
-            return access.strides.index(1)
+    """A loop other than the last, along which an access is contiguous."""
+    for node in [node for node in nest.loads if not node.args] + nest.stores:
+        strides = node.detail.strides
+        if 1 in strides[:-1] and strides[-1] > 4:
+            return strides.index(1)
     return None
 
 
-def tile(nest: Nest, machine: Machine) -> Tiling:
-    widest = max(max(node.dtype.itemsize for node in nest.nodes if _is_data(node.op)), 1)
-    floats = any(node.dtype.is_floating_point for node in nest.nodes)
-    if floats and not any(n.dtype.is_floating_point and n.dtype.itemsize == 8 for n in nest.nodes):
-        widest = 4
-    native = machine.vector_bytes // widest
-    # Several registers at a time hide latency. A long body does that by itself, and compiles faster.
-    rows = zip(nest.nodes, nest.varying(), strict=True)
-    work = sum(costs.work(node.op) for node, mask in rows if mask >> max(len(nest.sizes) - 1, 0))
-    lanes = min(native * (4 if work <= 8 else 2 if work <= 96 else 1), 64)
+def tile(nest: Nest, machine: Machine, streamed: frozenset[int] = frozenset()) -> Tiling:
+    block = _block(nest, _lanes_in_a_register(nest, machine))
+    return Tiling(nest, block, _shared_loop(nest, block), streamed)
 
-    count = len(nest.sizes)
-    widths = [1] * count
+
+def _lanes_in_a_register(nest: Nest, machine: Machine) -> int:
+    """For the widest type that the inner loop computes in. Positions beside floats do not count."""
+    last = max(len(nest.sizes) - 1, 0)
+    dtypes = [
+        node.dtype for node, mask in zip(nest.nodes, nest.varying(), strict=True) if mask >> last
+    ]
+    floats = [max(dtype.itemsize, 4) for dtype in dtypes if dtype.is_floating_point]
+    return machine.vector_bytes // max(floats or [dtype.itemsize for dtype in dtypes] or [4])
+
+
+def _block(nest: Nest, native: int) -> Block:
+    # Several registers at a time hide the latency of each step, and take longer to compile.
+    body = sum(costs.work(node.op) for node in nest.nodes)
+    registers = 4 if body <= 128 else 2 if body <= 400 else 1
+    if total_work(nest) < _THREAD_WORK:
+        registers = min(registers, 2 if body <= 32 else 1)
+    lanes = min(native * registers, _MAX_LANES)
+
+    sizes, order = nest.sizes, tuple(range(len(nest.sizes)))
     across = None if nest.inner else _transposed_loop(nest)
     if across is not None:
         side = min(native, 8)
-        if min(nest.sizes[across], nest.sizes[-1]) >= side:
-            widths[across] = widths[-1] = side
+        if min(sizes[across], sizes[-1]) >= side:
+            widths = {across: side, order[-1]: side}
         else:
-            _fill(
-                widths, nest.sizes, sorted([across, count - 1], key=nest.sizes.__getitem__), lanes
+            widths = _widths(
+                sizes, sorted([across, order[-1]], key=sizes.__getitem__), lanes, lanes
             )
     elif nest.inner and splitting.reduces_columns(nest):
-        order = [*reversed(range(nest.outer))]
-        if nest.rows < native:
-            order.append(count - 1)
-        _fill(widths, nest.sizes, order, max(lanes, 2 * native), native)
+        column = nest.outer - 1
+        widths = _widths(sizes, [column, order[-1]], max(lanes, 2 * native), 2 * native)
+        order = (*order[:column], *order[nest.outer :], column)
     else:
-        _fill(widths, nest.sizes, [*reversed(range(count))], lanes, native)
-    return Tiling(nest, tuple(widths), _shared_loop(nest, widths))
+        widths = _widths(sizes, list(order[::-1]), lanes, native)
+    return Block(tuple(widths.get(k, 1) for k in range(len(sizes))), order)
 
 
-def _is_data(op: str) -> bool:
-    return op not in ("scalar", "number")
+def _widths(sizes: Shape, loops: list[int], lanes: int, enough: int) -> dict[int, int]:
+    """Give lanes to the first loop, and to the next one if that fills fewer than `enough`."""
+    if not loops:
+        return {}
+    first = sizes[loops[0]]
+    if first >= enough or len(loops) == 1:
+        return {loops[0]: min(first, lanes)}
+    second = 1 << max(lanes // first, enough).bit_length() - 1
+    while second * first > _MAX_LANES:
+        second //= 2
+    return {loops[0]: first, loops[1]: min(second, sizes[loops[1]])}
 
 
-def _fill(widths: list[int], sizes: Shape, order: list[int], lanes: int, enough: int = 0) -> None:
-    """Give lanes to the first loop, and to the next if that leaves a register mostly empty."""
-    if not order:
-        return
-    first = order[0]
-    if sizes[first] >= lanes:
-        widths[first] = lanes
-        return
-    widths[first] = sizes[first]
-    if len(order) > 1 and sizes[first] < (enough or lanes):
-        wish = 1 << max(lanes // sizes[first], enough or 1).bit_length() - 1
-        while wish * sizes[first] > 64:
-            wish //= 2
-        widths[order[1]] = min(wish, sizes[order[1]])
-
-
-def _shared_loop(nest: Nest, widths: list[int]) -> int | None:
+def _shared_loop(nest: Nest, block: Block) -> int | None:
     if total_work(nest) < 2 * _THREAD_WORK:
         return None
-    trips = {k: -(-nest.sizes[k] // widths[k]) for k in range(nest.outer)}
-    # Threads that share the last loop would each touch a short stretch of every line of it.
-    if not nest.inner and len(trips) > 1 and nest.sizes[-1] < 4096 and max(nest.sizes[:-1]) > 1:
-        del trips[nest.outer - 1]
+    trips = {k: -(-nest.sizes[k] // block.widths[k]) for k in range(nest.outer)}
+    last = nest.outer - 1
+    if last > 0 and block.widths[last] > 1 and nest.sizes[last] < 4096 and trips[0] > 1:
+        del trips[last]  # threads would each take a short stretch, again and again
     loop = next((k for k, n in trips.items() if n >= _MANY_TRIPS), None)
     if loop is None and trips:
         loop = max(trips, key=trips.__getitem__)

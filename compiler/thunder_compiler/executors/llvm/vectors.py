@@ -70,13 +70,14 @@ class Function:
         body: Callable[[str, list[Vector]], list[Vector]],
     ) -> list[Vector]:
         """Run `carried = body(i, carried)` at least once, and while `i` is below `stop`."""
+        lanes, carried = [range(v.lanes) for v in carried], [v.rounded_up() for v in carried]
         before, head = self.block, self.name("loop")
         self.do(f"br label %{head}")
         self.start(head)
         counter = "%" + self.name("i")
         inside = [v.named("%" + self.name("carried")) for v in carried]
         top = len(self.lines)
-        after = body(counter, inside)
+        after = [v.rounded_up() for v in body(counter, list(map(Vector.shuffle, inside, lanes)))]
         following = self.let(f"add nsw i64 {counter}, {step}")
         phis = [(counter, "i64", start, following)]
         rows = zip(inside, carried, after, strict=True)
@@ -88,18 +89,33 @@ class Function:
         more = self.let(f"icmp slt i64 {following}, {stop}")
         self.do(f"br i1 {more}, label %{head}, label %{head}.end")
         self.start(f"{head}.end")
-        return after
+        return list(map(Vector.shuffle, after, lanes))
 
     @contextmanager
-    def only_if(self, condition: str, rarely: bool = False) -> Iterator[None]:
+    def only_if(self, condition: str) -> Iterator[None]:
         """What is defined inside cannot be used afterwards."""
         block = self.name("if")
-        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' * rarely
-        self.do(f"br i1 {condition}, label %{block}, label %{block}.end{weights}")
+        self.do(f"br i1 {condition}, label %{block}, label %{block}.end")
         self.start(block)
         yield
         self.do(f"br label %{block}.end")
         self.start(f"{block}.end")
+
+    def rarely(
+        self, condition: str, body: Callable[[list[Vector]], list[Vector]], usual: Sequence[Vector]
+    ) -> list[Vector]:
+        """`body(usual) if condition else usual`."""
+        lanes, usual = [range(v.lanes) for v in usual], [v.rounded_up() for v in usual]
+        before, branch = self.block, len(self.lines)
+        with self.only_if(condition):
+            values = [v.rounded_up() for v in body(list(map(Vector.shuffle, usual, lanes)))]
+            last = self.block
+        self.lines[branch] += ', !prof !{!"branch_weights", i32 1, i32 1000}'
+        merged = [
+            a.made(f"phi {a.type} [{a.text}, %{before}], [{b.text}, %{last}]")
+            for a, b in zip(usual, values, strict=True)
+        ]
+        return list(map(Vector.shuffle, merged, lanes))
 
     def module(self, signature: str) -> str:
         # Without these widths, LLVM splits 512-bit vectors on some processors that have them.
@@ -240,6 +256,11 @@ class Vector:
         return self.code.call(
             "i1", f"llvm.vector.reduce.or.v{self.lanes}i1", (self.type, self.text)
         )
+
+    def rounded_up(self) -> Vector:
+        """With unused lanes up to a power of two. LLVM carries no other vector whole to a new block."""
+        spare = (1 << (self.lanes - 1).bit_length()) - self.lanes
+        return self.shuffle([*range(self.lanes), *[-1] * spare])
 
     def shuffle(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
         """The listed lanes of `self` and then `other`. A lane listed as -1 is never used."""

@@ -1,0 +1,80 @@
+"""The running results of the reductions in one sweep over a row."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from thunder_compiler.executors.llvm import lanes, operations
+from thunder_compiler.executors.llvm.tiles import Block, Tile
+from thunder_compiler.executors.llvm.vectors import Function, Vector
+from thunder_compiler.fusion.nests import Node
+
+_COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
+_BATCH = 32
+
+
+class Totals:
+    """Each lane has its own result until the end.
+
+    A long sum of floats is added up in batches, and the batches in double. So its error does not
+    grow with its length, and the order of its terms is fixed.
+    """
+
+    def __init__(self, code: Function, nodes: Sequence[Node], block: Block, trips: int) -> None:
+        self._code = code
+        self._nodes = nodes
+        self._block = block
+        self._batched = {
+            k: code.stack(8 * block.lanes)
+            for k, node in enumerate(nodes)
+            if node.op == "sum" and node.dtype.is_floating_point and trips > 2 * _BATCH
+        }
+
+    def start(self) -> list[Vector]:
+        """What the loops carry: the results, and then a count of the trips if it is needed."""
+        code, count = self._code, self._block.lanes
+        for place in self._batched.values():
+            lanes.store(code.constant("double", count, 0), place, range(count))
+        totals = [
+            code.constant(
+                operations.register_type(n.dtype), count, operations.identity(n.op, n.dtype)
+            )
+            for n in self._nodes
+        ]
+        return totals + [code.constant("i32", 1, 0)] * bool(self._batched)
+
+    def add(self, carried: list[Vector], terms: Sequence[Tile]) -> list[Vector]:
+        totals = [
+            _combine(
+                node, total, tile.padded(self._block, operations.identity(node.op, node.dtype))
+            )
+            for node, total, tile in zip(self._nodes, carried, terms, strict=False)
+        ]
+        if not self._batched:
+            return totals
+
+        def end_batch(totals: list[Vector]) -> list[Vector]:
+            for k, place in self._batched.items():
+                lanes.store(self._with_batches(k, totals[k]), place, range(self._block.lanes))
+            return [v.like(0) if k in self._batched else v for k, v in enumerate(totals)]
+
+        trips = carried[-1] + 1
+        return [*self._code.rarely((trips & _BATCH - 1).equals(0).any(), end_batch, totals), trips]
+
+    def finish(self, carried: list[Vector], loops: range) -> list[Tile]:
+        results = []
+        for k, (node, total) in enumerate(zip(self._nodes, carried, strict=False)):
+            tile = Tile(self._with_batches(k, total) if k in self._batched else total, self._block)
+            for loop in sorted(loops, key=self._block.order.index):
+                tile = tile.folded(loop, partial(_combine, node))
+            if tile.vector.element != total.element:
+                tile = Tile(tile.vector.convert("fptrunc", total.element), tile.block)
+            results.append(tile)
+        return results
+
+    def _with_batches(self, k: int, total: Vector) -> Vector:
+        earlier = lanes.load(self._code, "double", self._batched[k], range(total.lanes))
+        return earlier + (total if total.element == "double" else total.convert("fpext", "double"))
+
+
+def _combine(node: Node, a: Vector, b: Vector) -> Vector:
+    return operations.apply(_COMBINERS[node.op], node.dtype, a, b)

@@ -1,0 +1,79 @@
+"""Vectors whose lanes stand for a small block of loop iterations."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from thunder_compiler.executors.llvm.vectors import Vector
+from thunder_compiler.ir import Shape
+from thunder_compiler.ir.values import dense_strides
+
+
+class Block(NamedTuple):
+    """`widths[k]` iterations of each loop `k`. `order` lists the loops, slowest in the lanes first."""
+
+    widths: Shape
+    order: tuple[int, ...]
+
+    @property
+    def lanes(self) -> int:
+        return math.prod(self.widths)
+
+    def with_width(self, loop: int, width: int) -> Block:
+        return Block((*self.widths[:loop], width, *self.widths[loop + 1 :]), self.order)
+
+    def along(self, mask: int) -> Block:
+        """With one lane for all iterations of each loop whose bit is not set."""
+        return Block(
+            tuple([w if mask >> k & 1 else 1 for k, w in enumerate(self.widths)]), self.order
+        )
+
+    def offsets(self, strides: Sequence[int]) -> list[int]:
+        """For each lane, how far an address with these strides is from that of the first lane."""
+        steps = [[n * strides[k] for n in range(self.widths[k])] for k in self.order]
+        return [sum(point) for point in itertools.product(*steps)]
+
+    def lane_strides(self) -> list[int]:
+        strides = dense_strides(self.widths, self.order)
+        return [stride * (width > 1) for stride, width in zip(strides, self.widths, strict=True)]
+
+
+class Tile(NamedTuple):
+    """The vector may have unused lanes after those of the block."""
+
+    vector: Vector
+    block: Block
+
+    def over(self, block: Block) -> Vector:
+        """Repeated along the loops where this tile is 1 wide, and cut where it is too wide."""
+        if block == self.block:
+            return self.vector.shuffle(range(block.lanes))
+        return self.vector.shuffle(block.offsets(self.block.lane_strides()))
+
+    def padded(self, block: Block, filler: float) -> Vector:
+        if block == self.block:
+            return self.vector
+        lanes = [self.block.lanes] * block.lanes
+        for lane, place in enumerate(self.block.offsets(block.lane_strides())):
+            lanes[place] = lane
+        return self.vector.shuffle(lanes, self.vector.like(filler))
+
+    def folded(self, loop: int, combine: Callable[[Vector, Vector], Vector]) -> Tile:
+        """Combine the iterations of a loop in pairs, until one is left."""
+        tile, odd = self, []
+        while (width := tile.block.widths[loop]) > 1:
+            if width % 2:
+                odd.append(tile._part(loop, width - 1, 1).vector)
+            low, high = (tile._part(loop, start, width // 2) for start in (0, width // 2))
+            tile = Tile(combine(low.vector, high.vector), low.block)
+        for vector in odd:
+            tile = Tile(combine(tile.vector, vector), tile.block)
+        return tile
+
+    def _part(self, loop: int, start: int, width: int) -> Tile:
+        block, strides = self.block.with_width(loop, width), self.block.lane_strides()
+        lanes = [lane + start * strides[loop] for lane in block.offsets(strides)]
+        return Tile(self.vector.shuffle(lanes), block)
