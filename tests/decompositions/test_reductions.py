@@ -30,7 +30,7 @@ def test_first_nan_or_tie_gives_the_index(matches):
     matches(lambda x: (x.max(1), x.argmin(1), x.t().argmax(), x.aminmax(dim=0), x.nansum(1)), x + 0)
 
 
-@pytest.mark.parametrize("order", [0, 1, 2, 3.5, torch.inf, -torch.inf])
+@pytest.mark.parametrize("order", [0, 1, 2, torch.inf, -torch.inf])
 def test_norm(matches, order):
     matches(lambda x: torch.linalg.vector_norm(x, order, dim=(0, 2)), torch.randn(3, 4, 5))
 

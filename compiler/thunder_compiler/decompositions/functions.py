@@ -1,6 +1,7 @@
 """Roots, exponentials, logarithms, and trigonometric and hyperbolic functions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from thunder_compiler.decompositions.logic import clamped
 from thunder_compiler.decompositions.table import Call, expect, pointwise, rule
 from thunder_compiler.ir.builder import Operand, Term
 
+Formula = Callable[[Term], Term]
+
 pointwise("sqrt")(Term.sqrt)
 pointwise("rsqrt")(Term.rsqrt)
 pointwise("exp")(Term.exp)
-pointwise("expm1")(Term.expm1)
 pointwise("log")(Term.log)
 pointwise("log1p")(Term.log1p)
 pointwise("sin")(Term.sin)
@@ -87,7 +89,24 @@ pointwise("asin")(lambda x: atan2(x, ((1 - x) * (1 + x)).sqrt()))
 pointwise("acos")(lambda x: atan2(((1 - x) * (1 + x)).sqrt(), x))
 
 
-@pointwise("sinh")
+def _correctly_rounded(name: str) -> Callable[[Formula], Formula]:
+    """The CPU's float32 library all but always gives the nearest float to these. So does float64."""
+
+    def register(formula: Formula) -> Formula:
+        @rule(name)
+        def apply(b: Call, x: Term) -> Term:
+            x = b.widened(x)
+            return formula(_doubled(x) if b.on_cpu and b.out.dtype is torch.float32 else x)
+
+        return formula
+
+    return register
+
+
+_correctly_rounded("expm1")(Term.expm1)
+
+
+@_correctly_rounded("sinh")
 def sinh(x: Term) -> Term:
     """By way of half the argument, because `exp(x)` overflows before `sinh(x)` does."""
     excess = (x.abs() * 0.5).expm1()
@@ -95,7 +114,7 @@ def sinh(x: Term) -> Term:
     return (0.5 * excess * (excess + 2) * (1 + 1 / (root * root))).copysign(x)
 
 
-@pointwise("cosh")
+@_correctly_rounded("cosh")
 def cosh(x: Term) -> Term:
     root = (x.abs() * 0.5).exp()
     return (0.5 * root * root + 0.5 / (root * root)).maximum(1)

@@ -125,9 +125,8 @@ def vector_norm(b: Call, x: Term, order: Any, dims: Dims, *_: Any) -> Term:
         return (x * x).sum(axes).sqrt()
     if order == 1:
         return x.abs().sum(axes)
-    if math.isinf(order):
-        return x.abs().amax(axes) if order > 0 else x.abs().amin(axes)
-    return (x.abs() ** order).sum(axes) ** (1 / order)
+    expect(math.isinf(order), "its order is not 0, 1, 2 or infinite")
+    return x.abs().amax(axes) if order > 0 else x.abs().amin(axes)
 
 
 @rule("logsumexp")
