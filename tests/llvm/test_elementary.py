@@ -47,6 +47,11 @@ def everywhere(dtype, count=50_001):
     return torch.cat([bits, *ordinary, edges(dtype)])
 
 
+def in_double(function, *args):
+    """Steps keep torch off its own vector code, which is less exact for denormals."""
+    return function(*(x.double().repeat_interleave(2)[::2] for x in args))
+
+
 def assert_within(got, exact, ulps):
     want = exact.to(got.dtype)
     special = ~want.isfinite() | (exact == 0)
@@ -61,7 +66,7 @@ def assert_within(got, exact, ulps):
 @pytest.mark.parametrize("name", ULPS)
 def test_function_is_accurate_everywhere(name, dtype):
     function, x = getattr(torch, name), everywhere(dtype)
-    assert_within(compiled(lambda x: function(x), x), function(x.double()), ULPS[name])
+    assert_within(compiled(lambda x: function(x), x), in_double(function, x), ULPS[name])
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -71,8 +76,7 @@ def test_binary_function_is_accurate_everywhere(function, ulps, dtype):
     x = torch.cat([everywhere(dtype, 5001), pairs[:, 0]])
     y = everywhere(dtype, 5001)
     y = torch.cat([y[torch.randperm(len(y))], pairs[:, 1]])
-    # Steps keep torch on its scalar path, which is the C library's.
-    exact = function(*(v.double().repeat_interleave(2)[::2] for v in (x, y)))
+    exact = in_double(function, x, y)
     assert_within(compiled(lambda x, y: function(x, y), x, y), exact, ulps)
 
 

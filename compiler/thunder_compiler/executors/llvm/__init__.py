@@ -52,7 +52,7 @@ class LlvmExecutor(Executor):
 
     def lower(self, trace: Trace) -> Trace:
         names = (f"llvm_{number}" for number in itertools.count())
-        trace = products.lower(trace, self.name, names, self.target)
+        trace = products.lower(trace, self.name, self.target)
         return regions.fuse(trace, self.name, lambda r: kernels.build(r, next(names), self.target))
 
 

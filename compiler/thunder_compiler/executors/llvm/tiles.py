@@ -13,7 +13,7 @@ from thunder_compiler.ir.values import dense_strides
 
 
 class Block(NamedTuple):
-    """`widths[k]` iterations of each loop `k`. `order` lists the loops, slowest in the lanes first."""
+    """`widths[k]` iterations of each loop `k`. `order` lists the loops, outermost lanes first."""
 
     widths: Shape
     order: tuple[int, ...]

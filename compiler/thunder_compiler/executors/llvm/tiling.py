@@ -15,7 +15,7 @@ _THREAD_WORK = 200_000  # less than this does not pay for waking a thread
 _MANY_TRIPS = 64
 _MAX_LANES = 64
 _ROW_CHUNK = 1 << 13
-_COLUMN_CHUNK = 16
+_COLUMN_CHUNK = 32
 _TRANSPOSE_BLOCK = 64
 
 

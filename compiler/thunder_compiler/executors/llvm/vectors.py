@@ -258,7 +258,7 @@ class Vector:
         )
 
     def rounded_up(self) -> Vector:
-        """With unused lanes up to a power of two. LLVM carries no other vector whole to a new block."""
+        """With spare lanes up to a power of two. LLVM takes others to a new block lane by lane."""
         spare = (1 << (self.lanes - 1).bit_length()) - self.lanes
         return self.shuffle([*range(self.lanes), *[-1] * spare])
 

@@ -1,0 +1,1 @@
+"""Times workloads eagerly, under torch.compile and under thunder-magic."""

@@ -1,0 +1,102 @@
+"""Results as a Markdown table and as a chart."""
+
+import platform
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.speed.measure import EAGER, OURS, PEER
+
+Row = dict[str, dict[str, Any]]  # by compiler
+START, END = "<!-- speed -->", "<!-- /speed -->"
+HEADER = (
+    "| workload | eager, ms | torch.compile, x eager | thunder, x eager | torch.compile wait, s "
+    "| thunder wait, s | share of copy bandwidth | eager peak, MB | thunder peak, MB |\n"
+    "|---|--:|--:|--:|--:|--:|--:|--:|--:|"
+)
+
+
+def speedup(row: Row, name: str, over: str = EAGER, key: str = "step") -> float | None:
+    both = [row.get(compiler, {}).get(key) for compiler in (over, name)]
+    return both[0] / both[1] if all(both) else None
+
+
+def line(name: str, row: Row) -> str:
+    def cell(compiler: str, key: str, form: str, scale: float = 1) -> str:
+        result = row.get(compiler, {})
+        number = speedup(row, compiler) if key == "speedup" else result.get(key)
+        if number is None:
+            return "failed" if "error" in result else ""
+        return format(number * scale, form)
+
+    cells = [name, cell(EAGER, "step", ".3g", 1e3)]
+    cells += [cell(compiler, "speedup", ".2f") for compiler in (PEER, OURS)]
+    cells += [cell(compiler, "wait", ".2f") for compiler in (PEER, OURS)]
+    cells += [cell(OURS, "bandwidth", ".0%")]
+    cells += [cell(compiler, "peak", ".0f", 1e-6) for compiler in (EAGER, OURS)]
+    return f"| {' | '.join(cells)} |"
+
+
+def summary(rows: dict[str, Row], device: str) -> str:
+    def mean(group: str, over: str, key: str, form: str) -> str:
+        ratios = [speedup(row, OURS, over, key) for name, row in rows.items() if group in name]
+        known = [ratio for ratio in ratios if ratio]
+        return format(statistics.geometric_mean(known), form) + "x" if known else ""
+
+    lines = [
+        "| geometric mean | over eager | over torch.compile | ready sooner than torch.compile |",
+        "|---|--:|--:|--:|",
+    ]
+    for group in [*dict.fromkeys(name.split(".")[0] + "." for name in rows), ""]:
+        means = [mean(group, over, "step", ".2f") for over in (EAGER, PEER)]
+        means.append(mean(group, PEER, "wait", ".0f"))
+        lines.append(f"| {group.rstrip('.') or 'all'} | {' | '.join(means)} |")
+    versions = f"torch {torch.__version__}, Python {platform.python_version()}"
+    return "\n".join([*lines, "", f"Measured on {_hardware(device)}; {versions}."])
+
+
+def _hardware(device: str) -> str:
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    level = torch.backends.cpu.get_cpu_capability()
+    return f"{(names or [platform.machine()])[0]} ({level}), {torch.get_num_threads()} threads"
+
+
+def update_page(page: Path, rows: dict[str, Row], device: str) -> None:
+    """Replace what stands between the two markers."""
+    before, _, rest = page.read_text().partition(START)
+    tables = [HEADER, *(line(name, row) for name, row in rows.items()), "", summary(rows, device)]
+    page.write_text("\n".join([before + START, *tables, END + rest.partition(END)[2]]))
+
+
+def draw(path: Path, rows: dict[str, Row]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.2 + 0.34 * len(rows)), layout="constrained")
+    speed, wait = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+    for compiler, colour, shift in ((OURS, "#0b6fb8", -0.2), (PEER, "#b8b8b8", 0.2)):
+        done = {k: row for k, row in enumerate(rows.values()) if speedup(row, compiler)}
+        places = [k + shift for k in done]
+        ratios = [speedup(row, compiler) or 1 for row in done.values()]
+        bars = speed.barh(places, [r - 1 for r in ratios], 0.4, 1, color=colour, label=compiler)
+        speed.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2, fontsize=7)
+        waits = [row[compiler]["wait"] for row in done.values()]
+        bars = wait.barh(places, waits, 0.4, color=colour)
+        wait.bar_label(bars, [f"{seconds:.2f}" for seconds in waits], padding=2, fontsize=7)
+    speed.set_yticks(range(len(rows)), list(rows))
+    speed.set_ylim(len(rows) - 0.4, -0.6)
+    speed.set_xscale("log", base=2)
+    speed.xaxis.set_major_formatter("{x:g}")
+    speed.axvline(1, color="black", linewidth=0.8)
+    speed.set_xlabel("speed as a multiple of eager's")
+    wait.set_xlabel("seconds of waiting, with empty caches")
+    for axes in (speed, wait):
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=110)
