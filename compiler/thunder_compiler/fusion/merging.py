@@ -73,10 +73,9 @@ def _with_edges(parts: Sequence[Nest]) -> list[Nest]:
     """A part that adds one element to each short row of another is done along with that row."""
     largest = max(parts, key=lambda nest: math.prod(nest.sizes))
     last = len(largest.sizes) - 1
-    if (
-        largest.stores[0].detail.strides[last:] != (1,)
-        or not 8 <= largest.sizes[last] <= _SHORT_ROW
-    ):
+    if not any(store.detail.strides[last] == 1 for store in largest.stores):
+        return list(parts)
+    if not 8 <= largest.sizes[last] <= _SHORT_ROW:
         return list(parts)
     edges = [nest for nest in parts if nest.sizes == (*largest.sizes[:last], 1)]
     if not 0 < len(edges) <= _MAX_SIDE_BY_SIDE:

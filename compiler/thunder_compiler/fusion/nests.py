@@ -32,7 +32,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_compiler.ir import Shape, Value
-from thunder_compiler.ir.printer import identifier
+from thunder_compiler.ir.printer import Printer
 from thunder_compiler.ir.values import dtype_name
 
 REDUCTIONS = frozenset(["sum", "amax", "amin"])
@@ -224,10 +224,11 @@ class Nest:
         for k, size in enumerate(self.sizes):
             lines.append("  " * k + f"for i{k} in range({size}):" + "  # row" * (k >= self.outer))
         indent = "  " * len(self.sizes)
-        return "\n".join(lines + [indent + _text(k, node) for k, node in enumerate(self.nodes)])
+        printer = Printer()
+        return "\n".join(lines + [indent + _text(k, n, printer) for k, n in enumerate(self.nodes)])
 
 
-def _text(position: int, node: Node) -> str:
+def _text(position: int, node: Node, printer: Printer) -> str:
     args = [f"v{arg}" for arg in node.args]
     if type(node.detail) is Access:
         buffer, offset, strides = node.detail
@@ -235,15 +236,11 @@ def _text(position: int, node: Node) -> str:
         terms += args * (node.op == "load") + [str(offset)] * bool(offset)
         text = " + ".join(terms) or "0"
         if buffer is not None:
-            text = f"{_name(buffer)}[{text}]"
+            text = f"{printer.text(buffer)}[{text}]"
     elif node.op in ("number", "scalar"):
-        text = repr(node.detail) if node.op == "number" else _name(node.detail)
+        text = printer.text(node.detail)
     else:
         text = f"{node.op}({', '.join(args)})"
     if node.op in EFFECTS:
         return f"{text} = {args[0]}" if node.op == "store" else text
     return f"v{position}: {dtype_name(node.dtype)} = {text}"
-
-
-def _name(operand: Any) -> str:
-    return identifier(operand.name) if isinstance(operand, Value) else f"arg{operand}"

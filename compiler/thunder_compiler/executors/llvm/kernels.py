@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from thunder_compiler.executors import memory
 from thunder_compiler.executors.llvm import codegen, machine, tiling
 from thunder_compiler.executors.llvm.launcher import Maker, Step, launcher
@@ -21,9 +23,8 @@ _LONG_WORK = 400_000  # worth releasing the GIL for
 class _Compiled:
     """The code of a nest, for any operands."""
 
-    def __init__(self, nest: Nest, target: machine.Machine, streamed: frozenset[int]) -> None:
-        self.target = target
-        self.tiling = tiling.tile(nest, target, streamed)
+    def __init__(self, nest: Nest, target: machine.Machine, *choices: Any) -> None:
+        self.tiling = tiling.tile(nest, target, *choices)
         self.library = machine.load(self.ir(), ["nest"], machine=target)
         self.tasks, self.grain = self.tiling.tasks, self.tiling.grain
         self.work = tiling.total_work(nest)
@@ -54,19 +55,14 @@ def build(region: Region, name: str, target: machine.Machine) -> Kernel:
     places |= {value: (len(region.inputs) + len(tensors), at) for value, at in scratch.items()}
 
     steps, codes = [], []
+    threads = max(torch.get_num_threads(), 2)
     for nest in nests:
         general, shifts = generalized(nest)
         streamed = _streamed(nest, shifts, tensors) if target.is_x86 else frozenset()
-        key = (
-            target,
-            streamed,
-            general.inner,
-            str(general),
-            *(node.dtype for node in general.nodes),
-        )
+        key = (target, threads, streamed, general.sizes, general.inner, repr(general.nodes))
         code = _compiled.get(key)
         if code is None:
-            code = _compiled[key] = _Compiled(general, target, streamed)
+            code = _compiled[key] = _Compiled(general, target, threads, streamed)
         operands = [(places[v][0], places[v][1] + shift) for v, shift in shifts.items()]
         steps.append(Step(code.library["nest"], code.tasks, code.grain, operands))
         codes.append(code)

@@ -12,7 +12,6 @@ from thunder_compiler.fusion.nests import REDUCTIONS, Loop, Nest
 from thunder_compiler.ir import Shape, Value
 
 _THREAD_WORK = 200_000  # less than this does not pay for waking a thread
-_MANY_TRIPS = 64
 _MAX_LANES = 64
 _ROW_CHUNK = 1 << 13
 _COLUMN_CHUNK = 32
@@ -91,9 +90,10 @@ def _transposed_loop(nest: Nest) -> int | None:
     return None
 
 
-def tile(nest: Nest, machine: Machine, streamed: frozenset[int] = frozenset()) -> Tiling:
+def tile(nest: Nest, machine: Machine, threads: int, streamed: frozenset[int]) -> Tiling:
+    """The code is best for this many threads, and gives the same results on any number."""
     block = _block(nest, _lanes_in_a_register(nest, machine))
-    return Tiling(nest, block, _shared_loop(nest, block), streamed)
+    return Tiling(nest, block, _shared_loop(nest, block, threads), streamed)
 
 
 def _lanes_in_a_register(nest: Nest, machine: Machine) -> int:
@@ -129,8 +129,29 @@ def _block(nest: Nest, native: int) -> Block:
         widths = _widths(sizes, [column, order[-1]], max(lanes, 2 * native), 2 * native)
         order = (*order[:column], *order[nest.outer :], column)
     else:
-        widths = _widths(sizes, list(order[::-1]), lanes, native)
+        widths = _widths(sizes, list(order[::-1]), _useful_lanes(nest, lanes, native), native)
+        if len(widths) == 1 and (short := _interleaved_loop(nest)) is not None:
+            widths = {short: sizes[short], order[-1]: min(widths[order[-1]], _MAX_LANES // 4)}
     return Block(tuple(widths.get(k, 1) for k in range(len(sizes))), order)
+
+
+def _useful_lanes(nest: Nest, lanes: int, native: int) -> int:
+    """Elements that lie apart are moved one by one, which wide vectors only make longer."""
+    accesses = [n for n in nest.loads + nest.stores if any(n.detail.strides[-1:]) or n.args]
+    apart = sum(abs(node.detail.strides[-1]) > 4 for node in accesses if nest.sizes)
+    if not apart or nest.sizes[-1] < native:
+        return lanes
+    arithmetic = sum(costs.work(node.op) for node in nest.nodes)
+    return 1 if 2 * apart > len(accesses) and arithmetic < 4 * apart and not nest.inner else native
+
+
+def _interleaved_loop(nest: Nest) -> int | None:
+    """A short loop whose iterations read neighbours, such as the colours of a pixel."""
+    for node in nest.loads + nest.stores if nest.sizes else ():
+        *strides, last = node.detail.strides
+        if 1 in strides and 1 < last <= 4 and nest.sizes[strides.index(1)] <= last:
+            return strides.index(1)
+    return None
 
 
 def _widths(sizes: Shape, loops: list[int], lanes: int, enough: int) -> dict[int, int]:
@@ -146,14 +167,14 @@ def _widths(sizes: Shape, loops: list[int], lanes: int, enough: int) -> dict[int
     return {loops[0]: first, loops[1]: min(second, sizes[loops[1]])}
 
 
-def _shared_loop(nest: Nest, block: Block) -> int | None:
+def _shared_loop(nest: Nest, block: Block, threads: int) -> int | None:
     if total_work(nest) < 2 * _THREAD_WORK:
         return None
     trips = {k: -(-nest.sizes[k] // block.widths[k]) for k in range(nest.outer)}
     last = nest.outer - 1
     if last > 0 and block.widths[last] > 1 and nest.sizes[last] < 4096 and trips[0] > 1:
         del trips[last]  # threads would each take a short stretch, again and again
-    loop = next((k for k, n in trips.items() if n >= _MANY_TRIPS), None)
+    loop = next((k for k, n in trips.items() if n % threads == 0 or n >= 16 * threads), None)
     if loop is None and trips:
         loop = max(trips, key=trips.__getitem__)
     return loop if loop is not None and trips[loop] > 1 else None
