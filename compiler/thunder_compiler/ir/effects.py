@@ -101,7 +101,8 @@ def _effects(op: Op) -> int:
     if op.parts:
         return _joined(op.parts)
     if isinstance(target, Expression):
-        return _FALLIBLE  # Python's arithmetic raises on a zero divisor and on overflow
+        # Python's arithmetic raises on a zero divisor and on overflow.
+        return 0 if target.name == "constant" else _FALLIBLE
     return _RANDOM | _FALLIBLE
 
 
@@ -119,9 +120,18 @@ def _operator_effects(operator: Any, op: Op) -> int:
     if operator_name(operator).removesuffix("_") in _DIVISIONS:
         tensors = [value.tensor for value in op.outputs or op.inputs if value.is_tensor]
         return 0 if tensors[0].dtype.is_floating_point else _FALLIBLE
-    if effects and op.parts:  # a decomposition states its conditions with `prims.require`
+    if op.parts:  # a decomposition states its conditions with `prims.require`
         return _joined(op.parts)
-    return effects
+    return effects or (_FALLIBLE if _may_overflow(op) else 0)
+
+
+def _may_overflow(op: Op) -> bool:
+    """Torch refuses a number that the dtype cannot hold."""
+    values = op.inputs
+    if all(value.is_tensor for value in values):
+        return False
+    dtypes = [value.tensor.dtype for value in values + op.outputs if value.is_tensor]
+    return any(dtype.itemsize < 4 or not dtype.is_floating_point for dtype in dtypes)
 
 
 @functools.cache

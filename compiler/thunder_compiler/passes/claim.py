@@ -7,19 +7,23 @@ from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Kernel, Op, TorchCall, Trace, Value, effects, prims
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.passes.dead_code import remove_dead_code
+from thunder_compiler.passes.faults import Fault, report
 
 _IN_PLACE = "torch stores it in place, where a kernel would copy the whole tensor"
 
 
-def claim(trace: Trace, executors: Sequence[Executor]) -> Trace:
+def claim(trace: Trace, executors: Sequence[Executor], strict: bool = False) -> Trace:
     """`executors` are in order of priority. The last is `torch`, which takes anything."""
-    claimer = _Claimer(trace, executors[:-1])
+    claimer = _Claimer(trace, executors[:-1], strict)
     ops = [claimed for op in trace.ops for claimed in claimer.claim(op)]
-    return remove_dead_code(trace.with_ops(ops))
+    notes = tuple(note for fault in claimer.faults.values() for note in fault.notes)
+    return remove_dead_code(trace.with_ops(ops)).replace(notes=notes)
 
 
 class _Claimer:
-    def __init__(self, trace: Trace, executors: Sequence[Executor]) -> None:
+    def __init__(self, trace: Trace, executors: Sequence[Executor], strict: bool) -> None:
+        self.strict = strict
+        self.faults: dict[str, Fault] = {}
         self.trace = trace
         self.executors = executors
         self.answers: dict[tuple[Op, str], str | None] = {}
@@ -56,8 +60,16 @@ class _Claimer:
 
     def _ask(self, executor: Executor, op: Op) -> str | None:
         key = (op, executor.name)
+        if executor.name in self.faults:
+            return self.faults[executor.name].reason
         if key not in self.answers:
-            self.answers[key] = executor.decline(op)
+            try:
+                self.answers[key] = executor.decline(op)
+            except Exception as error:
+                if self.strict:
+                    raise
+                self.faults[executor.name] = fault = report(executor, self.trace, error)
+                return fault.reason
         return self.answers[key]
 
     def _is_worth_opening(self, executor: Executor, op: Op) -> bool:

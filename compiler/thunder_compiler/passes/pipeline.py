@@ -46,7 +46,8 @@ def prepare(trace: Trace, options: Options, progress: Progress = None) -> list[T
 def optimize(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:
     """One new trace for each pass, from a prepared trace to the one to execute."""
     *executors, torch = options.executors
-    traces = apply([("claim", partial(claim, executors=options.executors))], trace, progress)
+    claiming = partial(claim, executors=options.executors, strict=options.strict)
+    traces = apply([("claim", claiming)], trace, progress)
     busy = {op.executor for op in traces[-1].ops}
     fusers = [e if options.check_kernels else e.unchecked() for e in executors if e.name in busy]
     lowering = partial(lower, strict=options.strict, check=_check_if_asked)

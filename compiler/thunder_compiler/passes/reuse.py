@@ -86,7 +86,8 @@ class _Plan:
                     self.sources[new] = (old, index)
                     if self.root(old) not in foreign and self.root(old) not in self.returned:
                         self.in_place.add(new)
-            if op.target is prims.write:
+            # A later kernel might take the memory of what it reads for its own result.
+            if op.target is prims.write and self.last_read[self.root(op.args[1])] == index:
                 self._write_early(op)
 
     def _is_spent(self, old: Value, new: Value, op: Op, index: int) -> bool:

@@ -3,8 +3,8 @@
 Those widen 16-bit operands, gather operands that have no contiguous axis, and add a bias.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from operator import mul
@@ -21,11 +21,12 @@ from thunder_compiler.ir.values import dense_strides
 _WIDE = 128  # columns, among which one panel that is not full matters little
 
 
-def lower(trace: Trace, executor: str, names: Iterator[str], target: Machine) -> Trace:
+def lower(trace: Trace, executor: str, target: Machine) -> Trace:
     ops: list[Op] = []
+    numbers = itertools.count()
     for op in trace.ops:
         if op.executor == executor and is_product(op):
-            ops += _Lowering(op, next(names), target).ops
+            ops += _Lowering(op, f"{executor}_product_{next(numbers)}", target).ops
         else:
             ops.append(op)
     return trace.with_ops(ops)

@@ -1,0 +1,165 @@
+"""Runs the collectives of a trace, and keeps their results in case the call has to run again.
+
+A call whose check fails is run again from its start, but the other ranks have moved on. So the
+second run is *owed* the results of the first, and communicates only from where that one stopped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_compiler.ir.collectives import Collective, Wait
+from thunder_compiler.torch_private import distributed
+
+JOURNAL_BYTES = 32 << 20  # of results that one call keeps
+
+
+class _State(threading.local):
+    journal: Journal | None = None
+    owed: deque[Work] | None = None
+
+
+state = _State()
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, list | tuple):
+        return [leaf for item in tree for leaf in leaves(item)]
+    return [tree] if isinstance(tree, Tensor | _Slot) else []
+
+
+def _replaced(tree: Any, new: Iterator[Any]) -> Any:
+    if isinstance(tree, list | tuple):
+        return type(tree)([_replaced(item, new) for item in tree])
+    return next(new) if isinstance(tree, Tensor | _Slot) else tree
+
+
+def _like(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+
+class _Slot:
+    """Where a tensor stands among the arguments of an operator."""
+
+
+class Start:
+    """A collective with all its arguments but the tensors. It holds no tensor."""
+
+    def __init__(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.operator, self.kind = operator, distributed.COLLECTIVES[operator.name()]
+        self.args, self.kwargs = _replaced(list(args), iter(_Slot, None)), kwargs
+        self.outputs = len(leaves(args[0])) if self.kind.in_place else 0
+
+    def target(self) -> Collective:
+        return Collective(self.kind.name, "", self)
+
+    def __call__(self, *tensors: Tensor) -> Work:
+        if state.owed:
+            work = state.owed.popleft().again(self.operator)
+        else:
+            with _communicating():
+                work = self._start(tensors)
+        if state.journal:
+            state.journal.works.append(work)
+        return work
+
+    def _start(self, tensors: Sequence[Tensor]) -> Work:
+        """It works on copies, because the trace may overwrite its operands before the wait."""
+        if not self.kind.in_place:
+            is_copied = self.kind.name in ("all_reduce", "broadcast")
+            operands = tensors if is_copied else [x.clone() for x in tensors]
+            result = self.operator(*_replaced(self.args, iter(operands)), **self.kwargs)
+            return Work(self.operator, [result], lambda: distributed.wait_tensor(result))
+        unread = 0 if self.kind.updates else self.outputs
+        copies = [_like(x) if i < unread else _like(x).copy_(x) for i, x in enumerate(tensors)]
+        returned = self.operator(*_replaced(self.args, iter(copies)), **self.kwargs)
+        return Work(
+            self.operator, copies[: self.outputs], lambda: distributed.finish_work(returned)
+        )
+
+
+class Work:
+    """A collective that has been started. After the wait it holds only what the journal keeps."""
+
+    def __init__(self, operator: Any, results: list[Tensor], finish: Any = None) -> None:
+        self.operator = operator
+        self.kept: list[Tensor] | None = None
+        self._results, self._finish = results, finish
+
+    def wait(self) -> tuple[Tensor, ...]:
+        results, finish = self._results, self._finish
+        self._results, self._finish = [], None
+        if finish:
+            with _communicating():
+                finish()
+        if state.journal and self.kept is None:
+            self.kept = state.journal.keep(results)
+        return tuple(results)
+
+    def again(self, operator: Any) -> Work:
+        """The same results, with no communication."""
+        if operator is not self.operator or self.kept is None:
+            raise RuntimeError(
+                f"this call runs a second time, and reaches {operator} where the first run has "
+                f"already taken part in {self.operator}"
+            )
+        return Work(operator, [_like(x).copy_(x) for x in self.kept])
+
+
+WAIT = Wait("wait", "{0}.wait()", Work.wait)
+
+
+@contextlib.contextmanager
+def _communicating() -> Iterator[None]:
+    """A collective that has failed may have reached some ranks, so it is never tried again."""
+    try:
+        yield
+    except Exception:
+        if state.journal:
+            state.journal.is_whole = False
+        raise
+
+
+class Journal:
+    """The collectives of one run. While it `is_whole`, it has the results of all."""
+
+    def __init__(self) -> None:
+        self.works: list[Work] = []
+        self.is_whole = True
+        self._bytes = 0
+
+    def keep(self, results: Sequence[Tensor]) -> list[Tensor] | None:
+        self._bytes += sum(x.nbytes for x in results)
+        self.is_whole &= self._bytes <= JOURNAL_BYTES
+        if self.is_whole:
+            return [_like(x).copy_(x) for x in results]
+        self.works.clear()
+        return None
+
+    def settle(self) -> None:
+        """The run has failed: wait for what it has started."""
+        for work in list(self.works):
+            if self.is_whole and work.kept is None:
+                work.wait()
+
+    @contextlib.contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Around a second run of the same trace."""
+        if not self.is_whole:
+            raise RuntimeError(
+                "this backward has to run the jitted forward again, but that would repeat its "
+                f"collectives, whose results are more than {JOURNAL_BYTES >> 20} MiB. Call the "
+                "function without jit where create_graph=True is used."
+            )
+        outer, state.owed = state.owed, deque(self.works)
+        try:
+            yield
+        finally:
+            state.owed = outer
