@@ -23,7 +23,7 @@ def pairs(dtype):
     return hard(dtype).repeat_interleave(32), hard(dtype).repeat(32)
 
 
-UNARY = """abs neg sign reciprocal frac floor ceil trunc round sqrt rsqrt exp exp2 expm1 log log2
+UNARY = """abs neg sign reciprocal frac floor ceil trunc round sqrt rsqrt exp expm1 log log2
     log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf sigmoid relu
     deg2rad isnan isinf signbit logical_not nan_to_num"""
 

@@ -32,7 +32,6 @@ def _doubled(x: Term) -> Term:
     return x.cast(torch.float64)
 
 
-pointwise("exp2")(lambda x: (_doubled(x) * math.log(2)).exp().cast(x.dtype))
 pointwise("log2")(lambda x: (_doubled(x).log() * (1 / math.log(2))).cast(x.dtype))
 pointwise("log10")(lambda x: (_doubled(x).log() * (1 / math.log(10))).cast(x.dtype))
 
@@ -90,7 +89,7 @@ pointwise("acos")(lambda x: atan2(((1 - x) * (1 + x)).sqrt(), x))
 
 
 def _correctly_rounded(name: str) -> Callable[[Formula], Formula]:
-    """The CPU's float32 library all but always gives the nearest float to these. So does float64."""
+    """For these the CPU's library nearly always gives the nearest float32, as float64 does."""
 
     def register(formula: Formula) -> Formula:
         @rule(name)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.decompositions.reductions import moments
+from thunder_compiler.decompositions.reductions import Reduce, moments
 from thunder_compiler.decompositions.table import Call, axes_of, expect, rule
 from thunder_compiler.ir.builder import SIXTEEN_BIT, Operand, Term
 
@@ -58,9 +58,11 @@ def _affine(x: Term, weight: Term | None, bias: Term | None = None) -> Term:
     return x if bias is None else x + bias
 
 
-def _statistics(x: Term, axes: Sequence[int], eps: Operand) -> tuple[Term, Term]:
+def _statistics(
+    x: Term, axes: Sequence[int], eps: Operand, add: Reduce = Term.sum
+) -> tuple[Term, Term]:
     """The mean, and the reciprocal of the standard deviation."""
-    mean, squares = moments(x, axes)
+    mean, squares = moments(x, axes, add)
     return mean, (squares / x.count(axes) + x.builder.tensor(eps, x.dtype)).rsqrt()
 
 
@@ -120,6 +122,11 @@ def rms_norm_backward(
     return (scaled - normal * (scaled * normal).mean(inner)) * scale, (grad * normal).sum(outer)
 
 
+def _sum_by_channel(x: Term, axes: Sequence[int]) -> Term:
+    """In two steps, so that vectors run across all channels and not only those of one group."""
+    return x.sum(axes[1:]).sum(axes[:1])
+
+
 @rule("native_group_norm")
 def group_norm(
     b: Call,
@@ -133,7 +140,8 @@ def group_norm(
     eps: Operand,
 ) -> Terms:
     x = x.reshape([batch, groups, channels // groups, area]).widened()
-    mean, scale = _statistics(x, (2, 3), eps)
+    is_channels_last = x.type.strides[2] < x.type.strides[3]
+    mean, scale = _statistics(x, (2, 3), eps, _sum_by_channel if is_channels_last else Term.sum)
     weight, bias = (_like(p, x, (groups, channels // groups, 1)) for p in (weight, bias))
     return _affine(x - mean, _affine(scale, weight), bias), mean, scale
 

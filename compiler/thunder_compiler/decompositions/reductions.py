@@ -81,14 +81,14 @@ rule("argmax")(lambda *arguments: _largest(*arguments)[1])
 rule("argmin")(lambda *arguments: _smallest(*arguments)[1])
 
 
-def moments(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
+def moments(x: Term, axes: Sequence[int], add: Reduce = Term.sum) -> tuple[Term, Term]:
     """The mean, and the sum of squared deviations from it.
 
     The second pass also corrects the rounding of the first, so that equal elements give zero.
     """
-    rough = x.mean(axes)
+    rough = add(x, axes) / x.count(axes)
     deviation = x - rough
-    drift, squares = deviation.sum(axes), (deviation * deviation).sum(axes)
+    drift, squares = add(deviation, axes), add(deviation * deviation, axes)
     error = drift / x.count(axes)
     return rough + error, (squares - drift * error).maximum(0)
 

@@ -1,6 +1,7 @@
 """The result types of primitives. Each rule raises `InvalidTrace` on operands that do not fit."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,11 +22,17 @@ def _tensors(operands: Sequence[Any]) -> list[TensorType]:
 
 
 def _like(types: Sequence[TensorType], shape: Shape, dtype: torch.dtype) -> TensorType:
-    """New memory, in the axis order of the first operand that is not broadcast."""
-    order = next((t.order for t in types if 0 not in t.strides and not t.is_contiguous), None)
-    if types[0].is_contiguous:
-        order = None
-    return TensorType(shape, dense_strides(shape, order), dtype, types[0].device)
+    """New memory, in the axis order of the largest operand, or of the first of those."""
+    leader = max(types, key=_stored) if len(types) > 1 else types[0]
+    strides = leader.strides
+    is_plain = 0 in strides or all(map(operator.ge, strides, strides[1:]))
+    return TensorType(
+        shape, dense_strides(shape, None if is_plain else leader.order), dtype, leader.device
+    )
+
+
+def _stored(tensor: TensorType) -> int:
+    return math.prod(n for n, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
 
 
 def pointwise(operands: Sequence[Any], dtype: torch.dtype | None) -> TensorType:
@@ -39,7 +46,7 @@ def selected(condition: Value, a: Any, b: Any) -> TensorType:
     result, mask = pointwise((a, b), None), condition.tensor
     fits = mask.dtype == torch.bool and mask.shape == result.shape
     _expect(fits, "the condition must be bool, with the operands' shape", condition, a, b)
-    return result
+    return _like([mask, *_tensors((a, b))], result.shape, result.dtype)
 
 
 def broadcast(x: Value, shape: Shape) -> TensorType:
@@ -99,7 +106,7 @@ def concatenated(tensors: Sequence[Value], axis: int) -> TensorType:
     _expect(alike, "the pieces must agree in dtype and off the axis", *tensors)
     shape = list(types[0].shape)
     shape[axis] = sum(t.shape[axis] for t in types)
-    return TensorType.dense(shape, types[0].dtype, types[0].device)
+    return _like(types, tuple(shape), types[0].dtype)
 
 
 def reduced(x: Value, axes: Sequence[int]) -> TensorType:
