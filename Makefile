@@ -15,8 +15,7 @@ test-code: $(READY)
 	$(PYTHON) -m pytest --ignore tests/browser
 
 test-notebooks: $(READY)
-	PATH="$(abspath $(VENV))/bin:$$PATH" $(PYTHON) -m pytest --nbval --nbval-current-env \
-		$(addprefix --nbval-sanitize-with ,$(wildcard notebooks/sanitize.cfg)) notebooks
+	$(PYTHON) -m pytest --nbval --nbval-current-env notebooks
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .

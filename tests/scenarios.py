@@ -20,11 +20,12 @@ def _frozen(seen):
     return copy.deepcopy(seen)
 
 
-def scenario(*, misses=None, falls_back=None):
+def scenario(*, misses=None, falls_back=None, after=None, **tolerances):
     """Makes a test of a generator that takes `jit`.
 
     What it jits must never fall back and must serve some call, unless `falls_back` gives a piece
-    of the expected reason. `misses` is the exact number of misses in all.
+    of the expected reason. `misses` is the exact number of misses in all. `after` is given the
+    list of jitted functions.
     """
 
     def decorate(generate):
@@ -42,7 +43,7 @@ def scenario(*, misses=None, falls_back=None):
                     warnings.simplefilter("error", thunder.ThunderWarning)
                     runs.append([_frozen(seen) for seen in generate(compiler)])
             assert runs[1]
-            assert_same(*runs)
+            assert_same(*runs, **tolerances)
             report = "\n".join(map(thunder.explain, made))
             if falls_back is None:
                 assert "Ran eagerly" not in report, report
@@ -50,6 +51,8 @@ def scenario(*, misses=None, falls_back=None):
             else:
                 assert falls_back in report, report
             assert misses in (None, sum(map(thunder.cache_misses, made))), report
+            if after:
+                after(made)
 
         functools.update_wrapper(test, generate)
         del test.__wrapped__  # pytest would take `jit` for a fixture

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from thunder_compiler.errors import FallbackError, ThunderWarning
 from thunder_compiler.executors.custom import CustomExecutor as Executor
+from thunder_compiler.executors.memory import empty_pool as empty_cache
 from thunder_magic.api import (
     cache_hits,
     cache_misses,
@@ -33,6 +34,7 @@ __all__ = [
     "cache_hits",
     "cache_misses",
     "claims",
+    "empty_cache",
     "explain",
     "export",
     "jit",

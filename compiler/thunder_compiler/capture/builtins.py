@@ -39,7 +39,7 @@ substitute(operator.truth)(protocols.truth)
 substitute(operator.not_)(lambda session, x: not protocols.truth(session, x))
 substitute(operator.index)(lambda session, x: operator.index(protocols.index(session, x)))
 substitute(operator.call)(lambda session, fn, /, *args, **kwargs: session.call(fn, *args, **kwargs))
-substitute(bool)(lambda session, x=False: protocols.truth(session, x))
+substitute(bool)(lambda session, x=False, /: protocols.truth(session, x))
 substitute(callable)(lambda session, x: callable(x))
 substitute(setattr)(
     lambda session, owner, name, new: attributes.set_attribute(session, new, owner, name)

@@ -29,6 +29,7 @@ from thunder_compiler.capture.kinds import (
     DESCRIPTORS,
     MISSING,
     class_dict,
+    find_in_class,
     is_a,
     is_atomic,
     is_builtin_class,
@@ -70,6 +71,10 @@ def callee(session: Session, fn: Any) -> Any:
     if kind is types.BuiltinFunctionType and fn in _NEEDS_FRAME:
         session.give_up(f"{fn.__name__} reaches variables that the capture cannot follow")
         return fn
+    if kind is types.BuiltinFunctionType and is_a(fn.__self__, type):
+        method = find_in_class(fn.__self__, fn.__name__)
+        if type(method) is types.ClassMethodDescriptorType and substitutes.find(method):
+            return functools.partial(session.callee(method), fn.__self__)
     if kind in DESCRIPTORS or kind is types.BuiltinFunctionType:
         return functools.partial(natives.call, session, fn)
     if kind is _CACHE:

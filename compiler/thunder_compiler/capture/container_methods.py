@@ -39,7 +39,7 @@ def call(session: Session, method: Any, owner: Any, /, *args: Any, **kwargs: Any
         session.containers.measure(owner)
         return method(owner, *args, **kwargs)
     if name == "clear":
-        result = _write(session, method, owner)
+        result = _write(session, method, owner, *args, **kwargs)
         session.containers.forget(owner)
         return result
     family = _mapping if is_a(owner, MAPPINGS) else _set if is_a(owner, SETS) else _sequence
@@ -48,13 +48,13 @@ def call(session: Session, method: Any, owner: Any, /, *args: Any, **kwargs: Any
         return result
     if name in _SHALLOW_READS or name in _SHALLOW_WRITES:
         session.containers.expand(owner)
-        if name in ("__add__", "__or__", "__ror__"):
+        if name in ("__add__", "__or__", "__ror__") and args:
             session.containers.expand(args[0])
         elif args:
             inspection.inspect(session, args[0])  # an index or a count
         if name in _SHALLOW_READS:
             return method(owner, *args, **kwargs)
-        if name == "__setitem__" and type(args[0]) is slice:
+        if name == "__setitem__" and len(args) == 2 and type(args[0]) is slice:
             args = (args[0], tuple(protocols.iterable(session, args[1])))
         return _write(session, method, owner, *args, **kwargs)
     if name not in _DEEP_WRITES:
@@ -97,7 +97,7 @@ def _mapping(session: Session, method: Any, name: str, owner: Any, args: Any, kw
     base: Any = collections.OrderedDict if ordered else dict
     if name in ("update", "__ior__", "__init__"):
         return _update(session, method, name, owner, args, kwargs)
-    if not args or kwargs:
+    if not args or kwargs or (name == "__setitem__" and len(args) != 2):
         return MISSING
     key = args[0]
     if name in ("__getitem__", "get", "pop", "setdefault", "__missing__"):

@@ -103,7 +103,9 @@ def _matched(session: Session, subject: Any) -> Any:
     """A `match` statement is about to look into the subject."""
     if is_a(subject, (*SEQUENCES, dict)):
         session.containers.expand(subject)
-    elif type(subject) not in ATOMS and not is_a(subject, torch.Tensor):
+    elif is_a(subject, torch.Tensor):
+        inspection.inspect(session, subject)
+    elif type(subject) not in ATOMS:
         session.give_up(
             "a `match` statement takes an object apart", "Use `isinstance` and attributes."
         )

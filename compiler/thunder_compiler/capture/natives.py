@@ -57,6 +57,7 @@ _PURE_FUNCTIONS = frozenset(
                 sys.getrecursionlimit,
                 os.fspath,
                 sys.exc_info,
+                sys.exception,
             ),
             *(fn for module in (math, cmath) for fn in vars(module).values() if callable(fn)),
             *(numpy.array, numpy.asarray, numpy.arange, numpy.zeros, sys.getfilesystemencoding),

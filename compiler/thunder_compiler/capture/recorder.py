@@ -28,6 +28,7 @@ _SHAPE = Expression("shape", "tuple({0}.shape)")
 _LAYOUT = Expression("layout", "(tuple({0}.shape), {0}.stride(), {0}.dtype)")
 # The sizes of their results depend on the data, though no tag says so.
 _UNTAGGED = frozenset(["_pack_padded_sequence", "_embedding_bag", "_embedding_bag_forward_only"])
+_MATERIALIZED = {dispatch.ZEROS_WITHOUT_MEMORY: aten.zeros.default}
 
 
 def tensors_in(tree: Any, found: list[Tensor] | None = None) -> list[Tensor]:
@@ -50,8 +51,8 @@ def problem_with(tensor: Tensor) -> str | None:
         return f"a tensor with the layout {tensor.layout}"
     if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         return "a nested, quantized or meta tensor"
-    if tensor.is_neg() or dispatch.is_zero_tensor(tensor):
-        return "a tensor whose negation or zeros are not in memory"
+    if tensor.is_neg():
+        return "a negated view of a complex tensor"
     return None
 
 
@@ -307,7 +308,7 @@ class Recorder:
         scalars: list[tuple[Value, Any]] = []
         result = self._results(out, operands, [tensor for tensor, *_ in before], scalars, operator)
         origin = self.origin or self._node_origin() or self.new_origin(name)
-        op = Op(operator, args, kwargs, result, origin)
+        op = Op(_MATERIALIZED.get(operator, operator), args, kwargs, result, origin)
         self.ops.append(op)
         self.origins_by_node.setdefault(dispatch.next_node_number() - 1, origin)
         self.session.training.note(op, operands)

@@ -91,6 +91,9 @@ class _Rewriter:
         self.old = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
         self.previous = ""  # the instruction before, unless a jump lands here
         self.decorating = False
+        # A comprehension puts its variables back when it ends, and what it stores may be NULL.
+        clears = (i for i in self.old if isinstance(i, Instr) and i.name == "LOAD_FAST_AND_CLEAR")
+        self.restored = [getattr(item.arg, "name", item.arg) for item in clears]
 
     def run(self) -> CodeType:
         items = list(self._items())
@@ -197,7 +200,7 @@ class _Rewriter:
             return [(), *self._apply("imported", 2, arg), ("UNPACK_SEQUENCE", 2)]
         if name.startswith("STORE_FAST") and self.names and self.previous.startswith(_GIVES_RESULT):
             words = arg if isinstance(arg, tuple) else (arg,)
-            if all(isinstance(word, str) for word in words):
+            if all(isinstance(word, str) and word not in self.restored for word in words):
                 return [*self._apply("name", 1, words[0]), ()]
         return None
 

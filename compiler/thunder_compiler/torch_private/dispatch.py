@@ -20,6 +20,7 @@ FUNCTION_NAMESPACES: dict[str, Any] = {
     "torch.special": torch._C._special,
 }
 
+ZEROS_WITHOUT_MEMORY = torch.ops.aten._efficientzerotensor.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -96,11 +97,6 @@ def node_number(node: Any) -> int:
 def running_node() -> Any:
     """The autograd node that the engine is running on this thread, or None."""
     return torch._C._current_autograd_node()
-
-
-def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Whether it is autograd's stand-in for zeros, which has no memory."""
-    return tensor._is_zerotensor()
 
 
 def same_generator(a: torch.Generator, b: torch.Generator) -> bool:
