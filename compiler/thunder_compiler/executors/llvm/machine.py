@@ -8,7 +8,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,11 +50,11 @@ class Machine:
         return not self.is_x86 or self.has("f16c")
 
     def object_code(self, ir: str) -> bytes:
-        with _lock, llvm.create_context() as context, _parse(ir, self, context) as module:
+        with _parsed(ir, self) as module:
             return _target_machine(self).emit_object(module)
 
     def assembly(self, ir: str) -> str:
-        with _lock, llvm.create_context() as context, _parse(ir, self, context) as module:
+        with _parsed(ir, self) as module:
             return _target_machine(self).emit_assembly(module)
 
 
@@ -117,12 +117,13 @@ def _address(name: str) -> Any:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
-def _parse(ir: str, machine: Machine, context: Any) -> Any:
-    module = llvm.parse_assembly(ir, context)
-    module.triple = machine.triple
-    module.data_layout = str(_target_machine(machine).target_data)
-    module.verify()  # an error here is an exception; later it would end the process
-    return module
+@contextlib.contextmanager
+def _parsed(ir: str, machine: Machine) -> Iterator[Any]:
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
+        module.triple = machine.triple
+        module.data_layout = str(_target_machine(machine).target_data)
+        module.verify()  # an error here is an exception; later it would end the process
+        yield module
 
 
 @functools.cache

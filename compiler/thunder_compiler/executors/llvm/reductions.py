@@ -1,5 +1,6 @@
 """The running results of the reductions in one sweep over a row."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -53,9 +54,7 @@ class Totals:
             return totals
 
         def end_batch(totals: list[Vector]) -> list[Vector]:
-            for k, place in self._batched.items():
-                lanes.store(self._with_batches(k, totals[k]), place, range(self._block.lanes))
-            return [v.like(0) if k in self._batched else v for k, v in enumerate(totals)]
+            return [self._bank(k, v) if k in self._batched else v for k, v in enumerate(totals)]
 
         trips = carried[-1] + 1
         return [*self._code.rarely((trips & _BATCH - 1).equals(0).any(), end_batch, totals), trips]
@@ -70,6 +69,15 @@ class Totals:
                 tile = Tile(tile.vector.convert("fptrunc", total.element), tile.block)
             results.append(tile)
         return results
+
+    def _bank(self, k: int, batch: Vector) -> Vector:
+        """Add a batch to the earlier ones. The next starts with what rounding lost."""
+        earlier = lanes.load(self._code, "double", self._batched[k], range(batch.lanes))
+        total = self._with_batches(k, batch)
+        lanes.store(total, self._batched[k], range(batch.lanes))
+        if batch.element != "double":
+            return batch.like(0)
+        return (abs(total) < math.inf).select(batch - (total - earlier), 0)
 
     def _with_batches(self, k: int, total: Vector) -> Vector:
         earlier = lanes.load(self._code, "double", self._batched[k], range(total.lanes))

@@ -1,0 +1,102 @@
+"""Large results come from a pool, and still behave like any tensor."""
+
+import gc
+import pickle
+
+import pytest
+import torch
+
+from support import agree
+from thunder_compiler.executors import memory
+from thunder_compiler.ir import TensorType
+
+SIZE = 300_000
+
+
+@pytest.fixture
+def double():
+    memory.empty_pool()
+    return agree(lambda x: x * 2, lambda: torch.randn(SIZE))
+
+
+def allocator(megabytes):
+    return memory.allocator(TensorType.dense([megabytes << 20], torch.uint8, torch.device("cpu")))
+
+
+def test_dropped_memory_is_used_again(double):
+    x = torch.ones(SIZE)
+    memory.empty_pool()
+    assert len({double(x).data_ptr() for _ in range(5)}) == 1
+    assert memory.pooled_bytes() == x.nbytes
+
+
+HOLDERS = {
+    "the tensor": (lambda y: y, lambda held: held),
+    "a view": (lambda y: y[5:9], lambda held: held),
+    "its data": (lambda y: y.data, lambda held: held),
+    "its storage": (lambda y: y.untyped_storage(), lambda held: torch.empty(0).set_(held)),
+    "an array": (lambda y: y.numpy(), torch.from_numpy),
+    "a capsule": (torch.to_dlpack, torch.from_dlpack),
+    "a graph": (lambda y: y * torch.ones((), requires_grad=True), lambda z: z.grad_fn._saved_self),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_held_memory_is_never_used_again(double, name):
+    hold, read = HOLDERS[name]
+    held = hold(double(torch.ones(SIZE)))
+    for _ in range(3):
+        double(torch.zeros(SIZE))
+    assert (read(held) == 2).all()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y: y.resize_(2 * SIZE),
+        lambda y: y.untyped_storage().resize_(0),
+        lambda y: y.share_memory_(),
+        lambda y: y.numpy(),
+        lambda y: y.add_(1).requires_grad_(),
+    ],
+)
+def test_what_was_done_to_one_result_does_not_show_in_the_next(double, change):
+    change(double(torch.ones(SIZE)))
+    y = double(torch.ones(SIZE))
+    storage = y.untyped_storage()
+    assert (storage.nbytes(), storage.resizable(), y.is_shared()) == (y.nbytes, True, False)
+    assert (y._version, y._base, y.requires_grad) == (0, None, False)
+    assert (pickle.loads(pickle.dumps(y)) == 2).all()
+
+
+def test_results_follow_inference_mode():
+    make = allocator(2)
+    for mode in (False, True, False):
+        with torch.inference_mode(mode):
+            assert make().is_inference() == mode
+
+
+def test_the_pool_is_bounded(monkeypatch):
+    monkeypatch.setattr(memory, "MAX_BYTES", 5 << 20)
+    memory.empty_pool()
+    makers = [allocator(2), allocator(6)]
+    held = [make() for make in makers * 4]
+    assert len({tensor.data_ptr() for tensor in held}) == 8
+    assert 0 < memory.pooled_bytes() <= 5 << 20
+
+
+def test_idle_memory_gives_way_to_other_sizes():
+    memory.empty_pool()
+    makers = [allocator(megabytes) for megabytes in range(10, 20)]
+    for make in makers:
+        make()
+    assert memory.pooled_bytes() == 19 << 20
+
+
+def test_memory_goes_with_the_function():
+    memory.empty_pool()
+    jitted = agree(lambda x: x * 3, lambda: torch.randn(SIZE + 1))
+    assert memory.pooled_bytes()
+    del jitted
+    gc.collect()
+    assert not memory.pooled_bytes()
