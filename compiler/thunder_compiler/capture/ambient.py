@@ -30,7 +30,7 @@ def obstacle() -> str | None:
         return "it is called under a torch.func transform"
     if ambient.is_tracing():
         return "torch.jit is tracing"
-    if ambient.FORWARD_AD_LEVEL and ambient.forward_ad._current_level >= 0:
+    if ambient.forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
     return None
 
@@ -105,6 +105,14 @@ class Ambient:
         return self.session.reads.read(call, (getter, *args), f"{getter.__name__}()", found, False)
 
     def finish(self) -> None:
+        recorder = self.session.recorder
+        if torch.cuda.is_initialized():  # a replayed `device="cuda"` means the current one
+            if any(
+                v.is_tensor and v.tensor.device.type == "cuda"
+                for op in recorder.ops
+                for v in op.outputs
+            ):
+                self.ask(ambient.current_cuda_device)
         for subject, found in _state().items():
             if found != self.start[subject]:
                 raise Unsupported(

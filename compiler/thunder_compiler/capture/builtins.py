@@ -26,6 +26,8 @@ from thunder_compiler.torch_private import ambient
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
 
+# Python 3.13 calls the end of a `with` block like any other function.
+substitute(protocols.Manager.__exit__)(lambda session, manager, *error: manager.__exit__(*error))
 substitute(len)(protocols.length)
 substitute(abs, operator.abs)(lambda session, x: protocols.unary(session, x, "abs"))
 substitute(operator.getitem)(protocols.get_item)
@@ -70,16 +72,23 @@ def _hasattr(session: Session, owner: Any, name: str) -> bool:
 
 
 @substitute(vars)
-def _vars(session: Session, owner: Any) -> Any:
+def _vars(session: Session, owner: Any = MISSING, /) -> Any:
+    if owner is MISSING:
+        session.give_up("vars reaches variables that the capture cannot follow")
+        return dict(session.caller(1).f_locals)
     own = attributes.instance_dict(session, owner)
     return vars(owner) if own is None else own
 
 
 @substitute(type)
 def _type(session: Session, *args: Any, **kwargs: Any) -> type:
-    if len(args) != 1 or kwargs:
+    if len(args) == 3 and type(args[2]) is dict:
+        session.give_up("the call makes a class", "Define the class outside the function.")
+        module = session.caller(1).f_globals.get("__name__")
+        args = (*args[:2], {"__module__": module} | args[2])
+    elif len(args) != 1:
         raise Unsupported("the call makes a class", "Define the class outside the function.")
-    return type(args[0])
+    return type(*args, **kwargs)
 
 
 @substitute(id)

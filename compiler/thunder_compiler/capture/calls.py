@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
@@ -23,6 +24,7 @@ from thunder_compiler.capture import (
     substitutes,
     tensors,
     torch_calls,
+    whole_calls,
 )
 from thunder_compiler.capture.current import CACHE, cache_of
 from thunder_compiler.capture.kinds import (
@@ -45,7 +47,7 @@ if TYPE_CHECKING:
 
 _CACHE = type(functools.cache(len))
 _LEGACY_TENSOR = type(torch.LongTensor)
-_NEEDS_FRAME = (locals, globals, eval, exec, dir, breakpoint)
+_NEEDS_FRAME = (locals, globals, eval, exec, dir, breakpoint, sys._getframe)
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
@@ -54,7 +56,7 @@ def callee(session: Session, fn: Any) -> Any:
     if replacement := substitutes.find(fn):
         return functools.partial(_substituted, session, replacement, fn)
     if kind is types.FunctionType:
-        return _function(session, fn)
+        return whole_calls.keeping_whole(session, fn, _function(session, fn))
     if kind is types.MethodType:
         attribute = session.reads.attribute
         inner, owner = (

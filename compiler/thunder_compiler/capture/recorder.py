@@ -263,6 +263,8 @@ class Recorder:
         self.dispatched += 1
         if self._versions_before:
             self.version_counts()  # torch advances a version after the operator has returned
+        if _is_about_shapes(args, kwargs):
+            return None
         if operator is aten.lift_fresh.default and not self.known(args[0]):
             return self._constant
         if operator is aten.detach.default and not (self.origin and self.origin.name == "detach"):
@@ -411,6 +413,13 @@ class Recorder:
                 if isinstance(kind := value.type, TensorType):
                     found = (kind.shape, kind.strides, kind.dtype) if custom else kind.shape
                     self.check_expression(_LAYOUT if custom else _SHAPE, (value,), found)
+
+
+def _is_about_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Torch works out some shapes on meta tensors. Any other use of those ends the capture."""
+    if (device := kwargs.get("device")) is not None:
+        return device.type == "meta"
+    return bool(args) and type(args[0]) is Tensor and args[0].is_meta
 
 
 def _whereabouts(tensor: Tensor) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ import torch.utils._device
 
 _C = torch._C
 
+current_cuda_device = getattr(_C, "_cuda_getDevice", None)
 any_autocast = _C._is_any_autocast_enabled
 dispatch_modes = _C._len_torch_dispatch_stack
 function_modes = _C._len_torch_function_stack
