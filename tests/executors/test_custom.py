@@ -218,7 +218,7 @@ def test_entry_points(tmp_path, monkeypatch):
     info.mkdir()
     (info / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
-        "[thunder_magic.executors]\npackaged = plugin_for_test:executor\nbroken = nowhere:executor\n"
+        "[thunder_magic.executors]\npackaged = plugin_for_test:executor\nbroken = nowhere:x\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert claim_of(agree(block, inputs, executors=["packaged"])).executor == "packaged"

@@ -19,7 +19,7 @@ def test_it_takes_a_region_through_decompositions():
 
     jitted = agree(function, inputs, executors=["torch_compile"])
     claims = {claim.op: claim for claim in thunder.claims(jitted)}
-    assert {claims[name].fusion for name in ("matmul", "type", "softmax")} == {"torch_compile0"}
+    assert {claims[name].fusion for name in ("matmul", "type", "softmax")} == {"torch_compile_0"}
     x, weight = inputs()
     y, rows, first = jitted(x, weight)
     assert rows.data_ptr() == y[:, 1:].data_ptr() and first.data_ptr() == x.data_ptr()
@@ -57,7 +57,7 @@ def test_a_failure_of_torch_compile_ends_in_torch(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
     jitted, x = thunder.jit(lambda x: x.sin() * 2, executors=["torch_compile"]), torch.randn(5)
-    with pytest.warns(ThunderWarning, match="torch runs in place of the kernel torch_compile0"):
+    with pytest.warns(ThunderWarning, match="torch runs in place of the kernel torch_compile_0"):
         for _ in range(3):
             torch.testing.assert_close(jitted(x), x.sin() * 2)
     assert thunder.cache_hits(jitted) == 2

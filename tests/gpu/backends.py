@@ -90,8 +90,8 @@ _BACKENDS = {
     "nvfuser": (NvFuserExecutor, "cuda", 1),
     "triton": (TritonExecutor, "cuda", 1),
     "triton-interpret": (TritonExecutor, "cpu", 64),
-    "triton-compile": (TritonCompiled, "cpu", 1),
-    "nvfuser-compile": (NvFuserCompiled, "cpu", 1),
+    "triton-compile": (TritonCompiled, "cpu", 4),
+    "nvfuser-compile": (NvFuserCompiled, "cpu", 4),
     "nvfuser-meaning": (NvFuserMeaning, "cpu", 64),
 }
 NAMES = os.environ.get("THUNDER_MAGIC_BACKENDS", "nvfuser-meaning").split()

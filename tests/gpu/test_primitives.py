@@ -179,6 +179,15 @@ def test_views(backend):
     compare(backend, build, data(3, 4, 7))
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 192), (67, 1, 33), (2, 40, 2048)], ids=str)
+def test_broadcast_and_transposed_operands(backend, shape):
+    def build(emit, x, per_row, turned):
+        yield emit.add(emit.neg(x), emit.broadcast(per_row, shape))
+        yield emit.neg(emit.copy(emit.permute(turned, (2, 1, 0)), x.tensor.strides))
+
+    compare(backend, build, data(*shape), data(*shape[:2], 1), data(*shape[::-1]))
+
+
 def test_windows_on_memory(backend):
     def build(emit, x, new):
         yield emit.neg(emit.strided(x, (5, 3), (2, 1), 4))
@@ -245,3 +254,22 @@ def test_write_that_reads_its_destination_elsewhere(backend):
         return []
 
     compare(backend, build, data(70, 70), data(80, 70))
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (1, 4), (5, 1), (1, 1)], ids=str)
+def test_writes_of_values_that_are_not_computed_from_their_destination(backend, shape):
+    def build(emit, row, big, a, b, c, d):
+        repeated = emit.neg(emit.broadcast(row, shape))
+        filled = emit.full(shape, 2, torch.float32, row.tensor.device)
+        corner = emit.neg(emit.slice(emit.slice(big, 0, 1, 1 + shape[0], 1), 1, 0, shape[1], 1))
+        counted = emit.reshape(emit.iota(math.prod(shape), row.tensor.device), shape)
+        for old, new in (
+            (a, repeated),
+            (b, filled),
+            (c, corner),
+            (d, emit.cast(counted, row.tensor.dtype)),
+        ):
+            emit.write(old, new)
+        return []
+
+    compare(backend, build, data(1, shape[1]), data(9, 9), *(data(*shape) for _ in range(4)))

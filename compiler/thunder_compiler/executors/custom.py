@@ -121,7 +121,11 @@ class CustomExecutor(Executor):
 
     def decline(self, op: Op) -> str | None:
         choice = self._choose(op)
-        return choice if isinstance(choice, str) else None
+        if isinstance(choice, _Rule):
+            return None
+        inner = (self._choose(part) for part in op.parts)
+        reasons = [choice, *(reason for reason in inner if isinstance(reason, str))]
+        return next(filter(None, reasons), f"it has no implementation of {op.name}")
 
     def lower(self, trace: Trace) -> Trace:
         return trace.with_ops(
@@ -154,7 +158,7 @@ class CustomExecutor(Executor):
         return Op(kernel, (grad, *op.args), op.kwargs, results, op.origin, executor=self.name)
 
     def _choose(self, op: Op) -> _Rule | str:
-        """The first rule that takes the operation, or why none does."""
+        """The first rule that takes the operation, or the reasons of those that decline it."""
         reasons = []
         for rule in self._rules:
             if rule.covers(op):
@@ -162,7 +166,7 @@ class CustomExecutor(Executor):
                 if reason is None:
                     return rule
                 reasons.append(reason)
-        return "; ".join(dict.fromkeys(reasons)) or f"it has no implementation of {op.name}"
+        return "; ".join(dict.fromkeys(reasons))
 
     def _call(self, op: Op) -> Op:
         rule = self._choose(op)

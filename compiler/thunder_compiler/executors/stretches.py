@@ -33,7 +33,7 @@ def replace_stretches(
         end += len(inside)
         if key:
             later = {v for op in inside for v in op.outputs if last_use.get(v, 0) >= end}
-            stretch, views = _cut_out(f"{executor}{next(numbers)}", inside, later)
+            stretch, views = _cut_out(f"{executor}_{next(numbers)}", inside, later)
             if kernel := build(stretch):
                 origin = next((op.origin for op in reversed(inside) if op.origin), None)
                 args = (kernel, stretch.inputs, {}, stretch.result, origin, stretch.ops, executor)

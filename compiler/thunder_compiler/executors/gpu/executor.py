@@ -60,8 +60,10 @@ class GpuExecutor(Executor):
             if reason := self._device_problem(device):
                 return reason
         if not isinstance(op.target, Primitive):
-            reasons = (self.decline(part) for part in op.parts)
-            return next(filter(None, reasons), None) or decompositions.why_not(op) or "it has parts"
+            if not op.parts:
+                return decompositions.why_not(op) or f"{op.name} has not been decomposed"
+            reasons = (self.decline(leaf) for leaf in op.leaves())
+            return next(filter(None, reasons), "it only makes a view, which moves no data")
         if op.target is prims.require:
             return "torch checks the data on the GPU, where a kernel would make the host wait"
         return regions.why_not(op) or self.untranslatable(op)
@@ -87,7 +89,7 @@ class GpuExecutor(Executor):
         root, numbers = effects.Storages(trace.ops).root, itertools.count()
 
         def build(region: Region) -> Kernel:
-            name = f"{self.name}{next(numbers)}"
+            name = f"{self.name}_{next(numbers)}"
             part = Trace(name, region.inputs, region.ops, region.outputs)
             kernel = Kernel(name, functools.partial(reference.run, part), boundary=region.boundary)
             jobs[kernel] = (part, self.generate(region, part, root))

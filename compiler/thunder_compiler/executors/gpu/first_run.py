@@ -107,7 +107,7 @@ def report(region: Trace, code: str, problem: str, args: Sequence[Any] | None = 
 
 def summary(problem: str) -> str:
     """Compilers' errors run to pages. The reproducer has the whole text."""
-    text = " ".join(problem.split()).rstrip(".")
+    text = " ".join(problem.partition("Exception raised from")[0].split()).rstrip(".")
     return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
 
 

@@ -78,11 +78,12 @@ def define(region: Trace, root: Callable[[Value], Value]) -> Definition:
     for value in region.outputs:
         writer.output(value, value.tensor)
     sharing = Counter(map(root, region.inputs))
-    copies, updates = [], []
+    solid, copies, updates = _solid(region), [], []
     for op in region.ops:
         if op.target is prims.write:
             old, new = op.args
-            if old in region.inputs and sharing[root(old)] == 1 and _updates_safely(op, region):
+            is_alone = old in region.inputs and sharing[root(old)] == 1
+            if is_alone and new in solid and _updates_safely(op, region):
                 names = writer.name(new), writer.name(old)
                 updates.append("fd.add_output(fd.ops.set({}), alias_input={})".format(*names))
             else:
@@ -90,6 +91,17 @@ def define(region: Trace, root: Callable[[Value], Value]) -> Definition:
                 writer.output(new, copies[-1].dense)
     body = "".join(f"{line}\n" for line in writer.lines + updates)
     return Definition(body, tuple(writer.types.items()), tuple(copies))
+
+
+def _solid(region: Trace) -> set[Value]:
+    """The values without a repeated axis. nvFuser keeps such an axis, and cannot store it."""
+    solid = {value for value in region.inputs if value.is_tensor and value.tensor.is_dense}
+    for op in region.ops:
+        operands = op.inputs[-1:] if op.target is prims.gather else op.inputs
+        inherits = op.target is not prims.broadcast and not solid.isdisjoint(operands)
+        if inherits or op.target.kind is Kind.CREATE:
+            solid.update(op.outputs)
+    return solid
 
 
 def _window(view: Value, region: Trace) -> Window:

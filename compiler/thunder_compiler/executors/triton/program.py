@@ -146,7 +146,7 @@ def interpreted(program: Program) -> Callable[..., tuple[torch.Tensor, ...]]:
     return run
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def compile_kernel(spec: KernelSpec, unaligned: tuple[int, ...], capability: int) -> Any:
     """Triton's compiled kernel. This needs neither a GPU nor a driver."""
     import triton

@@ -50,6 +50,7 @@ class Tiling:
 
 
 def tile(nest: Nest, processors: int) -> Tiling:
+    axes: tuple[Axis, ...]
     wanted = processors * _PROGRAMS_PER_PROCESSOR
     if nest.inner:
         rows, length = _column_blocks(nest) if _is_columnar(nest) else _row_blocks(nest, wanted)
@@ -63,8 +64,11 @@ def tile(nest: Nest, processors: int) -> Tiling:
     block = 4 * _WARP * max(8, _vector(nest))
     while block > 4 * _WARP and nest.rows < block * processors:
         block //= 2
-    axis = _axis("x", nest, 0, None, block)
-    return Tiling((axis,), False, min(4, _warps(nest, axis.block)))
+    axes = (_axis("x", nest, 0, None, block),)
+    if _repeats_along_last_loop(nest):
+        last = math.gcd(block, nest.sizes[-1])
+        axes = (_axis("x", nest, 0, -1, block // last), _axis("y", nest, -1, None, last))
+    return Tiling(axes, False, max(1, min(4, _power_of_two(nest.rows) // _WARP)))
 
 
 def chunk_for(nest: Nest, processors: int) -> int | None:
@@ -117,6 +121,12 @@ def _transposition(nest: Nest) -> int | None:
         if loop is not None and loop < len(nest.sizes) - 1 and node.detail.strides[-1]:
             return loop + 1
     return None
+
+
+def _repeats_along_last_loop(nest: Nest) -> bool:
+    """Under one flat index, Triton would load a value that a row shares once for each element."""
+    repeats = any(any(n.detail.strides) and not n.detail.strides[-1] for n in nest.loads)
+    return repeats and nest.sizes[-1] % (2 * _WARP) == 0
 
 
 def _is_columnar(nest: Nest) -> bool:
