@@ -19,6 +19,8 @@ MOVES = {
     "triangles": lambda x: x.tril(1) + x.triu(-2),
     "shuffle": lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2),
     "cross": lambda x: torch.linalg.cross(x[..., :3], x[..., 3:]),
+    "matrix and vector": lambda x: x[0] @ x[1, 0] + F.linear(x[2, :1], x[3], x[0, 0, :5]),
+    "weight norm": lambda x: torch._weight_norm(x, x[:, :1, :1].contiguous()),
     "thin product": lambda x: x[0, :3, :2] @ x[1, :2, :4],
 }
 
@@ -88,6 +90,7 @@ POOLS = {
     "max, padded": lambda x: F.max_pool2d(x, 3, 2, 1),
     "max, ceiling": lambda x: F.max_pool2d(x, (2, 3), 2, dilation=(2, 1), ceil_mode=True),
     "average": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "average, wide": lambda x: F.avg_pool2d(x, (4, 5), (1, 2), 2),
     "average inside": lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
 }
 
@@ -103,6 +106,7 @@ def test_pooling_with_ties_and_nans(matches, name):
     "resize",
     [
         lambda x: F.avg_pool2d(x, 2),
+        lambda x: F.max_pool2d(x, (4, 2)),
         lambda x: F.adaptive_avg_pool2d(x, (2, 5)),
         lambda x: F.interpolate(x, scale_factor=2),
         lambda x: F.interpolate(x, (24, 10)),
@@ -132,3 +136,30 @@ def test_one_piece_of_a_split(operator, sizes):
     last = Value("last", TensorType.of(torch.empty(2)))
     (part,) = Decomposer().parts(Op(operator, (x, sizes), {}, [None, None, last]))
     assert (part.args, part.result) == ((x, 0, 6, 8, 1), last)
+
+
+@pytest.mark.parametrize("size", [(74, 1001), (37, 1554), (100, 800)])
+@pytest.mark.parametrize("corners", [False, True])
+def test_bilinear_positions_are_eagers(matches, size, corners):
+    def f(x):
+        return F.interpolate(x, size, mode="bilinear", align_corners=corners)
+
+    matches(f, torch.randn(1, 2, 37, 777), scaled=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "options"),
+    [
+        ((2, 1, 9, 20), (2, 1, 3, 3), {"padding": 1}),
+        ((2, 20, 9, 31), (20, 1, 3, 3), {"stride": 2, "padding": (0, 1)}),
+        ((1, 3, 9, 20), (6, 1, 5, 3), {"dilation": (1, 2), "padding": 2}),
+        ((2, 20, 40), (20, 1, 4), {"padding": 3}),
+        ((1, 1, 5, 6, 14), (1, 1, 3, 3, 3), {}),
+    ],
+)
+def test_convolution_within_channels(matches, shape, filters, options):
+    def f(x, weight, bias):
+        convolve = getattr(F, f"conv{x.ndim - 2}d")
+        return convolve(x, weight, bias, groups=x.shape[1], **options)
+
+    matches(f, torch.randn(shape), torch.randn(filters), torch.randn(filters[0]), scaled=True)

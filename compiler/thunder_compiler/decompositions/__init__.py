@@ -10,10 +10,11 @@ from thunder_compiler.decompositions import (  # noqa: F401
     losses,
     movement,
     normalization,
-    pooling,
     products,
     reductions,
+    resizing,
     views,
+    windows,
 )
 from thunder_compiler.decompositions.expansion import Decomposer, why_not
 

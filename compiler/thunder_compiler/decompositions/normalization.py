@@ -236,3 +236,20 @@ def batch_norm_backward(b: Call, grad: Term, x: Term, *arguments: Any) -> Terms:
     if training:
         grad = grad - to_bias / x.count(axes) - normal * (to_weight / x.count(axes))
     return grad * _affine(scale, weight), to_weight, to_bias
+
+
+@rule("_weight_norm_interface")
+def weight_norm(b: Call, direction: Term, length: Term, dim: int) -> Terms:
+    direction, axes = direction.widened(), [a for a in range(direction.ndim) if a != dim]
+    norm = (direction * direction).sum(axes).sqrt()
+    return direction * (length.reshape(norm.shape).cast(norm.dtype) / norm), norm
+
+
+@rule("_weight_norm_interface_backward")
+def weight_norm_backward(
+    b: Call, grad: Term, direction: Term, length: Term, norm: Term, dim: int
+) -> Terms:
+    grad, direction = grad.widened(), direction.widened()
+    along = (grad * direction).sum([axis for axis in range(grad.ndim) if axis != dim])
+    length, norm = (t.reshape(along.shape).cast(grad.dtype) for t in (length, norm))
+    return (grad - direction * (along / (norm * norm))) * (length / norm), along / norm

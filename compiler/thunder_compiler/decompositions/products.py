@@ -1,4 +1,4 @@
-"""Products of vectors, and of matrices so thin that a library call would be all overhead."""
+"""Products of vectors, and of matrices so thin that memory sets their speed."""
 
 import functools
 import operator
@@ -9,22 +9,36 @@ from thunder_compiler.decompositions.table import Call, axis_of, expect, rule
 from thunder_compiler.ir.builder import Term
 
 _MOST_TERMS = 4
+_LIBRARY = "a library is faster at matrix products"
 
 
 def _unbound(x: Term, axis: int) -> list[Term]:
     return [x.slice(axis, i, i + 1).widened() for i in range(x.shape[axis])]
 
 
-@rule("dot", "vdot")
+@rule("dot", "vdot", "mv")
 def dot(b: Call, x: Term, y: Term) -> Term:
-    return (x.widened() * y.widened()).sum([0])
+    expect(b.on_cpu or x.ndim == 1, _LIBRARY)
+    return (x.widened() * y.widened()).sum([x.ndim - 1])
 
 
 @rule("mm.default", "bmm.default")
 def thin_product(b: Call, x: Term, y: Term) -> Term:
-    expect(x.shape[-1] <= _MOST_TERMS, "torch's library is faster at matrix products")
-    products = map(operator.mul, _unbound(x, x.ndim - 1), _unbound(y, y.ndim - 2))
-    return functools.reduce(operator.add, products, b.widened(0))
+    """With a few terms in each sum, or with a vector on one side."""
+    expect(b.on_cpu, _LIBRARY)
+    terms, columns = y.shape[-2:]
+    if terms <= _MOST_TERMS and (columns < 16 or y.type.strides[-1] == 1):
+        pairs = map(operator.mul, _unbound(x, x.ndim - 1), _unbound(y, y.ndim - 2))
+        return functools.reduce(operator.add, pairs, b.widened(0))
+    expect(1 in b.out.shape[-2:], _LIBRARY)
+    products = x.unsqueeze(x.ndim).widened() * y.unsqueeze(y.ndim - 2).widened()
+    return products.sum([x.ndim - 1])
+
+
+@rule("addmm.default", "baddbmm.default")
+def thin_affine(b: Call, bias: Term, x: Term, y: Term, beta: Any, alpha: Any) -> Term:
+    expect(beta == 1 and alpha == 1, "it has a factor `alpha` or `beta`")
+    return thin_product(b, x, y).reshape(b.out.shape) + bias.widened()
 
 
 @rule("prod.dim_int")
@@ -46,6 +60,6 @@ def cross(b: Call, x: Term, y: Term, dim: int) -> Term:
 def distances(b: Call, x: Term, y: Term, order: Any, mode: int | None) -> Term:
     """Eager takes the Euclidean distances of many points from a matrix product instead."""
     by_product = mode == 1 or (not mode and max(x.shape[-2], y.shape[-2]) > 25)
-    expect(order != 2 or not by_product, "torch's library is faster at matrix products")
+    expect(order != 2 or not by_product, _LIBRARY)
     expect(order in (1, 2), "its order is neither 1 nor 2")
     return vector_norm(b, x.unsqueeze(x.ndim - 1) - y.unsqueeze(y.ndim - 2), order, -1)
