@@ -266,7 +266,7 @@ def _register_fold(fn: Any, step: Any, neutral: int) -> None:
     @substitute(fn)
     def fold(session: Session, items: Any, *first: Any, **kwargs: Any) -> Any:
         start = first[0] if first else kwargs.get("start", neutral)
-        remaining, numbers = iter(protocols.iterable(session, items)), []
+        remaining, numbers = iter(protocols.iterable(session, items)), list[Any]()
         for item in remaining:
             if type(item) not in ATOMS or type(start) not in ATOMS:
                 rest = itertools.chain(numbers, [item], remaining)

@@ -120,8 +120,8 @@ def _substituted(session: Session, replacement: Any, fn: Any, /, *args: Any, **k
 
 
 def _function(session: Session, fn: types.FunctionType) -> Any:
-    if twin := session.twins.get(id(fn)):
-        return twin[1]
+    if known := session.twins.get(id(fn)):
+        return known[1]
     if cache := cache_of(fn):
         return functools.partial(_inline, session, fn, cache.function)
     if hidden := without_dynamo_wrapper(fn):

@@ -207,7 +207,7 @@ class Containers:
             read("{0}[{1}]", (row, position), state.item_name(label), item, track=False)
 
     def will_write(self, container: Any, key: Any = MISSING) -> bool:
-        """Call before a write. Says whether the container is outside, so that it must be repeated."""
+        """Call before a write. Says whether it must be repeated, because it goes outside."""
         state = self._state(container)
         if state is None:
             return False

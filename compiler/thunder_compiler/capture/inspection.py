@@ -51,7 +51,7 @@ def inspect(session: Session, thing: Any, seen: set[int] | None = None) -> bool:
         if id(thing) in seen:
             return False
         seen.add(id(thing))
-        base: Any = builtin_base(kind)
+        base = builtin_base(kind)
         if issubclass(kind, VIEWS) and session.reads.is_outside(thing):
             session.give_up("the call uses a view of a dict that was made outside")
         elif not issubclass(kind, VIEWS):
@@ -102,7 +102,7 @@ def _expect_plain_hash(session: Session, thing: Any) -> None:
     if type(method) is types.FunctionType and method.__code__ not in _HARMLESS:
         session.call(method, thing)  # what it reads, `__eq__` reads too
     elif is_a(thing, tuple | frozenset):
-        for item in builtin_base(type(thing)).__iter__(thing):  # type: ignore[attr-defined]
+        for item in builtin_base(type(thing)).__iter__(thing):
             _expect_plain_hash(session, item)
 
 
@@ -161,13 +161,13 @@ def _symbolic(session: Session, fn: Any, args: tuple[Any, ...], kwargs: dict[str
 
 def watched(session: Session, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a C function, and give up if it calls Python that is not observed."""
-    here, previous = sys._getframe(), sys.getprofile()
+    here, previous = id(sys._getframe()), sys.getprofile()
     if previous is not None and not callable(previous):  # a profiler in C cannot be put back
         session.give_up("a profiler is running", lasting=False)
         return fn(*args, **kwargs)
 
     def notice(frame: types.FrameType, event: str, _: Any) -> None:
-        if event == "call" and frame.f_back is here:
+        if event == "call" and id(frame.f_back) == here:
             code = frame.f_code
             ours = code.co_filename.startswith(_HERE) or code.co_name == "__torch_dispatch__"
             if not (ours or is_rewritten(code) or code in _HARMLESS):
@@ -178,4 +178,3 @@ def watched(session: Session, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any
         return fn(*args, **kwargs)
     finally:
         sys.setprofile(previous)
-        del here

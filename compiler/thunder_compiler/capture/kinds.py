@@ -39,11 +39,8 @@ MAPPINGS = (dict, types.MappingProxyType)
 SEQUENCES = (list, tuple, collections.deque)
 SETS = (set, frozenset)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, *SETS)
-VIEWS = tuple(
-    type(view)
-    for mapping in ({}, collections.OrderedDict())
-    for view in (mapping.keys(), mapping.values(), mapping.items())
-)
+_DICTS: tuple[dict[Any, Any], ...] = ({}, collections.OrderedDict())
+VIEWS = tuple(type(view) for d in _DICTS for view in (d.keys(), d.values(), d.items()))
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _flags = type.__dict__["__flags__"].__get__
@@ -64,7 +61,7 @@ def is_builtin_class(cls: type) -> bool:
     return type(type(cls)) is type and type(cls).__name__ == "pybind11_type"
 
 
-def builtin_base(cls: type) -> type:
+def builtin_base(cls: type) -> Any:
     """The C class that decides what an instance holds beside its attributes."""
     return next(base for base in mro(cls) if is_builtin_class(base))
 

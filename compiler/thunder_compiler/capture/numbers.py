@@ -190,7 +190,7 @@ def _bind_where(
     if len(targets) != 1 or len(given) != 1 or any(named.values()) or items:
         return None
     new = _Binding(session, targets[0], []).apply(given, {}, True)
-    return new and [new if part is targets[0] else part for part in parts]
+    return [new if part is targets[0] else part for part in parts] if new else None
 
 
 def _bind_assigned(

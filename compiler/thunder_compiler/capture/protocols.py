@@ -1,4 +1,4 @@
-"""Python's implicit calls, made explicitly so that they are observed: operators, truth, iteration."""
+"""Operators, truth and iteration: Python's implicit calls, made explicitly to observe them."""
 
 from __future__ import annotations
 

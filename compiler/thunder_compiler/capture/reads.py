@@ -119,7 +119,7 @@ class Reads:
         if kind is tuple or kind is frozenset:
             return None
         if kind is types.FunctionType and id(found) not in self._refs:
-            # A closure or lambda may be made anew for each call, so its code and cells stand for it.
+            # A closure or lambda may be new in each call, so its code and cells stand for it.
             return None if "<" in found.__qualname__ else self.hold(found, found.__name__)
         if kind is types.BuiltinFunctionType and is_unbound(found):
             # A class method of C is bound anew each time.
@@ -228,7 +228,7 @@ class Reads:
         return ref
 
     def generator(self, generator: torch.Generator) -> Value:
-        """The outside generator for one that an operator was given, which is a new Python object."""
+        """The outside generator behind the new Python object that an operator is given."""
         for thing, ref in self._refs.values():
             if type(thing) is torch.Generator and same_generator(thing, generator):
                 self.probe(thing, "{0}.device", thing.device)

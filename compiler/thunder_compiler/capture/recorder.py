@@ -93,7 +93,7 @@ class Recorder:
         self._passed: dict[Value, Value] = {}
         self._versions: Counter[Value] = Counter()
         self._versions_before: dict[Value, int] = {}
-        self._unnamed: set[Any] = set()
+        self._unnamed: set[Value] = set()
         self._numbers = itertools.count()
         self._paused = 0
 
@@ -156,7 +156,7 @@ class Recorder:
     def suggest_name(self, thing: Any, name: str) -> None:
         """A temporary takes the name of the first variable that it is stored in."""
         value = self.known(thing) if type(thing) is Tensor else None
-        if value in self._unnamed and name != "_":
+        if value and value in self._unnamed and name != "_":
             self._unnamed.remove(value)
             value.name = name
 
@@ -395,7 +395,7 @@ class Recorder:
     def _bind_saved_number(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The derivative of a product or quotient with a run-time number uses that number again."""
         if self.numbers_by_node and name in ("mul", "div") and type(args[1]) in (int, float):
-            value, number = self.numbers_by_node.get(self._current_node() or -1, (None, None))
+            value, number = self.numbers_by_node.get(self._current_node() or -1, (None, 0))
             if value is not None and repr(float(number)) == repr(float(args[1])):
                 return (args[0], value, *args[2:]), kwargs
         return args, kwargs

@@ -37,7 +37,7 @@ class Setting:
 
 @dataclass
 class Capture:
-    """The prologue returns the computation's inputs, and what the epilogue needs beside its results.
+    """The prologue returns the computation's inputs, and what else the epilogue needs.
 
     If the capture gave up there is only a prologue, with the guards that held until then.
     """
@@ -61,7 +61,7 @@ def capture(
     make_router: Callable[[GaveUp], Any],
     keep: Callable[[Capture], None],
 ) -> Any:
-    """Call `fn` and return its result. `keep` gets the capture, also if it gave up and `fn` raised."""
+    """Call `fn` and return its result. `keep` gets the capture, unless `fn` raised during it."""
     started = time.perf_counter()
     session = Session(options, make_router)
     inputs = (Value("args", tuple), Value("kwargs", dict))

@@ -221,7 +221,7 @@ class Session:
         return self._sources[key]
 
     def stack(self) -> tuple[Source, ...]:
-        """The lines that led here, outermost first. Torch's own count only if there are no others."""
+        """The lines that led here, outermost first. Torch's count only if there are no others."""
         frames = list(self._frames())
         shown = [frame for frame in frames if not hooks.is_torch(frame.f_code)]
         shown = shown or [f for f in frames if f.f_code.co_name == "forward"][:1] or frames[:1]

@@ -1,4 +1,4 @@
-"""A call into torch's C code becomes one operation, with the ATen operations beneath it as parts."""
+"""A call into torch's C code becomes one operation, with its ATen operations as parts."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ class _Arguments:
             return session.recorder.convert(thing)
         if issubclass(kind, tuple | list):
             session.containers.expand(thing)
-            base: Any = builtin_base(kind)
+            base = builtin_base(kind)
             items = [self.convert(item, depth + 1) for item in base.__iter__(thing)]
             return items if issubclass(kind, list) else tuple(items)
         if kind is slice:

@@ -237,7 +237,7 @@ class Rebuilder:
 
     def _instance(self, thing: Any) -> Value:
         kind = type(thing)
-        base: Any = builtin_base(kind)
+        base = builtin_base(kind)
         if base is tuple or issubclass(base, BaseException):
             items = self._all(tuple.__iter__(thing) if base is tuple else thing.args)
             value = self._new(

@@ -67,7 +67,7 @@ class Guard:
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """`with fn() as result:` around the rest of the trace. Only a trace's first operation is one."""
+    """`with fn() as result:` around the rest of the trace. It can only come first."""
 
     name: str
     fn: Callable[..., Any] = field(repr=False)

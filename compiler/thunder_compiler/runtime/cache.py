@@ -1,4 +1,4 @@
-"""The traces of one jitted function, and what happens to a call that the latest one does not fit."""
+"""The traces of one jitted function, and the way of a call that the latest does not fit."""
 
 from __future__ import annotations
 
@@ -187,10 +187,10 @@ class Cache:
             else:
                 refusal = self._budget.refusal(key, self._count, key in self._entries)
         if refusal:
-            self._note_eager(note_fallback(self.record, Fallback(*refusal, calls=0)))
+            self._note_eager(note_fallback(self.record, Fallback(refusal[0], refusal[1], calls=0)))
             return self.function(*call.args, **call.kwargs)
         by_data = cause is not None
-        if nearest := (self._entries.get(key) or [self._latest])[0]:
+        if nearest := next(iter(self._entries.get(key, ())), self._latest):
             cause = cause or find_cause(nearest.capture.prologue, call.args, call.kwargs)
         events.announce(self.record, "recording")
         made: list[Entry] = []

@@ -101,7 +101,7 @@ def _cache(thing: Any) -> Cache | None:
 
 
 def record_of(thing: Any) -> Record | None:
-    """The record of a jitted function, method or module, or of a module whose `forward` is jitted."""
+    """The record of something jitted, or of a module whose `forward` is jitted."""
     cache = _cache(thing)
     if cache is None and isinstance(thing, torch.nn.Module | type):
         cache = _cache(getattr(thing, "forward", None))

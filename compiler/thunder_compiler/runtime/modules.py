@@ -31,7 +31,7 @@ def twin(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
         "_replicate_for_data_parallel": lambda self: module._replicate_for_data_parallel(),
         **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},
     }
-    made = object.__new__(_quiet_subclass(cls, members))
+    made: torch.nn.Module = object.__new__(_quiet_subclass(cls, members))
     object.__setattr__(made, "__dict__", module.__dict__)
     return made
 
@@ -50,4 +50,4 @@ def _unpickle(jit: Jit, module: torch.nn.Module, fields: dict[str, Any]) -> Any:
     executors = [
         each for each in fields["executors"] if not isinstance(each, str) or each in available
     ]
-    return jit(module, Options(**fields | {"executors": resolve(executors)}))
+    return jit(module, dataclasses.replace(Options(**fields), executors=resolve(executors)))

@@ -20,7 +20,7 @@ def call_module(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Router:
-    """Follows calls through the user's code, and through the libraries that led to the fall back."""
+    """Follows calls through the user's code, and the library code that led to the fall back."""
 
     def __init__(self, codes: Codes, part_for: Callable[[type], Any]) -> None:
         self._codes, self._part_for = codes, part_for

@@ -7,21 +7,22 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-TensorBase = torch._C.TensorBase
-storage_address: Callable[[torch.Tensor], int] = torch._C._storage_address
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+_C: Any = torch._C
+TensorBase = _C.TensorBase
+storage_address: Callable[[torch.Tensor], int] = _C._storage_address
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 # The namespaces of the functions that only call the dispatcher, by the public path of each.
 FUNCTION_NAMESPACES: dict[str, Any] = {
-    "torch": torch._C._VariableFunctions,
-    "torch.nn.functional": torch._C._nn,
-    "torch.fft": torch._C._fft,
-    "torch.linalg": torch._C._linalg,
-    "torch.special": torch._C._special,
+    "torch": _C._VariableFunctions,
+    "torch.nn.functional": _C._nn,
+    "torch.fft": _C._fft,
+    "torch.linalg": _C._linalg,
+    "torch.special": _C._special,
 }
 
 ZEROS_WITHOUT_MEMORY = torch.ops.aten._efficientzerotensor.default
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
 class Watcher(TorchDispatchMode):
@@ -48,14 +49,14 @@ class Watcher(TorchDispatchMode):
 
     def start(self) -> None:
         """Unlike `with`, this sets no process-wide flag."""
-        torch._C._push_on_torch_dispatch_stack(self)
+        _C._push_on_torch_dispatch_stack(self)
 
     def stop(self) -> bool:
         """Stop watching, unless another mode has been put on top. Says whether it did."""
-        depth = torch._C._len_torch_dispatch_stack()
-        if not depth or torch._C._get_dispatch_stack_at(depth - 1) is not self:
+        depth = _C._len_torch_dispatch_stack()
+        if not depth or _C._get_dispatch_stack_at(depth - 1) is not self:
             return False
-        torch._C._pop_torch_dispatch_stack(None)
+        _C._pop_torch_dispatch_stack(None)
         return True
 
 
@@ -73,15 +74,15 @@ def _advances_versions_itself(operator: Any) -> bool:
     name = operator.name()
     if not (name.startswith("aten::_foreach_") and operator._schema.name.endswith("_")):
         return False
-    return not torch._C._dispatch_has_kernel_for_dispatch_key(name, "ADInplaceOrView")
+    return not _C._dispatch_has_kernel_for_dispatch_key(name, "ADInplaceOrView")
 
 
 @functools.cache
 def _is_composite(operator: Any) -> bool:
     name = operator.name()
-    if not torch._C._dispatch_has_kernel(name):
+    if not _C._dispatch_has_kernel(name):
         return False
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
     own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     return has(_COMPOSITE) and not any(map(has, own))
 
@@ -96,7 +97,7 @@ def node_number(node: Any) -> int:
 
 def running_node() -> Any:
     """The autograd node that the engine is running on this thread, or None."""
-    return torch._C._current_autograd_node()
+    return _C._current_autograd_node()
 
 
 def same_generator(a: torch.Generator, b: torch.Generator) -> bool:
