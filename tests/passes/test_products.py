@@ -1,4 +1,4 @@
-"""The generated matrix product and convolution."""
+"""The generated matrix product, convolution and attention."""
 
 import dataclasses
 
@@ -22,15 +22,14 @@ def executor(request):
     """LLVM splits wide vectors where it must, so the tiles of both sizes run on any processor."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "_geometry", lambda target: request.param)
-        kernels._routine.cache_clear()
+        kernels._compiled.cache_clear()
         yield LlvmExecutor(dataclasses.replace(HOST, cpu="znver2"))
-    kernels._routine.cache_clear()
+    kernels._compiled.cache_clear()
 
 
 def generated(fn, make_inputs, executor, **tolerances):
     jitted = agree(fn, make_inputs, executors=[executor], **(CLOSE | tolerances))
-    names = ("mm", "bmm", "addmm", "baddbmm", "convolution")
-    assert {claim.executor for claim in thunder.claims(jitted) if claim.op in names} == {"llvm"}
+    assert any("product" in (claim.fusion or "") for claim in thunder.claims(jitted))
     return jitted
 
 
@@ -40,7 +39,7 @@ def matrix(*shape, transposed=False):
 
 @pytest.mark.parametrize("flip_a", [False, True])
 @pytest.mark.parametrize("flip_b", [False, True])
-@pytest.mark.parametrize("m, k, n", [(2, 5, 16), (13, 259, 33), (277, 30, 1045), (24, 512, 64)])
+@pytest.mark.parametrize("m, k, n", [(5, 5, 16), (13, 259, 33), (277, 30, 1045), (24, 512, 64)])
 def test_product(executor, m, k, n, flip_a, flip_b):
     def inputs():
         return matrix(m, k, transposed=flip_a), matrix(k, n, transposed=flip_b)
@@ -139,3 +138,86 @@ def test_other_processors_keep_torchs_product():
         "torch",
         {"llvm": "torch's libraries are tuned for this processor"},
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_thin_products_are_fused_sums(executor, dtype):
+    def fn(x, w, b):
+        return F.linear(x[:1], w, b).relu(), F.linear(w, x), x[None] @ w.t()[None]
+
+    def inputs():
+        return tuple(torch.randn(shape).to(dtype) for shape in ((3, 70), (33, 70), (33,)))
+
+    jitted = agree(fn, inputs, executors=[executor], rtol=2e-3, atol=2e-4)
+    assert {claim.executor for claim in thunder.claims(jitted) if claim.op == "linear"} == {"llvm"}
+
+
+def heads(batch, count, length, depth, grad=False):
+    return torch.randn(batch, length, count, depth).transpose(1, 2).requires_grad_(grad)
+
+
+def additive(queries, keys):
+    mask = torch.randn(2, 1, queries, keys)
+    mask[0, :, :, keys // 2 :] = mask[1, :, 3] = mask[1, :, :, 0] = -torch.inf
+    return mask
+
+
+@pytest.mark.parametrize(
+    "queries, keys, depth", [(8, 1, 8), (37, 37, 40), (50, 21, 64), (19, 70, 16)]
+)
+@pytest.mark.parametrize("kind", ["plain", "causal", "mask", "bool", "grouped"])
+def test_attention_and_its_gradient(executor, kind, queries, keys, depth):
+    def fn(q, k, v, mask, grad):
+        options = {
+            "causal": {"is_causal": True, "scale": 0.3},
+            "mask": {"attn_mask": mask},
+            "bool": {"attn_mask": mask[:, :, :1] > -1},
+            "grouped": {"enable_gqa": True},
+        }
+        out = F.scaled_dot_product_attention(q, k, v, **options.get(kind, {}))
+        return out.detach(), torch.autograd.grad(out, (q, k, v), grad)
+
+    def inputs():
+        k, v = (heads(2, 1 if kind == "grouped" else 3, keys, depth, grad=True) for _ in range(2))
+        q, grad = heads(2, 3, queries, depth, grad=True), heads(2, 3, queries, depth)
+        return q, k, v, additive(queries, keys), grad
+
+    claims = thunder.claims(generated(fn, inputs, executor, atol=2e-5))
+    assert [claim.executor for claim in claims if "flash" in claim.op] == ["llvm", "llvm"]
+
+
+def by_hand(q, k, v, mask):
+    scores = q @ k.mT / 4
+    scores = scores.masked_fill(mask, -torch.inf) if mask.dtype is torch.bool else scores + mask
+    return scores.softmax(-1) @ v
+
+
+def builtin(q, k, v, mask):
+    return F.scaled_dot_product_attention(q, k, v, ~mask if mask.dtype is torch.bool else mask)
+
+
+@pytest.mark.parametrize("fn", [by_hand, builtin])
+@pytest.mark.parametrize("is_bool", [True, False])
+@pytest.mark.parametrize("spoil", [None, "row", "key", "value"])
+def test_attention_keeps_eagers_nans(executor, fn, is_bool, spoil):
+    def inputs():
+        q, k, v = (heads(2, 3, 40, 16) for _ in range(3))
+        mask = torch.ones(40, 40, dtype=torch.bool).triu(1)
+        mask[:, -1] = True
+        if spoil == "row":
+            mask[5] = True
+        elif spoil:
+            (k if spoil == "key" else v)[1, 2, -1, 3] = torch.nan
+        return q, k, v, mask if is_bool else torch.zeros(40, 40).masked_fill(mask, -torch.inf)
+
+    claims = thunder.claims(generated(fn, inputs, executor, atol=1e-5))
+    assert len({claim.fusion for claim in claims if "product" in (claim.fusion or "")}) == 1
+
+
+def test_attention_whose_weights_are_returned_is_not_grouped(executor):
+    def fn(q, k, v):
+        weights = torch.bmm(q, k.mT).softmax(2)
+        return weights, torch.bmm(weights, v), torch.bmm(torch.bmm(k, v.mT).softmax(2), q)
+
+    claims = thunder.claims(generated(fn, lambda: torch.randn(3, 2, 20, 16).unbind(), executor))
+    assert len({claim.fusion for claim in claims if "product" in (claim.fusion or "")}) == 3

@@ -6,7 +6,8 @@ from functools import cached_property
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Kernel, Op, TorchCall, Trace, Value, effects, prims
 from thunder_compiler.ir.mutation import OnCopy
-from thunder_compiler.passes.dead_code import remove_dead_code
+from thunder_compiler.passes.attention import group_attention
+from thunder_compiler.passes.dead_code import open_where_needed, remove_dead_code
 from thunder_compiler.passes.faults import Fault, report
 
 _IN_PLACE = "torch stores it in place, where a kernel would copy the whole tensor"
@@ -14,7 +15,9 @@ _IN_PLACE = "torch stores it in place, where a kernel would copy the whole tenso
 
 def claim(trace: Trace, executors: Sequence[Executor], strict: bool = False) -> Trace:
     """`executors` are in order of priority. The last is `torch`, which takes anything."""
+    trace = trace.with_ops(open_where_needed(trace.ops, trace.outputs))
     claimer = _Claimer(trace, executors[:-1], strict)
+    trace = claimer.trace = group_attention(trace, claimer.is_wanted)
     ops = [claimed for op in trace.ops for claimed in claimer.claim(op)]
     notes = tuple(note for fault in claimer.faults.values() for note in fault.notes)
     return remove_dead_code(trace.with_ops(ops)).replace(notes=notes)
@@ -33,7 +36,7 @@ class _Claimer:
         if isinstance(op.target, Kernel):  # an executor's own gradient
             yield op
             return
-        declined = {}
+        declined: dict[str, str] = {}
         in_place = self._is_better_in_place(op)
         for executor in self.executors:
             reason = _IN_PLACE if in_place else self._ask(executor, op)
@@ -41,8 +44,7 @@ class _Claimer:
                 yield op.replace(executor=executor.name, declined=declined)
                 return
             if not in_place and self._is_worth_opening(executor, op):
-                for part in op.parts:
-                    yield from self.claim(part)
+                yield from self._claim_parts(op, declined)
                 return
             declined[executor.name] = reason
         if isinstance(op.target, OnCopy) or op.target is prims.update:
@@ -50,6 +52,20 @@ class _Claimer:
         elif effects.is_view(op) and op.inputs[0] in self.stored:
             self.stored.update(op.outputs)
         yield op.replace(executor="torch", declined=declined)
+
+    def _claim_parts(self, op: Op, declined: dict[str, str]) -> Iterator[Op]:
+        """A reason that was given for the whole says more than one for a part."""
+        for part in op.parts:
+            for claimed in self.claim(part):
+                if declined:
+                    reasons = {
+                        name: declined.get(name, own) for name, own in claimed.declined.items()
+                    }
+                    claimed = claimed.replace(declined=reasons)
+                yield claimed
+
+    def is_wanted(self, op: Op) -> bool:
+        return any(self._ask(executor, op) is None for executor in self.executors)
 
     def _is_better_in_place(self, op: Op) -> bool:
         if op.target is prims.update:
@@ -94,7 +110,7 @@ class _Claimer:
         return not effects.is_view(op) and "empty" not in op.name and self._takes_any(executor, op)
 
     def _is_taken(self, op: Op) -> bool:
-        if effects.is_view(op) or any(self._ask(each, op) is None for each in self.executors):
+        if effects.is_view(op) or self.is_wanted(op):
             return True
         return all(map(self._is_taken, op.parts)) if op.parts else op not in self._live_leaves
 

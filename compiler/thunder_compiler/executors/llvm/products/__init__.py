@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, where generated code is faster than torch's libraries."""
+"""Products, convolutions and attention, where generated code is faster than torch's libraries."""
 
 from thunder_compiler.executors.llvm.products.lowering import lower
 from thunder_compiler.executors.llvm.products.rules import is_product, why_not

@@ -5,17 +5,16 @@ then stay in the second-level cache, and one panel of `b` at a time, which stays
 Nothing is kept between calls. The order of the sums does not depend on the number of threads.
 """
 
-import enum
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from thunder_compiler.executors.llvm.products.tiles import STEP, Geometry, tile_functions
-from thunder_compiler.executors.llvm.products.writer import I32, Address, Index, Writer, zeros
+from thunder_compiler.executors.llvm.products.packing import Layout, gatherer, packer
+from thunder_compiler.executors.llvm.products.tiles import LINE, STEP, Geometry, tile_functions
+from thunder_compiler.executors.llvm.products.writer import Address, Index, Writer, zeros
 
 DEPTH = 256  # of a packed block
 HEIGHT = 264  # the most rows in a task
-LINE = 16  # floats in a cache line
 
 
 class Plan(NamedTuple):
@@ -40,16 +39,6 @@ class Plan(NamedTuple):
     tasks: int
 
 
-class Layout(enum.Enum):
-    """How an operand lies in memory."""
-
-    ALONG_K = enum.auto()
-    ACROSS_K = enum.auto()
-    # Only `b`: the plan is followed by the offset of each row, and then of each column. This reads
-    # the windows of a convolution from its input.
-    TABLED = enum.auto()
-
-
 def generate(geometry: Geometry, a_layout: Layout, b_layout: Layout) -> ir.Module:
     """`work(begin, end, slots)` runs some tasks.
 
@@ -57,11 +46,11 @@ def generate(geometry: Geometry, a_layout: Layout, b_layout: Layout) -> ir.Modul
     """
     module, tabled = ir.Module(), b_layout is Layout.TABLED
     group = STEP if a_layout is Layout.ALONG_K else 1
-    pack_a = _packer(module, "pack_a", geometry.rows, group, a_layout)
+    pack_a = packer(module, "pack_a", geometry.rows, group, a_layout)
     pack_b = (
-        _gatherer(module, geometry.width)
+        gatherer(module, geometry.width)
         if tabled
-        else _packer(module, "pack_b", geometry.width, 1, b_layout)
+        else packer(module, "pack_b", geometry.width, 1, b_layout)
     )
     panel = _panel(module, geometry, group, b_layout)
     w = Writer(module, "work", "iip")
@@ -79,7 +68,7 @@ def generate(geometry: Geometry, a_layout: Layout, b_layout: Layout) -> ir.Modul
         with w.loop(0, p.k, DEPTH) as k:
             depth = (p.k - k).at_most(DEPTH)
             rows = w.address(a) + (batch * p.a_batch + top * p.a_row + k * p.a_step)
-            w.call(pack_a, packed_a, rows, p.a_row, p.a_step, height, depth)
+            w.call(pack_a, packed_a, DEPTH, rows, p.a_row, p.a_step, height, depth)
             with w.loop(left, (left + p.task_width).at_most(p.n), geometry.width) as n:
                 width = (p.n - n).at_most(geometry.width)
                 columns = w.address(b) + (batch * p.b_batch + n * p.b_column + k * p.b_step)
@@ -87,7 +76,7 @@ def generate(geometry: Geometry, a_layout: Layout, b_layout: Layout) -> ir.Modul
                 if tabled:
                     tables = w.address(plan) + 2 * len(Plan._fields)
                     steps = (tables + 2 * (p.k + n), tables + 2 * k)
-                w.call(pack_b, packed_b, columns, *steps, width, depth)
+                w.call(pack_b, packed_b, DEPTH, columns, *steps, width, depth)
                 out = w.address(c) + ((batch * p.m + top) * p.n + n)
                 given = w.address(start) + (batch * p.start_batch + top * p.start_row + n)
                 first = w.choose(k < 1, w.choose(p.has_start < 1, nothing, given), out)
@@ -131,66 +120,4 @@ def _panel(module: ir.Module, geometry: Geometry, group: int, b_layout: Layout) 
                     product = (spare + (row * geometry.width + j)).load()
                     total = w.builder.fadd(product, (before + (row * start_stride + j)).load())
                     (out + (row * c_stride + j)).store(total)
-    return w.finish()
-
-
-def _packer(module: ir.Module, name: str, width: int, group: int, layout: Layout) -> ir.Function:
-    """Copies `count` lines of `depth` elements into panels of `width` lines, padded with zeros."""
-    w = Writer(module, name, "ppiiii")
-    packed, source, across, along, count, depth = w.arguments
-    whole, even = count // width * width, depth // STEP * STEP
-    if layout is Layout.ALONG_K:
-        with w.loop(0, whole, width) as i:
-            _pack_lines(w, packed + i * DEPTH, source + i * across, across, even, width, group)
-    else:
-        with w.loop(0, even) as k, w.loop(0, whole, width) as i:
-            line = source + (k * along + i)
-            if width < LINE:
-                w.prefetch(line + along * 4)
-            (packed + (i * DEPTH + k * width)).store(line.load(width))
-    with w.loop(0, count, width) as i:
-        lines, first = (count - i).at_most(width), w.choose(i < whole, even, 0)
-        panel = packed + i * DEPTH
-        with w.loop(first, depth, STEP) as k:
-            (panel + k * width).store(zeros(STEP * width))
-        with w.loop(0, lines) as j, w.loop(first, depth) as k:
-            element = (source + ((i + j) * across + k * along)).load()
-            (panel + ((k // group * width + j) * group + k % group)).store(element)
-    return w.finish()
-
-
-def _pack_lines(
-    w: Writer, panel: Address, source: Address, across: Index, depth: Index, width: int, group: int
-) -> None:
-    if group == STEP:
-        lines = [source + across * j for j in range(width)]
-        with w.loop(0, depth, STEP) as k:
-            for j in range(0, width, 2):
-                (panel + k * width + j * STEP).store(
-                    w.gathered([line + k for line in lines[j : j + 2]])
-                )
-        return
-    with w.loop(0, width, 8) as j:
-        lines = [source + across * (j + row) for row in range(8)]
-        with w.loop(0, depth, STEP) as k:
-            rows = [w.gathered([line + k for line in lines[row::4]]) for row in range(4)]
-            for u, column in enumerate(w.transposed(rows)):
-                (panel + (k * width + j) + u * width).store(column)
-
-
-def _gatherer(module: ir.Module, width: int) -> ir.Function:
-    """Packs one panel from the elements at `source + rows[k] + columns[j]`."""
-    w = Writer(module, "gather_b", "ppppii")
-    packed, source, columns, rows, _, depth = w.arguments
-    with w.loop(0, width, 8) as j:
-        offsets = w.integers(columns + 2 * j, 8)  # the table is padded to whole panels
-        with w.loop(0, depth) as k:
-            (row,) = w.integers(rows + 2 * k, 1)
-            line, values = source + row, zeros(8)
-            for lane, offset in enumerate(offsets):
-                values = w.builder.insert_element(values, (line + offset).load(), I32(lane))
-            w.prefetch(line + offsets[-1] + 2 * LINE)
-            (packed + (k * width + j)).store(values)
-    with w.loop(depth, (depth + STEP - 1) // STEP * STEP) as k:
-        (packed + k * width).store(zeros(width))
     return w.finish()

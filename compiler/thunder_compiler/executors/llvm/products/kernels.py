@@ -3,19 +3,25 @@
 import array
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from thunder_compiler.errors import CheckFailed
 from thunder_compiler.executors import memory
 from thunder_compiler.executors.llvm import machine
 from thunder_compiler.executors.llvm.launcher import Step, launcher
-from thunder_compiler.executors.llvm.products import gemm, plans, winograd
+from thunder_compiler.executors.llvm.products import attention, gemm, plans, winograd
+from thunder_compiler.executors.llvm.products.packing import Layout
 from thunder_compiler.executors.llvm.products.tiles import Geometry
-from thunder_compiler.ir import Kernel, Shape, TensorType
+from thunder_compiler.ir import Shape, TensorType
 
 _SHARED_WORK = 1 << 19  # multiplications that pay for waking the other threads
+
+
+class Routine(NamedTuple):
+    fn: Callable[..., Any]
+    results: Sequence[TensorType]
+    code: Callable[[], str]
 
 
 def _geometry(target: machine.Machine) -> Geometry:
@@ -23,71 +29,95 @@ def _geometry(target: machine.Machine) -> Geometry:
 
 
 @functools.cache
-def _routine(
-    target: machine.Machine, generate: Callable[..., Any], *variant: gemm.Layout
+def _compiled(
+    target: machine.Machine, generate: Callable[..., Any], *variant: Any
 ) -> tuple[machine.Library, str]:
-    """Compiled once for all sizes."""
+    """Once for all sizes."""
     code = str(generate(_geometry(target), *variant))
-    exports = ["work"] if generate is gemm.generate else ["prepare", "work"]
+    exports = ["prepare", "work"] if generate is winograd.generate else ["work"]
     return machine.load(code, exports, machine=target), code
 
 
-def _bound(
-    plan: Sequence[int], inputs: int, made: Sequence[TensorType], steps: list[Step], is_long: bool
-) -> Callable[..., Any]:
-    """The plan is the first slot. The 64 bytes of scratch let a step name a slot twice."""
-    words = array.array("q", plan)
-    makers = [memory.maker(type) for type in made]
-    launch = launcher([int, *[None] * inputs], makers, 1, steps, 64, is_long, words)
-    return functools.partial(launch, words.buffer_info()[0])
+def _routine(
+    plan: Any,
+    tail: Sequence[int],
+    inputs: int,
+    results: Sequence[TensorType],
+    scratch: int,
+    steps: Sequence[Step],
+    code: str,
+) -> Routine:
+    """The slots are the plan with its `tail`, the inputs, the results, and `scratch` floats."""
+    words = array.array("q", [*plan, *tail])
+    spare = [TensorType.dense([scratch], torch.float32, results[0].device)] if scratch else []
+    makers = [memory.maker(type) for type in (*results, *spare)]
+    is_long = any(step.grain < step.tasks for step in steps) or torch.get_num_threads() == 1
+    # The launcher's own 64 bytes of scratch let a step name a slot twice.
+    launch = launcher([int, *[None] * inputs], makers, len(results), steps, 64, is_long, words)
+    fn = functools.partial(launch, words.buffer_info()[0])
+    return Routine(fn, results, lambda: f"; {plan}\n{code}")
 
 
-def _layout(along_k: bool) -> gemm.Layout:
-    return gemm.Layout.ALONG_K if along_k else gemm.Layout.ACROSS_K
+def _slots(*numbers: int) -> list[tuple[int, int]]:
+    return [(number, 0) for number in numbers]
+
+
+def _threads(work: int) -> int:
+    return torch.get_num_threads() if work >= _SHARED_WORK else 1
+
+
+def _layout(along_k: bool) -> Layout:
+    return Layout.ALONG_K if along_k else Layout.ACROSS_K
 
 
 def product(
-    name: str,
     a: TensorType,
     b: TensorType,
     result: TensorType,
     target: machine.Machine,
     start: Shape | None = None,
     tables: Sequence[int] = (),
-) -> Kernel:
+) -> Routine:
     """Takes `a`, `b` and, if `start` gives its strides along the batch and the rows, an addend.
 
     `tables` has the offsets of the rows and then of the columns of `b`, if no strides give them.
     """
-    geometry, is_long = _geometry(target), result.numel * a.shape[-1] >= _SHARED_WORK
-    plan = plans.gemm_plan(a, b, start, geometry, torch.get_num_threads() if is_long else 1)
-    b_layout = gemm.Layout.TABLED if tables else _layout(b.strides[-1] != 1)
-    library, code = _routine(target, gemm.generate, _layout(a.strides[-1] == 1), b_layout)
-    slots = (0, 1, 2, 3, 0) if start is None else (0, 1, 2, 4, 3)
-    step = Step(library["work"], plan.tasks, 1 if is_long else plan.tasks, [(s, 0) for s in slots])
-    words = [*plan, *tables, *[0] * geometry.width]
-    fn = _bound(words, 2 if start is None else 3, [result], [step], is_long)
-    return Kernel(name, fn, lambda: f"; {plan}\n{code}", "llvm", "a product is a kernel of its own")
+    geometry, threads = _geometry(target), _threads(result.numel * a.shape[-1])
+    plan = plans.gemm_plan(a, b, start, geometry, threads)
+    b_layout = Layout.TABLED if tables else _layout(b.strides[-1] != 1)
+    library, code = _compiled(target, gemm.generate, _layout(a.strides[-1] == 1), b_layout)
+    slots = _slots(0, 1, 2, 3, 0) if start is None else _slots(0, 1, 2, 4, 3)
+    step = Step(library["work"], plan.tasks, 1 if threads > 1 else plan.tasks, slots)
+    tail = [*tables, *[0] * geometry.width]
+    return _routine(plan, tail, 2 if start is None else 3, [result], 0, [step], code)
 
 
 def convolution(
-    name: str, x: TensorType, result: TensorType, padding: Shape, target: machine.Machine
-) -> Kernel:
+    x: TensorType, result: TensorType, padding: Shape, target: machine.Machine
+) -> Routine:
     """Takes a contiguous input and 3 x 3 weight."""
-    threads = torch.get_num_threads()
+    threads = _threads(result.numel * x.shape[1] * 4)
     plan = plans.winograd_plan(x.shape, result.shape, padding, _geometry(target), threads)
-    library, code = _routine(target, winograd.generate)
-    scratch = TensorType.dense([plan.shared_size + threads * plan.private_size], x.dtype, x.device)
-    operands = [(slot, 0) for slot in range(5)]
-    steps = [Step(library[phase], threads, 1, operands) for phase in ("prepare", "work")]
-    launch = _bound(plan, 2, [result, scratch], steps, is_long=True)
+    library, code = _compiled(target, winograd.generate)
+    steps = [Step(library[phase], threads, 1, _slots(*range(5))) for phase in ("prepare", "work")]
+    scratch = plan.shared_size + threads * plan.private_size
+    return _routine(plan, (), 2, [result], scratch, steps, code)
 
-    def run(x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor]:
-        try:
-            return launch(x, weight)
-        except CheckFailed:  # some output is not finite
-            return (torch.conv2d(x, weight, padding=padding).contiguous(),)
 
-    return Kernel(
-        name, run, lambda: f"; {plan}\n{code}", "llvm", "a convolution is a kernel of its own"
-    )
+def attend(
+    operands: Sequence[TensorType],
+    results: Sequence[TensorType],
+    options: attention.Options,
+    target: machine.Machine,
+) -> Routine:
+    """Together they are `attention.FORWARD` or `BACKWARD`. The axis of the batch may be missing."""
+    types, backward = [*operands, *results], len(results) == 3
+    missing = 4 - operands[0].ndim
+    q, k = ((1,) * missing + t.shape for t in operands[:2])
+    threads = _threads(operands[0].numel * k[2] * 2)
+    plan = plans.attention_plan(q, k, options, backward, _geometry(target), threads)
+    library, code = _compiled(target, attention.generate, backward)
+    strides = [stride for t in types for stride in ((0,) * missing + t.strides)[:3]]
+    step = Step(library["work"], plan.workers, 1, _slots(*range(len(types) + 2)))
+    scratch = plan.workers * plan.private_size
+    return _routine(plan, strides, len(operands), results, scratch, [step], code)

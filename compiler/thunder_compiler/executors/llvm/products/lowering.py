@@ -3,20 +3,24 @@
 Those widen 16-bit operands, gather operands that have no contiguous axis, and add a bias.
 """
 
+import functools
 import itertools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from operator import mul
 from typing import Any
 
 import torch
 
+from thunder_compiler.errors import CheckFailed
 from thunder_compiler.executors.llvm.machine import Machine
-from thunder_compiler.executors.llvm.products import kernels
-from thunder_compiler.executors.llvm.products.rules import Convolution, is_product
-from thunder_compiler.ir import Kernel, Op, Primitive, Shape, TensorType, Trace, Value, prims
+from thunder_compiler.executors.llvm.products import attention, kernels, rules
+from thunder_compiler.ir import Kernel, Op, Shape, TensorType, Trace, Value
+from thunder_compiler.ir.attention import Attention
+from thunder_compiler.ir.builder import Builder, Term
 from thunder_compiler.ir.values import dense_strides
+from thunder_compiler.torch_private.operators import bind
 
 _WIDE = 128  # columns, among which one panel that is not full matters little
 
@@ -25,125 +29,161 @@ def lower(trace: Trace, executor: str, target: Machine) -> Trace:
     ops: list[Op] = []
     numbers = itertools.count()
     for op in trace.ops:
-        if op.executor == executor and is_product(op):
-            ops += _Lowering(op, f"{executor}_product_{next(numbers)}", target).ops
+        if op.executor == executor and rules.is_product(op):
+            ops += _Lowering(op, lambda: f"{executor}_product_{next(numbers)}", target).ops()
         else:
             ops.append(op)
     return trace.with_ops(ops)
 
 
+def _contiguous(x: Term) -> Term:
+    return x if x.type.is_contiguous else x.copy(dense_strides(x.shape))
+
+
+def _along(x: Term, axes: int) -> Term:
+    """`x`, contiguous along one of its last so many axes."""
+    return x if 1 in x.type.strides[-axes:] else x.copy(dense_strides(x.shape))
+
+
+def _wide(value: Value) -> TensorType:
+    return replace(value.tensor, dtype=torch.float32)
+
+
 class _Lowering:
-    def __init__(self, op: Op, name: str, target: Machine) -> None:
+    def __init__(self, op: Op, name: Callable[[], str], target: Machine) -> None:
         self.op, self.name, self.target = op, name, target
-        self.ops: list[Op] = []
-        self.wide = replace(op.result.tensor, dtype=torch.float32)
-        value = self._convolution() if op.name == "convolution" else self._product()
-        if value.tensor.dtype is not op.result.tensor.dtype:
-            self._emit(prims.cast, value, op.result.tensor.dtype)
-        last = self.ops[-1]
-        is_kernel = isinstance(last.target, Kernel)
-        self.ops[-1] = last.replace(result=(op.result,) if is_kernel else op.result)
+        self.result = _wide(op.outputs[0])
+        self.builder = Builder(self.result.device, op.origin)
 
-    def _emit(self, primitive: Primitive, *args: Any) -> Value:
-        result = Value(self.op.result.name, primitive.infer(*args))
-        self.ops.append(self.op.replace(target=primitive, args=args, kwargs={}, result=result))
-        return result
-
-    def _call(self, kernel: Kernel, *args: Value, type: TensorType | None = None) -> Value:
-        result = Value(self.op.result.name, type or self.wide)
-        self.ops.append(
-            self.op.replace(target=kernel, args=args, kwargs={}, result=(result,), parts=(self.op,))
-        )
-        return result
-
-    def _widened(self, x: Value) -> Value:
-        return x if x.tensor.dtype is torch.float32 else self._emit(prims.cast, x, torch.float32)
-
-    def _contiguous(self, x: Value) -> Value:
-        x = self._widened(x)
-        return (
-            x
-            if x.tensor.is_contiguous
-            else self._emit(prims.copy, x, dense_strides(x.tensor.shape))
-        )
-
-    def _matrix(self, x: Value) -> Value:
-        x = self._widened(x)
-        return (
-            x
-            if 1 in x.tensor.strides[-2:]
-            else self._emit(prims.copy, x, dense_strides(x.tensor.shape))
-        )
-
-    def _spread(self, x: Value, shape: Shape) -> Value:
-        """`x`, seen with these sizes, and then repeated to the result's shape."""
-        x = self._emit(prims.reshape, self._widened(x), shape)
-        return self._emit(prims.broadcast, x, self.wide.shape)
-
-    def _product(self) -> Value:
-        *rest, a, b = self.op.args
-        a, b = self._matrix(a), self._matrix(b)
-        make = partial(kernels.product, self.name, a.tensor, b.tensor, self.wide, self.target)
-        if not rest:
-            return self._call(make(), a, b)
-        shape = rest[0].tensor.shape
-        addend = self._spread(rest[0], (1,) * (self.wide.ndim - len(shape)) + shape)
-        *outer, step = (0, *addend.tensor.strides)[-3:]
-        if step != 1:
-            return self._emit(prims.add, self._call(make(), a, b), addend)
-        return self._call(make(tuple(outer)), a, b, addend)
-
-    def _convolution(self) -> Value:
-        conv = Convolution.of(self.op)
-        x, weight, bias = self.op.args[:3]
-        weight = self._contiguous(weight)
-        if conv.suits_winograd:
-            x = self._contiguous(x)
-            kernel = kernels.convolution(self.name, x.tensor, self.wide, conv.padding, self.target)
-            value = self._call(kernel, x, weight)
+    def ops(self) -> list[Op]:
+        op, emitted = self.op, self.builder.ops
+        if rules.is_attention(op):
+            terms = self._attention()
         else:
-            value = self._windows(self._padded(x, conv.padding), weight, conv)
-        if bias is None:
-            return value
-        shape = (1, conv.filters, *[1] * len(conv.size))
-        return self._emit(prims.add, value, self._spread(bias, shape))
+            terms = [self._convolution() if op.name == "convolution" else self._product()]
+        renaming = {}
+        for term, value in zip(terms, op.outputs, strict=False):
+            term = term.cast(value.tensor.dtype)
+            if term.type.strides != value.tensor.strides or rules.is_thin(op):
+                term = term.copy(value.tensor.strides)
+            renaming[term.value] = value
 
-    def _padded(self, x: Value, padding: Shape) -> Value:
-        x = self._widened(x)
-        for axis, width in enumerate(padding, 2):
-            if width:
-                shape = (*x.tensor.shape[:axis], width, *x.tensor.shape[axis + 1 :])
-                zeros = self._emit(prims.full, shape, 0.0, torch.float32, x.tensor.device)
-                x = self._emit(prims.cat, [zeros, x, zeros], axis)
-        return x
+        def finished(new: Op) -> Op:
+            results = tuple(renaming.get(value, value) for value in new.outputs)
+            result = results if isinstance(new.target, Kernel) else results[0]
+            new = new.replace(result=result, executor=op.executor, declined=op.declined)
+            return new.substitute(renaming)
 
-    def _windows(self, x: Value, weight: Value, conv: Convolution) -> Value:
+        return list(map(finished, emitted))
+
+    def _term(self, value: Value) -> Term:
+        return self.builder.term(value).cast(torch.float32)
+
+    def _call(self, routine: kernels.Routine, *operands: Term, checks: bool = False) -> list[Term]:
+        """A routine that `checks` gives way to torch when it meets a number that is not finite."""
+        fn, args = routine.fn, tuple(x.value for x in operands)
+        if checks:
+            sources = tuple(dict.fromkeys(self.op.inputs))
+            original = Trace("exactly", sources, (self.op,), self.op.outputs)
+            fn, args = _or_exactly(routine, len(args), original), args + sources
+        kernel = Kernel(self.name(), fn, routine.code, "llvm", "a product is a kernel of its own")
+        results = tuple(Value(self.op.outputs[0].name, type) for type in routine.results)
+        parts = self.op.parts or (self.op,)
+        self.builder.ops.append(Op(kernel, args, {}, results, self.op.origin, parts))
+        return [self.builder.term(value) for value in results]
+
+    def _product(self) -> Term:
+        *rest, a, b = map(self._term, self.op.args)
+        addend = rest[0].expand(self.result.shape) if rest else None
+        if rules.is_thin(self.op):
+            last = a.ndim - 1
+            columns = b.permute([*range(last - 1), last, last - 1])
+            sums = (a.unsqueeze(last) * columns.unsqueeze(last - 1)).sum([last + 1])
+            value = sums.reshape(self.result.shape)
+        else:
+            a, b = _along(a, 2), _along(b, 2)
+            make = functools.partial(kernels.product, a.type, b.type, self.result, self.target)
+            if addend is not None and addend.type.strides[-1] == 1:
+                return self._call(make((0, *addend.type.strides)[-3:-1]), a, b, addend)[0]
+            (value,) = self._call(make(), a, b)
+        return value if addend is None else value + addend
+
+    def _convolution(self) -> Term:
+        conv, bias = rules.Convolution.of(self.op), self.op.args[2]
+        x, weight = self._term(self.op.args[0]), _contiguous(self._term(self.op.args[1]))
+        if conv.suits_winograd:
+            x = _contiguous(x)
+            routine = kernels.convolution(x.type, self.result, conv.padding, self.target)
+            if bias is not None:  # the exact route would add it too
+                self.op = self.op.replace(args=(*self.op.args[:2], None, *self.op.args[3:]))
+            (value,) = self._call(routine, x, weight, checks=True)
+        else:
+            for axis, width in enumerate(conv.padding, 2):
+                zeros = self.builder.full(x.resized(axis, width), 0.0, x.dtype) if width else None
+                x = x if zeros is None else self.builder.cat([zeros, x, zeros], axis)
+            value = self._windows(x, weight, conv)
+        return value if bias is None else value + self._term(bias).along(1, value.ndim)
+
+    def _windows(self, x: Term, weight: Term, conv: rules.Convolution) -> Term:
         """The weight times a matrix that has one window of the input in each column."""
-        images, area, depth = conv.images, math.prod(conv.size), math.prod(weight.tensor.shape[1:])
-        apart, channel, *steps = x.tensor.strides
-        make = partial(kernels.product, self.name, target=self.target)
+        images, area, depth = conv.images, math.prod(conv.size), math.prod(weight.shape[1:])
+        apart, channel, *steps = x.type.strides
+        result, strides, tables = self.result, (apart, area, 1), []
+        side_by_side = area < _WIDE and images > 1  # to fill the panels
+        is_plain = depth == conv.channels and x.type.is_contiguous and max(conv.stride) == 1
+        if side_by_side or not is_plain:
+            strides = (apart, 0, 0)
+            tables = _offsets(
+                (conv.channels, *conv.window), (channel, *map(mul, steps, conv.dilation))
+            )
+            columns = (images if side_by_side else 1, *conv.size)
+            tables += _offsets(columns, (apart, *map(mul, steps, conv.stride)))
+        if side_by_side:
+            images, area = 1, images * area
+            order = (1, 0, *range(2, result.ndim))
+            result = replace(result, strides=dense_strides(result.shape, order))
+        a = replace(result, shape=(images, conv.filters, depth), strides=(0, depth, 1))
+        b = replace(result, shape=(images, depth, area), strides=strides)
+        return self._call(kernels.product(a, b, result, self.target, tables=tables), weight, x)[0]
 
-        def matrices(batch: int, columns: int, *strides: int) -> tuple[TensorType, TensorType]:
-            a = replace(self.wide, shape=(batch, conv.filters, depth), strides=(0, depth, 1))
-            return a, replace(a, shape=(batch, depth, columns), strides=strides)
+    def _attention(self) -> list[Term]:
+        op, results = self.op, [_wide(value) for value in self.op.outputs]
+        if isinstance(op.target, Attention):
+            q, k, v = map(self._term, op.args[:3])
+            k = k.permute([*range(k.ndim - 2), k.ndim - 1, k.ndim - 2])
+            mask, others = self._mask(op.args[3], op.target.fill), []
+            options = attention.Options(op.target.scale, False, mask is not None, False)
+            results.append(TensorType.dense(q.shape[:-1], q.dtype, q.type.device))
+        else:
+            given = bind(op.target, op.args, op.kwargs)
+            q, k, v = (self._term(given[name]) for name in ("query", "key", "value"))
+            mask = self._mask(given["attn_mask"], 0)
+            names = ("out", "logsumexp", "grad_out") if "out" in given else ()
+            others = [self._term(given[name]) for name in names]
+            scale = q.shape[-1] ** -0.5 if given["scale"] is None else given["scale"]
+            options = attention.Options(scale, given["is_causal"], mask is not None, True)
+        q, k, v = (_along(x, 1) for x in (q, k, v))
+        if mask is not None:
+            mask = _along(mask.expand((*mask.shape[:-1], k.shape[-2])), 1)
+            mask = mask.expand((*q.shape[:-1], k.shape[-2]))
+        others = [_along(x, 1) if x.ndim == q.ndim else x for x in others]
+        operands = [q, k, v, q if mask is None else mask, *others]
+        results = [
+            replace(t, strides=dense_strides(t.shape))
+            if t.ndim == q.ndim and t.strides[-1] != 1
+            else t
+            for t in results
+        ]
+        routine = kernels.attend([x.type for x in operands], results, options, self.target)
+        return self._call(routine, *operands, checks=True)
 
-        if depth == conv.channels and x.tensor.is_contiguous and set(conv.stride) == {1}:
-            if area >= _WIDE or images == 1:
-                return self._call(
-                    make(*matrices(images, area, apart, area, 1), self.wide), weight, x
-                )
-        rows = _offsets((conv.channels, *conv.window), (channel, *map(mul, steps, conv.dilation)))
-        columns = _offsets(conv.size, tuple(map(mul, steps, conv.stride)))
-        if area >= _WIDE or images == 1:
-            kernel = make(*matrices(images, area, apart, 0, 0), self.wide, tables=rows + columns)
-            return self._call(kernel, weight, x)
-        # Small images go side by side, to fill the panels.
-        columns = [image * apart + offset for image in range(images) for offset in columns]
-        mixed = replace(
-            self.wide, strides=dense_strides(self.wide.shape, (1, 0, *range(2, self.wide.ndim)))
-        )
-        kernel = make(*matrices(1, images * area, 0, 0, 0), mixed, tables=rows + columns)
-        return self._emit(prims.copy, self._call(kernel, weight, x, type=mixed), self.wide.strides)
+    def _mask(self, value: Value | None, fill: float) -> Term | None:
+        """What is added to the scores."""
+        if value is None:
+            return None
+        if value.tensor.dtype is not torch.bool:
+            return self._term(value)
+        return self.builder.term(value).where(fill, self.builder.full((), 0.0, torch.float32))
 
 
 def _offsets(shape: Shape, strides: Shape) -> list[int]:
@@ -151,3 +191,19 @@ def _offsets(shape: Shape, strides: Shape) -> list[int]:
     for size, stride in zip(shape, strides, strict=True):
         offsets = [offset + i * stride for offset in offsets for i in range(size)]
     return offsets
+
+
+def _or_exactly(routine: kernels.Routine, count: int, original: Trace) -> Callable[..., Any]:
+    """Takes the routine's operands, and then the inputs of the original operation."""
+    launch, exact = routine.fn, functools.cache(original.to_function)
+
+    def run(*args: torch.Tensor) -> Sequence[torch.Tensor]:
+        try:
+            return launch(*args[:count])
+        except CheckFailed:
+            results = [args[0].new_empty_strided(t.shape, t.strides) for t in routine.results]
+            for result, found in zip(results, exact()(*args[count:]), strict=False):
+                result.copy_(found)
+            return results
+
+    return run

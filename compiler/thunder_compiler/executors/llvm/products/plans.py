@@ -1,8 +1,9 @@
 """Divides one product or convolution into tasks for the generated routines."""
 
 import math
+import struct
 
-from thunder_compiler.executors.llvm.products import gemm, winograd
+from thunder_compiler.executors.llvm.products import attention, gemm, winograd
 from thunder_compiler.executors.llvm.products.tiles import Geometry
 from thunder_compiler.ir import Shape, TensorType
 
@@ -61,4 +62,22 @@ def winograd_plan(
     sizes = (block_size, panel_size, shares_filters, shared, private, threads)
     return winograd.Plan(
         *x[1:], *out[1:], *padding, down, across, strips, panels, block, blocks, *sizes
+    )
+
+
+def attention_plan(
+    q: Shape, k: Shape, options: attention.Options, backward: bool, geometry: Geometry, threads: int
+) -> attention.Plan:
+    (batch, heads, queries, depth), (_, key_heads, keys, _) = q, k
+    group, panels = heads // key_heads, _up(queries, geometry.width)
+    share = group * panels if backward else 1  # the gradient of a key has one owner
+    shares = batch * heads * panels // share
+    key_pitch = _up(keys, 12) * 12
+    depth_pitch = _up(_up(depth, geometry.rows) * geometry.rows, geometry.width) * geometry.width
+    strip = (max(key_pitch, depth_pitch) + geometry.rows) * geometry.width
+    private = attention.STRIPS * strip + attention.MATRICES[backward] * key_pitch * depth_pitch
+    (scale,) = struct.unpack("I", struct.pack("f", options.scale))
+    sizes = (key_heads, group, queries, keys, depth, *options[1:], panels, shares, share)
+    return attention.Plan(
+        scale, *sizes, min(threads, shares), key_pitch, depth_pitch, strip, private
     )

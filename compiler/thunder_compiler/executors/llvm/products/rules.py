@@ -8,13 +8,34 @@ import torch
 from thunder_compiler.executors.llvm.machine import Machine
 from thunder_compiler.executors.llvm.products.winograd import LANES
 from thunder_compiler.ir import Op, Shape
+from thunder_compiler.ir.attention import Attention
+from thunder_compiler.torch_private.operators import bind
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+_ATTENTION = (
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+)
 
 
 def is_product(op: Op) -> bool:
-    return not op.parts and (op.target in _PRODUCTS or op.target is aten.convolution.default)
+    is_plain = op.target in _PRODUCTS or op.target is aten.convolution.default
+    return (is_plain and not op.parts) or is_attention(op)
+
+
+def is_attention(op: Op) -> bool:
+    return isinstance(op.target, Attention) or op.target in _ATTENTION
+
+
+def is_thin(op: Op) -> bool:
+    """Whether a product reads its large operand once, as a fused sum does at memory speed."""
+    if op.target not in _PRODUCTS:
+        return False
+    a, b = (value.tensor for value in op.args[-2:])
+    rows, columns = a.shape[-2], b.shape[-1]
+    along_k = a.strides[-1] == b.strides[-2] == 1
+    return (min(rows, columns) <= 4 and along_k) or (rows == 1 and a.dtype is not torch.float32)
 
 
 def why_not(op: Op, target: Machine) -> str | None:
@@ -28,6 +49,8 @@ def why_not(op: Op, target: Machine) -> str | None:
         return f"torch's library is as fast for {result.dtype}"
     if any(not value.is_tensor or not value.tensor.numel for value in op.inputs + op.outputs):
         return "an operand is empty, or is not a tensor"
+    if is_attention(op):
+        return _why_not_attention(op)
     if any(value.tensor.dtype is not result.dtype for value in op.inputs):
         return "its operands differ in dtype"
     if not result.is_contiguous:
@@ -39,9 +62,24 @@ def _why_not_product(op: Op) -> str | None:
     if any(factor != 1 for factor in op.kwargs.values()):
         return "it has a factor `alpha` or `beta`"
     rows, columns = op.outputs[0].tensor.shape[-2:]
-    if rows < 2 or columns < 16:
+    if (rows < 2 or columns < 16) and not is_thin(op):
         return "it is too thin to fill a tile of registers"
     return None
+
+
+def _why_not_attention(op: Op) -> str | None:
+    if isinstance(op.target, Attention):
+        q, _, v = (value.tensor for value in op.args[:3])
+        if any(x.tensor.dtype not in (torch.float32, torch.bool) for x in op.inputs):
+            return "eager rounds the scores to 16 bits"
+    else:
+        given = bind(op.target, op.args, op.kwargs)
+        q, k, v = (given[name].tensor for name in ("query", "key", "value"))
+        if given["dropout_p"] or k.shape != v.shape or q.shape[0] != k.shape[0]:
+            return "it has dropout, or its keys and values differ in shape"
+    if q.shape[-1] % 8 or q.shape[-1] != v.shape[-1]:
+        return "queries and values need one size, a multiple of 8"
+    return "too few queries to fill the lanes" if q.shape[-2] < 8 else None
 
 
 def _why_not_convolution(op: Op) -> str | None:

@@ -8,6 +8,7 @@ from llvmlite import ir
 from thunder_compiler.executors.llvm.products.writer import Index, Writer, zeros
 
 STEP = 4  # the depth of a packed panel is a multiple of this
+LINE = 16  # floats in a cache line
 
 
 class Geometry(NamedTuple):
@@ -33,7 +34,7 @@ def tile_functions(module: ir.Module, geometry: Geometry, group: int) -> Callabl
     panels are packed: `a` as [depth / group][rows][group], and `b` as [depth][width].
     """
     heights = [geometry.third * n for n in (1, 2, 3)]
-    short, middle, tall = (_tile(module, geometry, group, height) for height in heights)
+    short, middle, tall = (tile_function(module, geometry, group, height) for height in heights)
 
     def pick(left: Index) -> Any:
         select = left.builder.select
@@ -42,16 +43,17 @@ def tile_functions(module: ir.Module, geometry: Geometry, group: int) -> Callabl
     return pick
 
 
-def _tile(module: ir.Module, geometry: Geometry, group: int, height: int) -> ir.Function:
-    w = Writer(module, f"tile_{height}", "ppipipi")
+def tile_function(module: ir.Module, geometry: Geometry, group: int, height: int) -> ir.Function:
+    """A `group` larger than `STEP` is no less than the depth: `a` is then plain rows."""
+    w = Writer(module, f"tile_{group}_{height}", "ppipipi")
     a, b, depth, c, c_stride, start, start_stride = w.arguments
     lanes, rows = geometry
     for i in range(height):
-        for column in range(0, geometry.width + 1, 16):
+        for column in range(0, geometry.width + 1, LINE):
             w.prefetch(c + c_stride * i + min(column, geometry.width - 1))
     sums = [zeros(lanes)] * (2 * height)
     with w.loop(0, depth, STEP, sums) as k:
-        left, right = a + k * rows, b + k * geometry.width
+        left, right = a + (k if group > STEP else k * rows), b + k * geometry.width
         for u in range(STEP):
             vectors = [(right + (2 * u + j) * lanes).load(lanes) for j in range(2)]
             for i in range(height):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from thunder_compiler.executors.llvm.products.tiles import STEP, Geometry, tile_functions
-from thunder_compiler.executors.llvm.products.writer import F32, I64, Index, Writer, zeros
+from thunder_compiler.executors.llvm.products.writer import F32, Index, Writer, zeros
 
 LANES = 8
 SKEW = 16  # between the 16 matrices, which would otherwise share their cache sets
@@ -225,7 +225,5 @@ def _outputs(module: ir.Module, geometry: Geometry) -> ir.Function:
                         (start + o * area).store(line)
                     with sticks_out:
                         w.store_where(start + o * area, line, mask)
-        lanes = b.bitcast(b.fcmp_unordered("uno", probe[0], probe[0]), ir.IntType(LANES))
-        with b.if_then(b.icmp_unsigned("!=", lanes, lanes.type(0))):
-            flag.store(I64(1))
+        w.flag_if_nan(flag, probe[0])
     return w.finish()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -42,6 +43,9 @@ class Index:
 
     def __ge__(self, other: Index | int) -> Any:
         return self.builder.icmp_signed(">=", self.value, _raw(other))
+
+    def at_least(self, other: Index | int) -> Index:
+        return Index(self.builder, self.builder.select(self < other, _raw(other), self.value))
 
     def at_most(self, other: Index | int) -> Index:
         return Index(self.builder, self.builder.select(self < other, self.value, _raw(other)))
@@ -137,6 +141,40 @@ class Writer:
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self._intrinsic(f"llvm.fmuladd.v{c.type.count}f32", c.type, a, b, c)
+
+    def number(self, value: float, lanes: int) -> Any:
+        return ir.Constant(vector(lanes), [value] * lanes)
+
+    def larger(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered(">", a, b), a, b)
+
+    def any_lane(self, mask: Any) -> Any:
+        bits = self.builder.bitcast(mask, ir.IntType(mask.type.count))
+        return self.builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    def flag_if_nan(self, flag: Address, x: Any) -> None:
+        with self.builder.if_then(self.any_lane(self.builder.fcmp_unordered("uno", x, x))):
+            flag.store(I64(1))
+
+    def log(self, scalar: Any) -> Any:
+        return self._intrinsic("llvm.log.f32", F32, scalar)
+
+    def exp(self, x: Any) -> Any:
+        """For `x` up to 88. It gives zero where the result would be subnormal."""
+        b, lanes = self.builder, x.type.count
+        integers = ir.VectorType(I32, lanes)
+        # Adding 1.5 * 2^23 rounds to an integer, and leaves that in the lowest bits.
+        shift = self.number(1.5 * 2**23 + 127, lanes)
+        biased = self.multiply_add(x, self.number(1 / math.log(2), lanes), shift)
+        n, rest = b.fsub(biased, shift), x
+        for piece in (0.693359375, math.log(2) - 0.693359375):
+            rest = self.multiply_add(n, self.number(-piece, lanes), rest)
+        series = self.number(1 / math.factorial(7), lanes)
+        for order in reversed(range(7)):
+            series = self.multiply_add(series, rest, self.number(1 / math.factorial(order), lanes))
+        power = b.shl(b.bitcast(biased, integers), ir.Constant(integers, [23] * lanes))
+        tiny = b.fcmp_ordered("<", x, self.number(-87, lanes))
+        return b.select(tiny, zeros(lanes), b.fmul(series, b.bitcast(power, x.type)))
 
     def prefetch(self, address: Address, locality: int = 3) -> None:
         self._intrinsic(

@@ -1,0 +1,83 @@
+"""Copies operands into the order in which a tile reads them."""
+
+import enum
+
+from llvmlite import ir
+
+from thunder_compiler.executors.llvm.products.tiles import LINE, STEP
+from thunder_compiler.executors.llvm.products.writer import I32, Address, Index, Writer, zeros
+
+
+class Layout(enum.Enum):
+    """How an operand lies in memory."""
+
+    ALONG_K = enum.auto()
+    ACROSS_K = enum.auto()
+    # Only `b`: the plan is followed by the offset of each row, and then of each column. This reads
+    # the windows of a convolution from its input.
+    TABLED = enum.auto()
+
+
+def packer(module: ir.Module, name: str, width: int, group: int, layout: Layout) -> ir.Function:
+    """Copies `count` lines of `depth` elements into panels of `width` lines, padded with zeros.
+
+    A panel takes `width * pitch` floats.
+    """
+    w = Writer(module, name, "pipiiii")
+    packed, pitch, source, across, along, count, depth = w.arguments
+    whole, even = count // width * width, depth // STEP * STEP
+    if layout is Layout.ALONG_K:
+        with w.loop(0, whole, width) as i:
+            _pack_lines(w, packed + i * pitch, source + i * across, across, even, width, group)
+    else:
+        with w.loop(0, even) as k, w.loop(0, whole, width) as i:
+            line = source + (k * along + i)
+            if width < LINE:
+                w.prefetch(line + along * 4)
+            (packed + (i * pitch + k * width)).store(line.load(width))
+    with w.loop(0, count, width) as i:
+        lines, first = (count - i).at_most(width), w.choose(i < whole, even, 0)
+        panel = packed + i * pitch
+        with w.loop(first, depth, STEP) as k:
+            (panel + k * width).store(zeros(STEP * width))
+        with w.loop(0, lines) as j, w.loop(first, depth) as k:
+            element = (source + ((i + j) * across + k * along)).load()
+            (panel + ((k // group * width + j) * group + k % group)).store(element)
+    return w.finish()
+
+
+def _pack_lines(
+    w: Writer, panel: Address, source: Address, across: Index, depth: Index, width: int, group: int
+) -> None:
+    if group == STEP:
+        lines = [source + across * j for j in range(width)]
+        with w.loop(0, depth, STEP) as k:
+            for j in range(0, width, 2):
+                (panel + k * width + j * STEP).store(
+                    w.gathered([line + k for line in lines[j : j + 2]])
+                )
+        return
+    with w.loop(0, width, 8) as j:
+        lines = [source + across * (j + row) for row in range(8)]
+        with w.loop(0, depth, STEP) as k:
+            rows = [w.gathered([line + k for line in lines[row::4]]) for row in range(4)]
+            for u, column in enumerate(w.transposed(rows)):
+                (panel + (k * width + j) + u * width).store(column)
+
+
+def gatherer(module: ir.Module, width: int) -> ir.Function:
+    """Packs one panel from the elements at `source + rows[k] + columns[j]`."""
+    w = Writer(module, "gather_b", "pipppii")
+    packed, _, source, columns, rows, _, depth = w.arguments
+    with w.loop(0, width, 8) as j:
+        offsets = w.integers(columns + 2 * j, 8)  # the table is padded to whole panels
+        with w.loop(0, depth) as k:
+            (row,) = w.integers(rows + 2 * k, 1)
+            line, values = source + row, zeros(8)
+            for lane, offset in enumerate(offsets):
+                values = w.builder.insert_element(values, (line + offset).load(), I32(lane))
+            w.prefetch(line + offsets[-1] + 2 * LINE)
+            (packed + (k * width + j)).store(values)
+    with w.loop(depth, (depth + STEP - 1) // STEP * STEP) as k:
+        (packed + k * width).store(zeros(width))
+    return w.finish()
