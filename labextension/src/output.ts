@@ -6,40 +6,43 @@ import { PANEL_MIME, widgetView } from "./protocol";
 
 /**
  * The panel under a cell: the live widget while the kernel has it, and otherwise the HTML saved
- * beside it, where JupyterLab's own renderer would only say "model not found".
+ * beside it, where JupyterLab's own renderer would only say "model not found". The style sheet
+ * shows the HTML for as long as the widget has not appeared.
  */
 class PanelOutput extends Panel implements IRenderMime.IRenderer {
-  private output: IRenderMime.IMimeModel | null = null;
-  private shown = "";
+  private saved: IRenderMime.IRenderer;
+  private live: IRenderMime.IRenderer | null = null;
+  private modelId = "";
 
   constructor(private notebook: NotebookPanel) {
     super();
     this.addClass("jp-ThunderMagic-output");
-    LiveModels.of(notebook).changed.connect(this.draw, this);
+    this.saved = notebook.content.rendermime.createRenderer("text/html");
+    this.saved.addClass("jp-ThunderMagic-saved");
+    this.addWidget(this.saved);
+    LiveModels.of(notebook).changed.connect(this.connect, this);
   }
 
-  async renderModel(output: IRenderMime.IMimeModel): Promise<void> {
-    this.output = output;
-    this.draw();
+  async renderModel({ data }: IRenderMime.IMimeModel): Promise<void> {
+    const modelId = String((data[PANEL_MIME] as { model_id?: string })?.model_id);
+    if (modelId !== this.modelId) this.disconnect();
+    this.modelId = modelId;
+    this.connect();
+    const html = { "text/html": data["text/html"] ?? "" };
+    await this.saved.renderModel(new MimeModel({ data: html, trusted: true }));
   }
 
-  private draw(): void {
-    if (!this.output) return;
-    const { rendermime } = this.notebook.content;
-    const id = String((this.output.data[PANEL_MIME] as { model_id?: string })?.model_id);
-    const html = String(this.output.data["text/html"] ?? "");
-    const live = LiveModels.of(this.notebook).has(id);
-    if (this.shown === (live ? id : html)) return;
-    this.shown = live ? id : html;
-
-    for (const widget of [...this.widgets]) widget.dispose();
-    let view = live ? widgetView(rendermime, id) : null;
-    if (!view) {
-      view = rendermime.createRenderer("text/html");
-      view.addClass("jp-mod-saved");
-      void view.renderModel(new MimeModel({ data: { "text/html": html }, trusted: true }));
+  private connect(): void {
+    if (!LiveModels.of(this.notebook).has(this.modelId)) this.disconnect();
+    else if (!this.live) {
+      this.live = widgetView(this.notebook.content.rendermime, this.modelId);
+      if (this.live) this.addWidget(this.live);
     }
-    this.addWidget(view);
+  }
+
+  private disconnect(): void {
+    this.live?.dispose();
+    this.live = null;
   }
 }
 

@@ -27,6 +27,7 @@ export function widgetView(
 ): IRenderMime.IRenderer | null {
   if (!rendermime.getFactory(WIDGET_MIME)) return null;
   const renderer = rendermime.createRenderer(WIDGET_MIME);
+  renderer.addClass("jp-ThunderMagic-live");
   const data = { [WIDGET_MIME]: { version_major: 2, version_minor: 0, model_id: modelId } };
   void renderer.renderModel(new MimeModel({ data, trusted: true }));
   return renderer;

@@ -101,12 +101,12 @@ def test_it_survives_a_reload(lab, side, ran):
 def test_a_restart_leaves_the_saved_report_until_the_cells_run_again(lab, side, ran):
     lab.on_notebook("await notebook.sessionContext.restartKernel()")
     expect(side.get_by_text("Nothing is jitted yet")).to_be_visible()
-    for _ in ("after the restart", "after a reload"):
-        saved = lab.cell(1).locator(".thunder-magic-static")
-        expect(saved).to_contain_text("llvm 100%, 1 hit")
-        expect(lab.page.get_by_text("Error displaying widget")).to_have_count(0)
-        if _ == "after the restart":
+    for reloaded in (False, True):
+        if reloaded:
             lab.reload()
+        saved = lab.cell(1).locator(".thunder-magic-static")
+        expect(saved.get_by_text("llvm 100%, 1 hit")).to_be_visible()
+        expect(lab.page.get_by_text("Error displaying widget")).to_have_count(0)
     lab.command("thunder-magic:show")
     lab.run(0)
     lab.run(1)

@@ -50,7 +50,8 @@ def test_it_starts_as_one_line_for_each_function(cell, block):
 
 def test_source_names_the_executors_and_marks_fall_backs(cell, block):
     lines = view(block, "Source").locator(".tm-source-line")
-    expect(lines.filter(has_text="F.gelu").locator(".tm-tag")).to_have_count(2)
+    expect(lines.filter(has_text="F.gelu").locator(".tm-tags")).to_contain_text("llvm")
+    expect(lines.filter(has_text=".sort(").locator(".tm-tags")).to_contain_text("torch")
     expect(lines.filter(has_text="unused").locator(".tm-tag")).to_have_count(0)
     source = view(inspector(cell, "stamped"), "Source")
     expect(source.locator(".tm-fell-back")).to_contain_text("time.time()")

@@ -155,7 +155,6 @@ export function claimsView(context, details) {
     const onclick = () => {
       [column, direction] = [name, name === column ? -direction : 1];
       refresh();
-      list.node.focus({ preventScroll: true });
     };
     const order = name === column && (direction > 0 ? "rising" : "falling");
     return h(`button.column-${name}`, { onclick, class: order }, title, order && icon("chevron"));
@@ -166,7 +165,6 @@ export function claimsView(context, details) {
     const onclick = () => {
       only = only === executor ? "" : executor;
       refresh();
-      list.node.focus({ preventScroll: true });
     };
     const title = `Show only what ${executor} runs`;
     const number = all.filter(({ claim }) => claim.executor === executor).length;

@@ -2,6 +2,12 @@
 
 /** @param {Element} parent @param {Child[]} children */
 export function fill(parent, ...children) {
+  // If the focus went with its element, the notebook would get the next keys.
+  if (parent !== document.activeElement && parent.contains(document.activeElement)) {
+    /** @type {HTMLElement | null} */ (parent.closest("[tabindex]"))?.focus({
+      preventScroll: true,
+    });
+  }
   parent.replaceChildren();
   /** @param {Child} child */
   const add = (child) => {

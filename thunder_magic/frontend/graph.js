@@ -104,13 +104,11 @@ export function graphView(context, details) {
 
   function draw() {
     const { boxes, edges, width, height } = placed;
-    const focused = canvas.contains(document.activeElement);
     const size = { viewBox: `0 0 ${width} ${height}`, width: width * zoom, height: height * zoom };
     const groups = boxes.filter((box) => box.kind === "group").map(drawNode);
     const others = boxes.filter((box) => box.kind !== "group").map(drawNode);
     const lines = edges.map((edge) => drawEdge(edge.points));
     fill(canvas, svg("svg", size, groups, lines, others));
-    if (focused) canvas.focus({ preventScroll: true });
   }
 
   /** Lay out the page, and scroll to a box. @param {(box: Box) => boolean} wanted */
@@ -141,7 +139,6 @@ export function graphView(context, details) {
   function turn(by) {
     page = Math.min(Math.max(page + by, 0), Math.ceil(graph.nodes.length / PAGE) - 1);
     arrange();
-    canvas.focus({ preventScroll: true });
   }
 
   /** @param {number} wanted */

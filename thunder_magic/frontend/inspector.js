@@ -69,7 +69,6 @@ export class Inspector {
       iconButton("wide", "Open wide", () => this.#ask("wide"), "to-wide"),
     ];
     const attributes = {
-      "data-lm-suppress-shortcuts": "true", // or the notebook would take our keys for its own
       "data-function": feed.summary().name,
       onkeydown: (/** @type {KeyboardEvent} */ event) => this.#pressed(event),
     };
@@ -130,7 +129,6 @@ export class Inspector {
     const [summary, number] = [feed.summary(), this.#number()];
     const details = number === null ? null : feed.details(number);
     if (number !== null && !details) feed.request(number);
-    const focused = this.#body.contains(document.activeElement);
     const scrolled = this.#body.querySelector(".tm-history")?.scrollTop ?? 0;
     this.#view = VIEWS[choices.view]({
       feed,
@@ -145,7 +143,6 @@ export class Inspector {
     fill(this.#body, this.#drawTabs(summary, number), this.#chosen, panel);
     this.#drawChosen();
     this.#body.querySelector(".tm-history")?.scrollTo(0, scrolled);
-    if (focused) this.#body.focus({ preventScroll: true });
   }
 
   /** @param {Summary} summary @param {number | null} shown */
@@ -205,7 +202,10 @@ export class Inspector {
   /** @param {KeyboardEvent} event */
   #pressed(event) {
     const { key, target } = event;
-    if (event.ctrlKey || event.metaKey || event.altKey || !this.#view) return;
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    // The notebook would take plain keys for commands, such as `d d` to delete the cell.
+    if (!(event.shiftKey && key === "Enter") || target instanceof HTMLInputElement) event.stopPropagation();
+    if (!this.#view) return;
     const view = Object.keys(VIEWS)[Number(key) - 1];
     if (target instanceof HTMLInputElement || target instanceof HTMLSelectElement) {
       if (key !== "Escape") return;
@@ -214,6 +214,5 @@ export class Inspector {
     else if (key === "Escape" && this.choices.line) this.#choose(null);
     else if (!this.#view.key?.(key)) return;
     event.preventDefault();
-    event.stopPropagation();
   }
 }

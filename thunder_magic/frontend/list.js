@@ -40,7 +40,6 @@ export class List {
   redraw() {
     const first = Math.max(0, Math.floor(this.node.scrollTop / ROW) - MARGIN);
     const length = Math.ceil((this.node.clientHeight || 400) / ROW) + 2 * MARGIN;
-    const focused = this.rows.contains(document.activeElement);
     this.#first = first;
     this.rows.style.transform = `translateY(${first * ROW}px)`;
     const shown = this.items.slice(first, first + length);
@@ -48,7 +47,6 @@ export class List {
       this.rows,
       shown.map((item, index) => this.drawRow(item, first + index)),
     );
-    if (focused) this.node.focus({ preventScroll: true });
   }
 
   /** Scroll a row into sight, as soon as the list is on the page. @param {number} index */
