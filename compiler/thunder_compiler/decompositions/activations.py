@@ -168,7 +168,7 @@ def hardswish_backward(grad: Term, x: Term) -> Term:
 
 @rule("hardshrink")
 def hardshrink(b: Call, x: Term, limit: Operand) -> Term:
-    return (b.widened(x).abs() <= b.widened(limit)).where(0, x)
+    return (b.widened(x).abs() <= b.widened(b.checked(limit))).where(0, x)
 
 
 @rule("hardshrink_backward", "softshrink_backward")

@@ -92,7 +92,7 @@ def clamped(x: Term, low: Any, high: Any) -> Term:
 def clamp(b: Call, x: Term, low: Operand | None, high: Operand | None) -> Term:
     def bound(y: Operand | None) -> Operand | None:
         if isinstance(y, Term):
-            return b.widened(b.checked(y) if y.is_number else y)
+            return b.widened(b.checked(y))
         if y is not None and not b.out.dtype.is_floating_point and b.out.dtype != torch.bool:
             limits = torch.iinfo(b.out.dtype)
             expect(limits.min <= y <= limits.max, "a bound is outside the dtype")

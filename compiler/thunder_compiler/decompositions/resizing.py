@@ -98,11 +98,11 @@ def _interpolated(b: Call, x: Term, axis: int, corners: bool, scale: Any) -> Ter
     old, new = x.shape[axis], b.out.shape[axis]
     if old == new:
         return x
-    position = b.iota(new, axis, x.ndim).cast(x.dtype)
-    if corners:
-        position = position * ((old - 1) / (new - 1) if new > 1 else 0)
-    else:
-        position = ((position + 0.5) * (1 / scale if scale else old / new) - 0.5).maximum(0)
+    ratio = (old - 1) / max(new - 1, 1) if corners else 1 / scale if scale else old / new
+    ratio = b.full((), ratio, x.dtype).cast(torch.float64)
+    position = b.iota(new, axis, x.ndim).cast(torch.float64)  # eager's multiply-add rounds once
+    position = position * ratio if corners else ((position + 0.5) * ratio - 0.5).maximum(0)
+    position = position.cast(x.dtype)
     below = position.floor().minimum(old - 1)
     share, index = (position - below).minimum(1), below.cast(torch.int64)
     return x.gather(axis, index) * (1 - share) + x.gather(axis, index + 1) * share

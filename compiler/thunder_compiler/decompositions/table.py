@@ -52,9 +52,17 @@ class Call(Builder):
         return x.widened(self.out.dtype)
 
     def checked(self, x: Operand) -> Operand:
-        """A `Scalar` argument, for which eager raises if the result's dtype cannot hold it."""
+        """A `Scalar` argument, for which eager raises if the result's dtype cannot hold it.
+
+        Numbers beyond float32 go unchecked, or every optimizer update could fail.
+        """
         dtype = self.out.dtype
-        if not isinstance(x, Term) or dtype is torch.bool or x.dtype in (dtype, torch.bool):
+        if (
+            not isinstance(x, Term)
+            or x.shape
+            or dtype is torch.bool
+            or x.dtype in (dtype, torch.bool)
+        ):
             return x
         if dtype is torch.float16:
             size = x.cast(torch.float64).abs()
