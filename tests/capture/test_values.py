@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scenarios import outcome, scenario
 
@@ -138,3 +139,54 @@ def test_data_that_never_repeats_ends_up_eager(jit):
     f = jit(lambda x: x[x > 0] * 2)
     for size in range(40):
         yield f(torch.arange(50.0) - size)
+
+
+@scenario(misses=1)
+def test_numbers_that_torch_takes_from_tensors_only_to_check_them(jit):
+    f = jit(lambda labels, q: (F.one_hot(labels, 9) * 2, torch.full((2,), q)))
+    for _ in range(5):
+        yield f(torch.randint(9, (2,)), torch.rand(()))
+
+
+@scenario(misses=1)
+def test_seeds_set_inside(jit):
+    def f(x, seed, outer):
+        before = torch.rand(2)
+        torch.manual_seed(seed)
+        own, other = torch.Generator().manual_seed(seed + 1), torch.Generator()
+        outer.manual_seed(seed + 2)
+        draws = [torch.rand(2, generator=g) for g in (own, other, outer, own, None)]
+        return x + before, draws
+
+    f, outer = jit(f), torch.Generator()
+    for seed in (1, 2, 2, 3):
+        yield f(torch.randn(2), seed, outer), torch.rand(1), torch.rand(1, generator=outer)
+
+
+@scenario(misses=1)
+def test_distributions(jit):
+    def f(x):
+        choice = torch.distributions.Categorical(logits=x)
+        return choice.log_prob(choice.sample()), torch.distributions.Normal(x, 1.0).rsample()
+
+    f = jit(f)
+    for _ in range(3):
+        yield f(torch.randn(2, 3))
+
+
+@scenario(misses=3)
+def test_attention_backend_is_chosen_inside_or_outside(jit):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def inside(x):
+        with sdpa_kernel(SDPBackend.MATH, set_priority=True):
+            return attend(x), attend(x)
+
+    def inputs():
+        return [x.transpose(1, 2) for x in torch.randn(3, 1, 3, 2, 8)]
+
+    inside, outside = jit(inside), jit(attend)
+    yield [(inside(x), outside(x)) for x in inputs()]
+    with sdpa_kernel(SDPBackend.MATH):
+        yield [outside(x) for x in inputs()]

@@ -167,6 +167,7 @@ def test_prints_in_order_with_current_values(jit):
     def f(x, step):
         y = x * 2
         print("step", step, y, sep=" | ")
+        print({"y": y, "step": step}, [y.max().item(), "a"], (y,))
         y.add_(1)
         print(f"{step:03d}: {y.sum():.1f} {y!r}", "{:.2f}".format(y[0]), "%.1f" % y[1].item())  # noqa: UP031, UP032
         return y

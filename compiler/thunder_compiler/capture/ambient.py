@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_compiler.capture import inspection
 from thunder_compiler.capture.kinds import is_atomic
 from thunder_compiler.capture.substitutes import substitute
 from thunder_compiler.errors import Unsupported
@@ -42,6 +43,7 @@ def _state() -> dict[str, Any]:
         "the default dtype": torch.get_default_dtype(),
         "autocast": autocast_dtypes(),
         "the default device": ambient.default_devices(),
+        "the attention backends": ambient.attention_backends(),
     }
 
 
@@ -49,7 +51,7 @@ class Ambient:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.start = _state()
-        self.autocast_changed = False
+        self.autocast_changed = self.attention_changed = False
         self._asked: set[Any] = set()
         self.grad_enabled: bool = self.start["grad mode"]
         self.inference: bool = self.start["inference mode"]
@@ -89,7 +91,13 @@ class Ambient:
         """Whether a torch call made now does the same as when the computation makes it."""
         if ambient.any_autocast() or ambient.function_modes():
             return False
+        if self.attention_changed and _state() != self.start:
+            return False
         return torch.get_default_dtype() is self.start["the default dtype"]
+
+    def guard_attention(self) -> None:
+        if not self.attention_changed:
+            self.ask(ambient.attention_backends)
 
     def ask(self, getter: Any, *args: Any) -> Any:
         """A setting that the call cannot change, or that it has not changed yet."""
@@ -130,6 +138,19 @@ def _register(fn: Any, changes_autocast: bool) -> None:
 
 for _fn in (*ambient.GETTERS, *ambient.GRAD_SETTERS, *ambient.AUTOCAST_SETTERS):
     _register(_fn, _fn in ambient.AUTOCAST_SETTERS)
+
+
+def _register_attention(fn: Any) -> None:
+    @substitute(fn)
+    def run(session: Session, *args: Any) -> Any:
+        session.ambient.guard_attention()
+        session.ambient.attention_changed |= bool(args)
+        inspection.inspect(session, args)
+        return fn(*args)
+
+
+for _fn in ambient.ATTENTION_SWITCHES:
+    _register_attention(_fn)
 
 
 @substitute(*ambient.OVERRIDE_TESTS)

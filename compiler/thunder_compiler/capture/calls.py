@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_compiler.capture import (
-    arrays,  # noqa: F401  (these three register substitutes)
+    arrays,  # noqa: F401  (these register substitutes)
     attributes,
     builtins,  # noqa: F401
     copying,  # noqa: F401
     inspection,
     natives,
     protocols,
+    seeds,  # noqa: F401
     substitutes,
     tensors,
     torch_calls,
@@ -65,7 +66,7 @@ def callee(session: Session, fn: Any) -> Any:
         )
         return types.MethodType(session.callee(inner), owner)
     if kind is types.MethodWrapperType or (
-        kind is types.BuiltinFunctionType and not is_unbound(fn)
+        issubclass(kind, types.BuiltinFunctionType) and not is_unbound(fn)
     ):
         return _bound_builtin(session, fn)
     if fn is super:

@@ -30,6 +30,12 @@ _ATTRIBUTE_DICTS = (".__dict__", "._modules", "._parameters", "._buffers")
 _PLAIN_MAPPINGS = (dict, collections.OrderedDict, types.MappingProxyType)
 
 
+def _key_text(key: Any) -> str:
+    if type(key) is tuple:
+        return ", ".join(map(_key_text, key))
+    return key.name if isinstance(key, Value | Held) else repr(key)
+
+
 @dataclass(eq=False)
 class _State:
     thing: Any
@@ -49,7 +55,7 @@ class _State:
             return key
         if type(key) is str and name.endswith(_ATTRIBUTE_DICTS):
             return f"{name.rpartition('.')[0]}.{key}"
-        return f"{name}[{key.name if isinstance(key, Value | Held) else repr(key)}]"
+        return f"{name}[{_key_text(key)}]"
 
     def contents(self) -> Any:
         if is_a(self.thing, MAPPINGS):

@@ -11,6 +11,7 @@ import numpy
 import torch
 
 from thunder_compiler.ir import TensorType
+from thunder_compiler.torch_private.ambient import AttentionBackend
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "missing"})()
 
@@ -33,7 +34,7 @@ DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 # Whatever these hold is read through guards, so they can stand in a trace as themselves.
 FIXTURES = (
     *(type, types.ModuleType, types.CodeType, enum.Enum, re.Pattern, numpy.dtype, numpy.ufunc),
-    *(*DESCRIPTORS, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(AttentionBackend, *DESCRIPTORS, types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 MAPPINGS = (dict, types.MappingProxyType)
 SEQUENCES = (list, tuple, collections.deque)

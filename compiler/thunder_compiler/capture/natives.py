@@ -36,6 +36,7 @@ _PURE_CLASSES = frozenset(
         *(*ATOMS, *VIEWS, slice, bytearray, re.Pattern, re.Match, torch.finfo, torch.iinfo),
         *(object, type, types.UnionType, types.GenericAlias, types.SimpleNamespace, types.CodeType),
         *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MappingProxyType),
+        *(property, staticmethod, classmethod),
         *(itertools.count, numpy.generic, numpy.dtype, numpy.ndarray),
     ]
 )
@@ -60,7 +61,14 @@ _PURE_FUNCTIONS = frozenset(
                 sys.exception,
             ),
             *(fn for module in (math, cmath) for fn in vars(module).values() if callable(fn)),
-            *(numpy.array, numpy.asarray, numpy.arange, numpy.zeros, sys.getfilesystemencoding),
+            *(
+                numpy.array,
+                numpy.asarray,
+                numpy.arange,
+                numpy.zeros,
+                numpy.empty,
+                sys.getfilesystemencoding,
+            ),
         ],
     )
 )
@@ -80,7 +88,10 @@ def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _class_method(session, fn, args, kwargs)
     if fn in ambient.CONTEXTS or (args and type(args[0]) in ambient.CONTEXTS):
         return fn(*args, **kwargs)
-    if id(fn) in _PURE_FUNCTIONS or (is_a(fn, type) and _is_pure_class(fn)):
+    is_of_enum = (
+        bool(args) and type(args[0]) is ambient.AttentionBackend and fn.__name__.startswith("__")
+    )
+    if is_of_enum or id(fn) in _PURE_FUNCTIONS or (is_a(fn, type) and _is_pure_class(fn)):
         return inspection.pure(session, fn, *args, **kwargs)
     if is_a(fn, numpy.ufunc | _NUMPY_FUNCTION) and not fn.__name__.startswith("save"):
         if not inspection.inspect(session, (args, kwargs)):

@@ -234,7 +234,7 @@ class Reads:
                 self.probe(thing, "{0}.device", thing.device)
                 if isinstance(ref, Value):
                     return ref
-        raise Unsupported("a random generator is made inside the call", "Pass it as an argument.")
+        raise Unsupported("a random generator came from a place that the capture cannot see")
 
     def note_identity(self, thing: Any) -> None:
         """The call depends on this object's being none of the other ones."""

@@ -75,7 +75,8 @@ class Recorder:
         self.written: set[Value] = set()  # roots
         self.reinterpreted: dict[Value, Value] = {}  # root -> the root that owns its memory
         self.checks: list[Any] = []  # what each `prims.check` expects
-        self.generators: list[Value] = []
+        self.generators: list[Value] = []  # inputs
+        self.own_generators: list[tuple[torch.Generator, Value]] = []
         self.random_devices: set[torch.device] = set()
         self.origin: Origin | None = None  # of the operations that come now
         self.node: Any = None  # the autograd node that is being called by hand
@@ -225,6 +226,9 @@ class Recorder:
         if kind is dict:
             return {key: self.convert(item) for key, item in tree.items()}
         if kind is torch.Generator:
+            for generator, value in self.own_generators:
+                if dispatch.same_generator(generator, tree):
+                    return value
             value = self.pass_in(self.session.reads.generator(tree))
             if value not in self.generators:
                 self.generators.append(value)
@@ -321,7 +325,7 @@ class Recorder:
         else:
             for value, found in scalars:
                 self.check(value, found)
-        self._check_layouts(op, operands, bool(before))
+        self._check_dynamic(op, operands, bool(before))
 
     def _results(
         self, out: Any, operands: list[Tensor], written: list[Tensor], scalars: list[Any], op: Any
@@ -400,7 +404,7 @@ class Recorder:
                 return (args[0], value, *args[2:]), kwargs
         return args, kwargs
 
-    def _check_layouts(self, op: Op, operands: list[Tensor], writes: bool) -> None:
+    def _check_dynamic(self, op: Op, operands: list[Tensor], writes: bool) -> None:
         """Add a check for each result whose shape the data may decide."""
         custom = op.target.namespace != "aten"
         dynamic = torch.Tag.dynamic_output_shape in op.target.tags or op.name in _UNTAGGED
@@ -409,10 +413,13 @@ class Recorder:
         if dynamic and writes:
             raise Unsupported(f"the data decides the shape that {op.name} gives its `out`")
         if custom or dynamic:
-            for value in op.outputs:
-                if isinstance(kind := value.type, TensorType):
-                    found = (kind.shape, kind.strides, kind.dtype) if custom else kind.shape
-                    self.check_expression(_LAYOUT if custom else _SHAPE, (value,), found)
+            self.check_layouts(op.outputs, only_shapes=not custom)
+
+    def check_layouts(self, values: list[Value], only_shapes: bool = False) -> None:
+        for value in values:
+            if isinstance(kind := value.type, TensorType):
+                found = kind.shape if only_shapes else (kind.shape, kind.strides, kind.dtype)
+                self.check_expression(_SHAPE if only_shapes else _LAYOUT, (value,), found)
 
 
 def _is_about_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -22,6 +22,8 @@ def to_text(session: Session, thing: Any, convert: Any = str) -> str:
         return thing
     if type(thing) in ATOMS or convert is ascii:
         return inspection.pure(session, convert, thing)
+    if type(thing) in (list, tuple, dict) and _holds_tensors(session, thing):
+        return _container_text(session, thing)
     name = f"__{convert.__name__}__"
     if session.lookup(type(thing), name) is object.__str__:
         name = "__repr__"
@@ -29,6 +31,26 @@ def to_text(session: Session, thing: Any, convert: Any = str) -> str:
         session.scalars.pin(session.call(id, thing))
         return object.__repr__(thing)
     return session.call_method(thing, name)
+
+
+def _holds_tensors(session: Session, container: Any) -> bool:
+    session.containers.expand(container)
+    items = container.values() if type(container) is dict else container
+    has_containers = any(type(item) in (list, dict) for item in items)  # those may form a cycle
+    tracked = session.scalars.tracked
+    return not has_containers and any(type(x) is torch.Tensor or id(x) in tracked for x in items)
+
+
+def _container_text(session: Session, container: Any) -> str:
+    """As `repr` gives it, but from run-time values."""
+    pieces = []
+    for item in container:
+        pieces += [", ", to_text(session, item, repr)]
+        if type(container) is dict:
+            pieces += [": ", to_text(session, container[item], repr)]
+    start, end = repr(type(container)())
+    comma = "," * (type(container) is tuple and len(container) == 1)
+    return joined(session, (start, *pieces[1:], comma + end))
 
 
 def formatted(session: Session, thing: Any, spec: str = "") -> str:

@@ -13,10 +13,10 @@ from thunder_compiler.capture import inspection
 from thunder_compiler.capture.kinds import ATOMS, NUMBERS, builtin_base, is_a
 from thunder_compiler.capture.numbers import bind_numbers
 from thunder_compiler.capture.protocols import OPERATORS
-from thunder_compiler.capture.recorder import tensors_in
+from thunder_compiler.capture.recorder import root_of, tensors_in
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Expression, Op, TorchCall, Value, prims, values_in
-from thunder_compiler.torch_private import ambient, dispatch
+from thunder_compiler.ir import Expression, Op, TorchCall, Value, effects, prims, values_in
+from thunder_compiler.torch_private import dispatch
 from thunder_compiler.torch_private.operators import OpOverload, OpOverloadPacket
 
 if TYPE_CHECKING:
@@ -174,8 +174,7 @@ def _guard_hidden_reads(session: Session, name: str, real: Any) -> None:
                 value = session.recorder.value_of(tensor)
                 session.recorder.check_expression(_CONTENTS, (value,), contents)
     elif name == "scaled_dot_product_attention":
-        for switch in ambient.ATTENTION_SWITCHES:
-            session.ambient.ask(switch)
+        session.ambient.guard_attention()
     elif name.startswith("as_strided"):
         session.recorder.guard_offset(session.recorder.value_of(tensors_in(real)[0]))
 
@@ -194,48 +193,53 @@ def _expect_no_effect(session: Session, name: str, arguments: _Arguments, out: A
 def _finish(
     session: Session, op: Op, arguments: _Arguments, start: int, items: Any, out: Any
 ) -> None:
-    recorder = session.recorder
-    results = tensors_in(out)
-    for tensor in results:
-        recorder.value_of(tensor)
+    """Replace the operations from `start` on by the call, as far as a trace can repeat it."""
+    recorder, results = session.recorder, tensors_in(out)
+    values = [recorder.value_of(tensor) for tensor in results]
     parts = recorder.ops[start:]
     del recorder.ops[start:]
-    writes = any(_writes(part) for part in parts)
-    holds_data = any(part.target is prims.constant for part in parts)
+    made = set(_outputs(parts))
+    count = len(out) if isinstance(out, tuple | list) else 1
     replayable = arguments.literal and session.ambient.is_plain()
-    if op.name in _OPAQUE or _hides_work(op, parts) or (holds_data and _hides_data(op, arguments)):
-        fresh = all(recorder.value_of(x).place is None and not x.requires_grad for x in results)
-        if replayable and fresh and results and not (writes and holds_data):
-            op = op.replace(result=_result(session, out, set(_outputs(parts))))
+    replayable &= out is None or len(results) == count
+    checks = any(part.target is prims.check for part in parts)
+    op = op.replace(result=_result(session, out, set(made)))
+
+    hidden = _hidden(op, parts, arguments)
+    bound = None if hidden else bind_numbers(session, op, parts, arguments.numbers, items, results)
+    if hidden or (bound is None and items):
+        is_fresh = values and all(v in made and not v.place for v in values)
+        writes = any(root_of(v) not in made for part in parts for v in effects.written(part))
+        needs_parts = writes or checks or any(x.requires_grad for x in results)
+        if replayable and is_fresh and not needs_parts:
             recorder.ops.append(_with_numbers(session, op, arguments.numbers))
+            recorder.check_layouts(values if items else [])
             return
-        if op.name in _OPAQUE or arguments.nested_tensors or not holds_data:
+        if hidden == "tensors":
             raise Unsupported(f"{op.name} reads or writes data where the capture cannot see it")
-    bound = bind_numbers(session, op, parts, arguments.numbers, items, results)
     if bound is None:
-        for number in arguments.numbers:
-            session.scalars.pin(number)
-        _append_checked(session, parts, items)
+        inspection.inspect(session, arguments.numbers)
     else:
         op, parts = _with_numbers(session, op, arguments.numbers), bound
-        recorder.ops += parts
-    is_tensors = out is None or len(results) == (len(out) if isinstance(out, tuple | list) else 1)
-    checked = any(
-        part.target is prims.check for part in recorder.ops[len(recorder.ops) - len(parts) :]
-    )
-    if (
-        parts
-        and replayable
-        and is_tensors
-        and not items
-        and not checked
-        and not _is_itself(op, parts)
-    ):
-        result = _result(session, out, set(_outputs(parts)))
-        if not (result and op.target.path.endswith("= {2}")):
-            recorder.ops[len(recorder.ops) - len(parts) :] = [
-                op.replace(result=result, parts=tuple(parts))
-            ]
+    if parts and replayable and not (items or checks or _is_itself(op, parts)):
+        recorder.ops.append(op.replace(parts=tuple(parts)))
+    else:
+        _append_checked(session, parts, items if bound is None else [])
+
+
+def _hidden(op: Op, parts: list[Op], arguments: _Arguments) -> str:
+    """What the parts leave out of the call's work: "tensors", "numbers" or nothing.
+
+    `torch.tensor([a, b])` reads its tensors and numbers with the dispatcher turned off.
+    """
+    if op.name in _OPAQUE or _hides_work(op, parts):
+        return "tensors"
+    if not any(part.target is prims.constant for part in parts):
+        return ""
+    if op.name not in ("getitem", "setitem"):
+        return "tensors" if arguments.nested_tensors else "numbers" * bool(arguments.numbers)
+    index = op.args[1] if type(op.args[1]) is tuple else (op.args[1],)
+    return "tensors" * any(type(i) in (list, tuple) and bool(values_in(i)) for i in index)
 
 
 def _append_checked(session: Session, parts: list[Op], items: list[tuple[Value, Any]]) -> None:
@@ -249,10 +253,6 @@ def _append_checked(session: Session, parts: list[Op], items: list[tuple[Value, 
 
 def _outputs(parts: list[Op]) -> Iterator[Value]:
     return (value for part in parts for value in part.outputs)
-
-
-def _writes(part: Op) -> bool:
-    return part.is_aten and part.name.endswith("_")
 
 
 def _is_itself(op: Op, parts: list[Op]) -> bool:
@@ -276,15 +276,6 @@ def _hides_work(op: Op, parts: list[Op]) -> bool:
     return (
         allocates and has_elements and "empty" not in op.name and op.name not in ("new", "Tensor")
     )
-
-
-def _hides_data(op: Op, arguments: _Arguments) -> bool:
-    """`torch.tensor([a, b])` reads its tensors and numbers with the dispatcher turned off."""
-    if op.name not in ("getitem", "setitem"):
-        return arguments.nested_tensors or bool(arguments.numbers)
-    index = op.args[1] if type(op.args[1]) is tuple else (op.args[1],)
-    arguments.nested_tensors = any(type(i) in (list, tuple) and values_in(i) for i in index)
-    return arguments.nested_tensors
 
 
 def _with_numbers(session: Session, op: Op, numbers: list[Any]) -> Op:

@@ -1,5 +1,6 @@
 """The state of the thread that changes what torch calls do."""
 
+import re
 import types
 from typing import Any
 
@@ -43,10 +44,18 @@ OVERRIDE_TESTS = (
 HEALTH_CHECKS = tuple(
     fn for name, fn in vars(torch.optim.Optimizer).items() if name.endswith("_capture_health_check")
 )
+_ATTENTION_GETTERS = [
+    fn for name, fn in vars(_C).items() if re.fullmatch("_get_.*_sdp_enabled", name)
+]
 ATTENTION_SWITCHES = (
-    *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled),
-    *(_C._get_math_sdp_enabled, _C._get_cudnn_sdp_enabled),
+    *(*_ATTENTION_GETTERS, _C._get_sdp_priority_order, _C._set_sdp_priority_order),
+    *(fn for name, fn in vars(_C).items() if name.startswith("_set_sdp_use_")),
 )
+AttentionBackend = _C._SDPBackend
+
+
+def attention_backends() -> tuple[Any, ...]:
+    return *(getter() for getter in _ATTENTION_GETTERS), *_C._get_sdp_priority_order()
 
 
 def default_devices() -> tuple[str | None, ...]:
