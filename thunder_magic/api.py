@@ -67,6 +67,9 @@ def _record(f: Any) -> Record:
 def _last(f: Any) -> Compilation:
     record = _record(f)
     if record.last is None:
+        if any(fallback.by_design for fallback in record.fallbacks):
+            if inside := [part.last for part in record.parts if part.last]:
+                return inside[0]
         if record.fallbacks:
             raise ValueError(f"{record.name} has no traces, because it ran eagerly.\n{explain(f)}")
         raise ValueError(f"{record.name} has no traces yet. Call it first.")

@@ -11,6 +11,7 @@ import torch
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Held, Op, Place, TensorType, Value, prims
 from thunder_compiler.torch_private.dispatch import storage_address
+from thunder_compiler.torch_private.distributed import local_of
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -78,7 +79,7 @@ def finish(session: Session) -> None:
 
 
 def _overlapping(session: Session, values: list[Value]) -> list[list[Value]]:
-    tensors = session.recorder.input_tensors
+    tensors = {value: local_of(x) for value, x in session.recorder.input_tensors.items()}
     groups: list[list[Value]] = []
     end = 0
     for value in sorted(values, key=lambda value: tensors[value].data_ptr()):
@@ -96,7 +97,7 @@ def _join(session: Session, group: list[Value], arguments: dict[Value, Value]) -
     tensors = [recorder.input_tensors[value] for value in group]
     first = tensors[0]
     alike = len({(storage_address(x), x.dtype) for x in tensors}) == 1
-    if not alike or any(x.requires_grad for x in tensors):
+    if not alike or any(x.requires_grad or x is not local_of(x) for x in tensors):
         raise Unsupported(f"{group[0].name} and {group[1].name} share memory, and one is written")
     offsets = {
         v: int(x.storage_offset() - first.storage_offset())

@@ -11,6 +11,7 @@ from thunder_compiler.capture.kinds import is_atomic
 from thunder_compiler.capture.substitutes import substitute
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import ambient
+from thunder_compiler.torch_private.distributed import WRAPPERS
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -164,5 +165,5 @@ def _has_torch_function(session: Session, *args: Any) -> bool:
 
 
 def _overridden(things: Any) -> bool:
-    plain = (torch.Tensor, torch.nn.Parameter)
+    plain = (torch.Tensor, torch.nn.Parameter, *WRAPPERS)
     return any(type(x) not in plain and hasattr(type(x), "__torch_function__") for x in things)

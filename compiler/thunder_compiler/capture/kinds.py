@@ -27,9 +27,8 @@ NUMPY_SCALARS = frozenset(
     kind for kind in numpy.sctypeDict.values() if issubclass(kind, numpy.number | numpy.bool_)
 )
 # Immutable, compared by value, and holding nothing else.
-ATOMS = frozenset(
-    [*SCALARS, *SINGLETONS, *NUMPY_SCALARS, bytes, complex, range, torch.Size, torch.device]
-)
+# DTensor's placements are added when they have been imported.
+ATOMS = {*SCALARS, *SINGLETONS, *NUMPY_SCALARS, bytes, complex, range, torch.Size, torch.device}
 DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 # Whatever these hold is read through guards, so they can stand in a trace as themselves.
 FIXTURES = (

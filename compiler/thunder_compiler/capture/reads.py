@@ -26,6 +26,7 @@ from thunder_compiler.capture.recorder import problem_with
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Guard, Held, Op, Origin, TensorType, Value
 from thunder_compiler.torch_private.dispatch import same_generator
+from thunder_compiler.torch_private.distributed import WRAPPERS
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -207,6 +208,8 @@ class Reads:
         ref = self.ref(tensor)
         if not isinstance(ref, Value):
             return None
+        if type(tensor) in WRAPPERS:
+            return self.session.distributed.subclasses.describe(tensor, ref)
         if problem := problem_with(tensor):
             self.probe(tensor, "{1}({0})", problem, problem_with)
             raise Unsupported(f"{ref.name} is {problem}")

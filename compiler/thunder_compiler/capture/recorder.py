@@ -16,6 +16,7 @@ from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Op, Origin, Place, TensorType, Value, prims
 from thunder_compiler.ir.printer import identifier
 from thunder_compiler.torch_private import dispatch
+from thunder_compiler.torch_private.distributed import WRAPPERS, local_of
 from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
 
 if TYPE_CHECKING:
@@ -133,7 +134,10 @@ class Recorder:
 
     def known(self, tensor: Tensor) -> Value | None:
         entry = self._values.get(id(tensor))
-        return entry[1] if entry and entry[0]() is tensor else None
+        if entry and entry[0]() is tensor:
+            return entry[1]
+        is_inner = type(tensor) in WRAPPERS and not self.session.reads.is_outside(tensor)
+        return self.known(local_of(tensor)) if is_inner else None
 
     def bind(self, tensor: Tensor, value: Value) -> Value:
         self._values[id(tensor)] = (weakref.ref(tensor), value)
@@ -173,6 +177,8 @@ class Recorder:
         """The tensor's value. One from outside becomes an input."""
         if value := self.known(tensor):
             return value
+        if type(tensor) in WRAPPERS:
+            return self.session.distributed.subclasses.value_of(tensor)
         if argument := self.session.reads.describe(tensor):
             value = self.define(tensor, identifier(argument.name))
             self.inputs.append(value)
@@ -247,6 +253,8 @@ class Recorder:
     def _handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused or not self.session.active or operator.namespace == "profiler":
             return dispatch.run_unrecorded(operator, args, kwargs)
+        if self.session.distributed.concerns(operator, args, kwargs):
+            return self.session.distributed.handle(operator, args, kwargs)
         finish = None
         with self.session.guarded(self.dry):
             finish = self._prepare(operator, args, kwargs)

@@ -20,6 +20,7 @@ from thunder_compiler.capture.session import GaveUp, Session
 from thunder_compiler.capture.training import record_backward
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Trace, Value
+from thunder_compiler.ir.collectives import communicates
 from thunder_compiler.options import Options
 
 
@@ -33,6 +34,7 @@ class Setting:
     inference: bool | None = None  # None leaves the caller's mode
     random_devices: frozenset[torch.device] = frozenset()
     generators: tuple[int, ...] = ()  # positions among the inputs
+    communicates: bool = False
 
 
 @dataclass
@@ -126,6 +128,7 @@ def _finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any)
         raise Unsupported(f"the call sets the context variable {next(iter(still_set)).name}")
     for callback in session.at_finish:
         callback()
+    session.distributed.finish()
     rebuilder = session.writes.finish(result)
     tape = record_backward(recorder, rebuilder.real_results)
     aliasing.finish(session)
@@ -163,6 +166,7 @@ def _setting(session: Session, results: list[Any], tape: Tape | None) -> Setting
         no_autocast=ambient.autocast,
         no_default_device=ambient.default_device,
         inference=next((mode for mode in modes if mode != ambient.inference), None),
+        communicates=communicates(recorder.ops),
         random_devices=frozenset(recorder.random_devices),
         generators=tuple(map(recorder.inputs.index, recorder.generators)),
     )

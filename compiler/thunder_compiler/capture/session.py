@@ -18,6 +18,7 @@ from thunder_compiler.capture import attributes, calls, hooks
 from thunder_compiler.capture.ambient import Ambient
 from thunder_compiler.capture.containers import Containers
 from thunder_compiler.capture.current import current
+from thunder_compiler.capture.distributed import Distributed
 from thunder_compiler.capture.kinds import DESCRIPTORS, is_a
 from thunder_compiler.capture.reads import Reads
 from thunder_compiler.capture.recorder import Recorder
@@ -44,6 +45,7 @@ class GaveUp:
     lasting: bool
     details: str = ""
     codes: frozenset[tuple[str, int]] = frozenset()  # file and first line of each running function
+    by_design: bool = False  # at a wrapper such as DDP, which is meant to run as Python
 
 
 class Session:
@@ -75,6 +77,7 @@ class Session:
         self.recorder = Recorder(self)
         self.ambient = Ambient(self)
         self.training = Training(self)
+        self.distributed = Distributed(self)
 
     def close(self) -> None:
         """Let go of the user's objects now, without waiting for the garbage collector."""
@@ -83,14 +86,19 @@ class Session:
         self.root = None
 
     def give_up(
-        self, reason: str, remedy: str = "", lasting: bool = True, details: str = ""
+        self,
+        reason: str,
+        remedy: str = "",
+        lasting: bool = True,
+        details: str = "",
+        by_design: bool = False,
     ) -> None:
         if self.active:
             self.active = False
             codes = frozenset(
                 (f.f_code.co_filename, f.f_code.co_firstlineno) for f in self._frames()
             )
-            self.gave_up = GaveUp(reason, remedy, self.stack(), lasting, details, codes)
+            self.gave_up = GaveUp(reason, remedy, self.stack(), lasting, details, codes, by_design)
             if current.session is self:
                 self._hand_over(self.gave_up)
 

@@ -24,6 +24,7 @@ from thunder_compiler.capture.reads import is_unbound
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Held, Op, Origin, Trace, Value
 from thunder_compiler.ir.printer import identifier
+from thunder_compiler.torch_private.distributed import WRAPPERS
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -171,7 +172,9 @@ class Rebuilder:
     def _rebuild(self, thing: Any) -> Any:
         kind = type(thing)
         if kind in ATOMS:
-            return self._result(thing, self.session.scalars.tracked[id(thing)].value)
+            return self.result(thing, self.session.scalars.tracked[id(thing)].value)
+        if kind in WRAPPERS:
+            return self.session.distributed.subclasses.rebuild(self, thing)
         if is_a(thing, torch.Tensor):
             return self._tensor(thing)
         if kind is tuple:
@@ -210,7 +213,7 @@ class Rebuilder:
             return cell
         return self._instance(thing)
 
-    def _result(self, thing: Any, value: Value) -> Value:
+    def result(self, thing: Any, value: Value) -> Value:
         self.results.append(value)
         self.real_results.append(thing)
         return value
@@ -222,7 +225,7 @@ class Rebuilder:
             raise Unsupported(f"the call makes a {type(tensor).__name__}")
         if value in recorder.input_tensors or value in self.results:
             value = recorder.alias(tensor, value)  # the same memory, but another Python object
-        self._made[id(tensor)] = self._result(tensor, value)
+        self._made[id(tensor)] = self.result(tensor, value)
         self._attributes(tensor, value)
         return value
 

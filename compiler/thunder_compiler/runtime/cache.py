@@ -18,7 +18,7 @@ from thunder_compiler.capture.kinds import brief, same
 from thunder_compiler.capture.run import Capture, capture
 from thunder_compiler.errors import CheckFailed, FallbackError
 from thunder_compiler.options import Options
-from thunder_compiler.runtime import events
+from thunder_compiler.runtime import events, reruns
 from thunder_compiler.runtime.budget import Budget
 from thunder_compiler.runtime.causes import find_cause
 from thunder_compiler.runtime.entry import Entry, note_fallback, warn_of_fault
@@ -73,7 +73,7 @@ class Cache:
         self._latest: Entry | None = None
         self._budget = Budget(options.max_traces)
         self._whole: Cache | None = None
-        self._parts: dict[type, Any] = {}
+        self._parts: dict[tuple[type, Any], Any] = {}
         self._numbers = itertools.count(1)
         self._uses = itertools.count(1)
         self._lock = threading.RLock()
@@ -87,6 +87,8 @@ class Cache:
         except BaseException as error:
             error.__traceback__ = without_our_frames(error.__traceback__)
             raise
+        finally:
+            reruns.end(call)
 
     def _search(self, call: Call, tried: Any, failure: Exception | None) -> Any:
         key = _shapes(call)
@@ -159,6 +161,7 @@ class Cache:
         self.record.misses += 1
         for listener in tuple(events.miss_listeners):
             listener(*call)
+        reruns.begin_eager(call)
 
     def _after_error(self, call: Call, key: Hashable, entry: Entry, failure: Exception) -> Any:
         """Eager decides what is raised. If nothing goes wrong there, the fault was ours."""
@@ -180,9 +183,10 @@ class Cache:
         return result
 
     def _miss(self, call: Call, key: Hashable, cause: Cause | None) -> Any:
+        problem = obstacle()
         self._begin_miss(call)
         with self._lock:
-            if problem := obstacle():
+            if problem:
                 refusal: Any = (problem, "")
             else:
                 refusal = self._budget.refusal(key, self._count, key in self._entries)
@@ -228,7 +232,14 @@ class Cache:
         with self._lock:
             if gave_up := made.gave_up:
                 entry.fall_back(
-                    Fallback(gave_up.reason, gave_up.remedy, gave_up.stack, 0, gave_up.details)
+                    Fallback(
+                        gave_up.reason,
+                        gave_up.remedy,
+                        gave_up.stack,
+                        0,
+                        gave_up.details,
+                        gave_up.by_design,
+                    )
                 )
                 if not gave_up.lasting:
                     return entry
@@ -263,27 +274,37 @@ class Cache:
         self._note_eager(entry.fallback)
         self._budget.hit(is_first=entry.fallback.calls == 2)
         entry.last_use = next(self._uses)
-        if gave_up := entry.capture.gave_up:
-            return Router(gave_up.codes, self._part_for).run(self.function, call.args, call.kwargs)
-        return self.function(*call.args, **call.kwargs)
+        if not (gave_up := entry.capture.gave_up):
+            return self.function(*call.args, **call.kwargs)
+        router, before = Router(gave_up.codes, self._part_for), self._misses_of_parts()
+        result = router.run(self.function, call.args, call.kwargs)
+        if gave_up.by_design and router.only_torch and self._misses_of_parts() == before:
+            self.record.misses -= 1
+            self.record.wrapped_hits += 1
+        return result
+
+    def _misses_of_parts(self) -> int:
+        parts = (self._whole or self).record.parts
+        return sum(part.misses for part in parts if part is not self.record)
 
     def _note_eager(self, fallback: Fallback) -> None:
         fallback.calls += 1
-        if self.options.strict:
+        if self.options.strict and not fallback.by_design:
             where = f" ({fallback.source})" if fallback.source else ""
             message = f"{self.record.name} cannot be compiled: {fallback.reason}{where}."
             raise FallbackError(f"{message} {fallback.remedy}".strip())
 
-    def _part_for(self, cls: type) -> Any:
+    def _part_for(self, cls: type, forward: Any = None) -> Any:
         """The parts of a part belong to the function that the user jitted."""
         if self._whole is not None:
-            return self._whole._part_for(cls)
+            return self._whole._part_for(cls, forward)
         with self._lock:
-            if cls not in self._parts:
-                self._parts[cls], cache = self._jit(call_module, cls.__name__, self.options)
+            if (key := (cls, forward)) not in self._parts:
+                name = f"{cls.__name__}.forward" if forward else cls.__name__
+                self._parts[key], cache = self._jit(forward or call_module, name, self.options)
                 cache._whole = self
                 self.record.parts.append(cache.record)
-            return self._parts[cls]
+            return self._parts[key]
 
 
 def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:

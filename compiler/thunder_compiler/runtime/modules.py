@@ -38,9 +38,7 @@ def twin(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
 
 def _quiet_subclass(cls: type, members: dict[str, Any]) -> type:
     """A subclass that the class's `__init_subclass__` does not hear of: it may keep a registry."""
-    muffler = type(
-        "Jitted", (), {"__init_subclass__": classmethod(lambda cls: None), "__slots__": ()}
-    )
+    muffler = type("Jitted", (), {"__init_subclass__": classmethod(lambda cls: None)})
     return type(cls)(cls.__name__, (muffler, cls), members)
 
 

@@ -10,6 +10,7 @@ import torch
 from thunder_compiler.capture import hooks
 from thunder_compiler.capture.current import cache_of, current
 from thunder_compiler.capture.kinds import find_in_class, is_a
+from thunder_compiler.torch_private.distributed import ddp_codes
 
 Codes = frozenset[tuple[str, int]]
 
@@ -22,24 +23,37 @@ def call_module(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 class Router:
     """Follows calls through the user's code, and the library code that led to the fall back."""
 
-    def __init__(self, codes: Codes, part_for: Callable[[type], Any]) -> None:
+    def __init__(self, codes: Codes, part_for: Callable[..., Any]) -> None:
         self._codes, self._part_for = codes, part_for
+        self.only_torch = True  # whether all the Python that it has followed is torch's
 
     def __call__(self, fn: Any) -> Any:
         kind = type(fn)
         if kind is types.FunctionType:
             return self._follow(fn)
         if kind is types.MethodType and type(fn.__func__) is types.FunctionType:
-            return types.MethodType(self._follow(fn.__func__), fn.__self__)
+            inner, cls = fn.__func__, type(fn.__self__)
+            is_part = self._is_whole_forward(inner, cls)
+            inner = self._part_for(cls, inner) if is_part else self._follow(inner)
+            return types.MethodType(inner, fn.__self__)
         if issubclass(kind, torch.nn.Module) and not _is_jitted(fn):
             return functools.partial(self._part_for(kind), fn)
         return fn
 
+    def _is_whole_forward(self, fn: types.FunctionType, cls: type) -> bool:
+        """A `forward` is compiled on its own if the cause lay outside it, as in a hook."""
+        is_forward = issubclass(cls, torch.nn.Module) and find_in_class(cls, "forward") is fn
+        return is_forward and not cache_of(fn) and not self._is_on_the_way(fn.__code__)
+
+    def _is_on_the_way(self, code: types.CodeType) -> bool:
+        return (code.co_filename, code.co_firstlineno) in self._codes or code in ddp_codes()
+
     def _follow(self, fn: types.FunctionType) -> Any:
         code = fn.__code__
-        is_on_the_way = (code.co_filename, code.co_firstlineno) in self._codes
-        if cache_of(fn) or not (is_on_the_way or fn is call_module or hooks.is_users(code)):
+        is_followed = self._is_on_the_way(code) or fn is call_module or hooks.is_users(code)
+        if cache_of(fn) or not is_followed:
             return fn
+        self.only_torch &= fn is call_module or hooks.is_torch(code)
         try:
             return hooks.with_hooks(fn, calls_only=True)
         except Exception:

@@ -30,6 +30,7 @@ class Fallback:
     stack: tuple[Source, ...] = ()
     calls: int = 1
     details: str = ""  # the traceback, if the compiler itself failed
+    by_design: bool = False  # only a wrapper such as DDP runs as Python, which `strict` allows
 
     @property
     def source(self) -> Source | None:
@@ -73,7 +74,9 @@ class Record:
     last: Compilation | None = None
     misses: int = 0
     dropped_hits: int = 0  # of the compilations that had to make room
+    wrapped_hits: int = 0  # calls in which only torch's wrappers ran, around parts that hit
 
     @property
     def hits(self) -> int:
-        return self.dropped_hits + sum(compilation.hits for compilation in self.compilations)
+        own = sum(compilation.hits for compilation in self.compilations)
+        return own + self.dropped_hits + self.wrapped_hits

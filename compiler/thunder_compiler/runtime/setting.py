@@ -8,12 +8,15 @@ import torch
 
 from thunder_compiler.autodiff import Escaped
 from thunder_compiler.capture.run import Setting
+from thunder_compiler.runtime.reruns import journaled
 from thunder_compiler.torch_private import ambient
 
 Run = Callable[..., Any]
 
 
 def arranged(run: Run, setting: Setting) -> Run:
+    if setting.communicates:
+        run = journaled(run)
     if setting.no_grad:
         run = _without_grad(run)
     if setting.no_autocast:
