@@ -67,6 +67,7 @@ class Joined:
         self.tensor_inputs = [i for i, value in enumerate(self.inputs) if value.is_tensor]
         replayed = computation.ops if tape.script is not None else ()
         changed = {v.place.root if v.place else v for op in replayed for v in effects.written(op)}
+        changed.update(self.inputs[i] for i in tape.rebased.values())
         self.changed = [i for i in self.tensor_inputs if self.inputs[i] in changed]
         drawing = [op for op in replayed if effects.is_random(op)]
         tensors = [v for op in drawing for v in (*op.inputs, *op.outputs) if v.is_tensor]
@@ -102,11 +103,11 @@ class Joined:
 
     def _attach(self, call: "_Call", inputs: Sequence[Any], made: Sequence[Any]) -> tuple[Any, ...]:
         results = list(made[: len(self.values)])
-        held: dict[Port, Tensor] = {}
+        held = {Port(INPUT, i): call.old[i] for i in self.tape.rebased.values()}
         views: dict[Value, Any] = {}
 
         def at(port: Port) -> Tensor:
-            return inputs[port.slot] if port.node == INPUT else held[port]
+            return held[port] if port in held else inputs[port.slot]
 
         for position in self.differentiable:  # the call itself may have asked for a gradient
             if not inputs[position].requires_grad:
@@ -119,7 +120,10 @@ class Joined:
                 )
                 payload = (call, step, (*inputs, *made), outputs)
                 outputs = Compiled.apply(payload, *map(at, step.exits))
-                held.update(zip(step.entries, outputs, strict=True))
+                for port, output in zip(step.entries, outputs, strict=True):
+                    held[port] = output
+                    if port in self.tape.rebased:
+                        held[port] = _overwritten(inputs[self.tape.rebased[port]], output)
             elif isinstance(step, View):
                 views[step.source] = at(step.parent)
                 held[step.port] = _view(step, views)
@@ -127,9 +131,6 @@ class Joined:
                 position = self.carriers.get(step.port)
                 leaf = _stand_in(step.type) if position is None else made[position].detach()
                 held[step.port] = leaf.requires_grad_()
-        for position, port in self.tape.rebased.items():
-            with autograd.keeping_version(inputs[position]):
-                Overwritten.apply(inputs[position], held[port])
         for i, port in enumerate(self.tape.ports):
             if port:
                 results[i] = at(port)
@@ -157,7 +158,12 @@ class _Call:
     def __init__(self, joined: Joined, inputs: Sequence[Any]) -> None:
         self.joined = joined
         self.inputs = inputs if joined.tape.script is not None else ()
-        self.old = {i: inputs[i].clone() for i in joined.changed}
+        self.old: dict[
+            int, Tensor
+        ] = {}  # the inputs that are about to be written, with their history
+        if joined.changed:
+            with torch.enable_grad():
+                self.old = {i: inputs[i].clone() for i in joined.changed}
         self.generators = [_default_generator(device) for device in joined.devices]
         self.generators += [inputs[i] for i in joined.generators]
         self.states = [generator.get_state() for generator in self.generators]
@@ -255,6 +261,11 @@ class Overwritten(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
         return None, grad
+
+
+def _overwritten(tensor: Tensor, new: Tensor) -> Tensor:
+    with autograd.keeping_version(tensor):  # the forward has advanced it
+        return Overwritten.apply(tensor, new)
 
 
 def _suits(segment: Segment, grads: Sequence[Tensor | None]) -> bool:

@@ -92,7 +92,7 @@ class Tape:
     steps: list[Step] = field(default_factory=list)
     bases: list[Value] = field(default_factory=list)
     ports: list[Port | None] = field(default_factory=list)
-    rebased: dict[int, Port] = field(default_factory=dict)  # inputs with a new history, by position
+    rebased: dict[Port, int] = field(default_factory=dict)  # the new histories of inputs
     constants: set[int] = field(default_factory=set)  # results that only share memory with a port
     script: list[Noted | Applied] | None = None
     node_names: list[str] = field(default_factory=list)

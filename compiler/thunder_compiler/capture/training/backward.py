@@ -45,8 +45,6 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
         tape = Tape(regions=training.regions, first_graph=training.first_graph)
         tape.inner_backward = training.inner_backward
         bases, views = find_views(recorder, tensors)
-        if any(view.source in rebased for view in views):
-            raise Unsupported("the call returns a view of an input whose history it has changed")
         bases |= rebased
         tensors += bases.values()
         edges = [None if x is None else edge_of(x) for x in tensors]
@@ -54,7 +52,7 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
         tape.bases = list(bases)
         tape.ports = [edge and graph.port(edge) for edge in edges]
         tape.rebased = {
-            recorder.inputs.index(v): graph.port(edge_of(x)) for v, x in rebased.items()
+            graph.port(edge_of(x)): recorder.inputs.index(v) for v, x in rebased.items()
         }
         tape.constants = shared_constants(recorder, results, tensors)
         tape.node_names = [node_name(node) for node in graph.nodes]

@@ -1,0 +1,71 @@
+"""The gradients of random programs of views, writes, broadcasts and reductions."""
+
+import os
+
+import torch
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
+
+import thunder_magic as thunder
+from programs import programs
+
+EXAMPLES = int(os.environ.get("THUNDER_MAGIC_EXAMPLES", "40"))
+
+
+def loss_of(tensors, used):
+    """None unless a gradient can flow."""
+    tensors = [x for i, x in enumerate(tensors) if x.requires_grad and used >> i & 1]
+    return sum((x.double() / 8).sin().sum() for x in tensors) if tensors else None
+
+
+def differentiate(fn, leaves, inputs, used, twice):
+    loss = loss_of([*fn(*inputs), *inputs], used)
+    if loss is None:
+        return None
+    grads = torch.autograd.grad(loss, leaves, allow_unused=True, create_graph=twice)
+    if twice and (penalty := loss_of([g for g in grads if g is not None], -1)) is not None:
+        grads += torch.autograd.grad(penalty, leaves, allow_unused=True)
+    return [None if grad is None else grad.detach() for grad in grads]
+
+
+def step(fn, data, used, twice):
+    leaves = [x.detach().requires_grad_() for x in data if x.is_floating_point()]
+    supply = iter(leaves)
+    inputs = [next(supply).clone() if x.is_floating_point() else x for x in data]
+    return differentiate(fn, leaves, inputs, used, twice)
+
+
+def observe(run, fn, make_inputs, seed, *options):
+    torch.manual_seed(seed)
+    try:
+        return run(fn, make_inputs(), *options)
+    except RuntimeError as error:
+        if "modified by an inplace" not in str(error):
+            raise
+        return "modified"
+
+
+@settings(
+    max_examples=EXAMPLES,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(programs(), st.integers(1, 63), st.booleans(), st.booleans())
+def test_gradients_are_eagers(program, used, twice, inside):
+    assume("16" not in repr(program))  # 16-bit sums depend on their order
+    fn, make_inputs = program.load()
+    jitted = thunder.jit(step if inside else fn)
+    for seed in range(3):
+        try:
+            want = observe(step, fn, make_inputs, seed, used, twice)
+        except RuntimeError:  # autograd refuses some writes
+            assume(False)
+        got = observe(*((jitted, fn) if inside else (step, jitted)), make_inputs, seed, used, twice)
+        if isinstance(want, list) and isinstance(got, list):
+            torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)
+        else:
+            assert got == want, (got, want)
+    if not (inside and want == "modified"):
+        assert thunder.cache_hits(jitted) == 2, thunder.explain(jitted)
