@@ -35,6 +35,12 @@ CASES = {
     "row too long to keep": (lambda x: x.softmax(1), lambda: randn(8, 70_001)),
     "few rows": (lambda x: (x.amax(1), x.log_softmax(1)), lambda: randn(2, 70_001)),
     "columns": (lambda x: (x.sum(0), x.amin(0), x * 2), lambda: whole(1013, 301)),
+    "rows and columns": (
+        lambda x: (x - x.amax(1, keepdim=True), x.sum(0), x.amin(0)),
+        lambda: whole(320, 259),
+    ),
+    "across a transpose": (lambda x: (x * x.T).sum(1), lambda: whole(67, 67)),
+    "many short rows": (lambda x: x.log_softmax(1), lambda: randn(77, 10)),
     "narrow columns": (lambda x: x - x.sum(0), lambda: whole(50_021, 3)),
     "several axes": (lambda x: x.sum((0, 2)), lambda: whole(37, 5, 1001)),
     "bfloat16": (lambda x: (x * x + x).sum(1), lambda: whole(5, 70, dtype=torch.bfloat16)),
@@ -143,6 +149,12 @@ def test_stores_past_the_cache_are_right_at_any_alignment(monkeypatch):
         )
         streamed += any("nontemporal" in kernel.code() for kernel in fusions(jitted))
     assert streamed or not machine.host().is_x86
+
+
+@pytest.mark.parametrize(("shape", "passes"), [((320, 300), 1), ((320, 320), 1), ((331, 300), 3)])
+def test_sums_over_columns_join_a_sweep_over_rows_where_chunks_are_even(shape, passes):
+    jitted = agree(lambda x: ((x * 2).sum(0), x - x.sum(1, keepdim=True)), lambda: whole(*shape))
+    assert sum(kernel.code().count(" = x[") for kernel in fusions(jitted)) == passes
 
 
 def test_numbers_are_passed_at_run_time():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 
 from programs import check, programs
-from thunder_compiler.executors.llvm import kernels, tiling
+from thunder_compiler.executors.llvm import kernels, staging, tiling
 from thunder_compiler.fusion import dataflow, splitting
 
 EXAMPLES = int(os.environ.get("THUNDER_MAGIC_EXAMPLES", "100"))
@@ -20,9 +20,10 @@ def low_thresholds(monkeypatch):
         (splitting, "_LONG_ROW", 8),
         (splitting, "_LONG_COLUMN", 4),
         (tiling, "_THREAD_WORK", 8),
-        (tiling, "_ROW_CHUNK", 7),
-        (tiling, "_COLUMN_CHUNK", 5),
-        (tiling, "_TRANSPOSE_BLOCK", 8),
+        (staging, "_ROW_CHUNK", 7),
+        (staging, "_COLUMN_CHUNK", 5),
+        (staging, "_TRANSPOSE_BLOCK", 8),
+        (staging, "_WIDE", 4),
         (dataflow, "_LARGE_BYTES", 64),
         (kernels, "_SCRATCH_BYTES", 128),
         (kernels, "_compiled", weakref.WeakValueDictionary()),

@@ -47,7 +47,7 @@ class _Domain(NamedTuple):
     """Loops, and the element of the operation at which each iteration stands."""
 
     sizes: Shape
-    index: Index
+    element: Index
     reduced: frozenset[int] = frozenset()
 
     def refined(self, change: Split | Cut) -> list[_Domain]:
@@ -67,7 +67,9 @@ class _Domain(NamedTuple):
 
     def _with(self, variable: int, size: int, new: Affine) -> _Domain:
         sizes = (*self.sizes[:variable], size, *self.sizes[variable + 1 :])
-        return _Domain(sizes, tuple(i.substitute(variable, new) for i in self.index), self.reduced)
+        return _Domain(
+            sizes, tuple(i.substitute(variable, new) for i in self.element), self.reduced
+        )
 
 
 class Lowering:
@@ -125,7 +127,7 @@ class Lowering:
             domain = todo.pop()
             builder = _Body(self, domain.sizes)
             try:
-                root = body(builder, domain.index)
+                root = body(builder, domain.element)
             except _Refine as refine:
                 is_cut = isinstance(refine.change, Cut)
                 parts += is_cut

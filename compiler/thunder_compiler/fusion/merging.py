@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from thunder_compiler.fusion.nests import Access, Loop, Nest, Node, NodeList
-from thunder_compiler.fusion.splitting import has_second_sweep, is_hard_to_share
+from thunder_compiler.fusion.splitting import has_second_sweep, is_hard_to_share, reduces_columns
 from thunder_compiler.ir import Shape, Value
 
 _MAX_NODES = 320
@@ -28,6 +28,8 @@ def merge(first: Nest, second: Nest, memory: Memory) -> Nest:
     buffers = {node.detail.buffer for node in first.loads + second.loads}
     if len(first.nodes) + len(second.nodes) > _MAX_NODES or len(buffers) > _MAX_BUFFERS:
         raise Unmergeable("one loop body would be too long")
+    if first.inner and second.inner and reduces_columns(first) != reduces_columns(second):
+        raise Unmergeable("the next reduction runs across this one")
     first, second = _lined_up(first, second)
     _check_hazards(first, second, memory)
     merged = joined([first, second])

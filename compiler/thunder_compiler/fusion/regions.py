@@ -63,7 +63,8 @@ def fuse(
 ) -> Trace:
     """Replace the executor's primitives by kernels: `kernel.fn(*inputs)` gives a tuple of outputs.
 
-    Consecutive nests share a region while they allocate less than `bundle_bytes` between them.
+    Consecutive nests share a region while they allocate less than `bundle_bytes` between them,
+    or one of them next to nothing.
     """
     if not any(op.executor == executor for op in trace.ops):
         return trace
@@ -123,7 +124,7 @@ def _bundled(steps: list[Group | Op], flow: Dataflow, limit: int) -> Iterator[li
             size = sum(buffer.tensor.nbytes for buffer in stored if flow.is_owned(buffer))
         if bundle and (
             isinstance(step, Op)
-            or total + size >= limit
+            or (total + size >= limit and 16 * min(total, size) >= limit)
             or len(bundle) == _MAX_BUNDLED
             or device_of(step) != device_of(bundle[0])
         ):

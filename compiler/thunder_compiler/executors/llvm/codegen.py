@@ -236,6 +236,8 @@ class _Renderer:
                 continue
             block = scope.block.along(self.varying[k])
             data = operations.packed(value.over(block), node.dtype)
+            if self.nest.nodes[node.args[0]].op == "where":  # or LLVM may pick a slow masked store
+                data = data.made(f"freeze {data}")
             offsets = block.offsets(node.detail.strides)
             alignment = self._streaming(scope, node, offsets)
             lanes.store(data, self._pointer(scope, node), offsets, alignment)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.executors import memory
-from thunder_compiler.executors.llvm import codegen, machine, tiling
+from thunder_compiler.executors.llvm import codegen, machine, staging, tiling
 from thunder_compiler.executors.llvm.launcher import Maker, Step, launcher
 from thunder_compiler.fusion.nests import Access, Nest
 from thunder_compiler.fusion.regions import Region
@@ -37,13 +37,7 @@ _compiled: weakref.WeakValueDictionary[Any, _Compiled] = weakref.WeakValueDictio
 
 
 def build(region: Region, name: str, target: machine.Machine) -> Kernel:
-    nests: list[Nest] = []
-    temporaries = list(region.temporaries)
-    for nest in region.nests:
-        stages, partials = tiling.staged(nest)
-        nests += stages
-        temporaries += partials
-
+    nests, temporaries = staging.staged(region)
     tensors, scratch, scratch_bytes = list(region.outputs), {}, 0
     for value in temporaries:
         size = -(-value.tensor.extent * value.tensor.dtype.itemsize // 64) * 64

@@ -273,7 +273,7 @@ def launcher(
     """
     words = [len(inputs), len(tensors), outputs, len(steps), scratch_bytes, is_long]
     words += [id(native.data_ptr), id(CheckFailed)]
-    words += [{None: 0, float: 1}.get(kind, 2) for kind in inputs]
+    words += [0 if kind is None else 1 if kind is float else 2 for kind in inputs]
     for tensor in tensors:
         words += [0, tensor] if isinstance(tensor, int) else map(id, tensor)
     for step in steps:

@@ -6,6 +6,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -151,15 +152,16 @@ _PLAIN: dict[str, Callable[..., Vector]] = {
 _BY_SIGNEDNESS: dict[str, Callable[..., Vector]] = {
     "abs": lambda x, signed: abs(x) if signed else x,
     "signbit": lambda x, signed: _ordered("lt", bits := x.bits(), bits.like(0), signed),
-    "maximum": lambda *args: _extreme(True, *args),
-    "minimum": lambda *args: _extreme(False, *args),
-    "trunc_div": lambda *args: _divided("div", *args),
-    "fmod": lambda *args: _divided("rem", *args),
-    "lt": lambda *args: _ordered("lt", *args),
-    "le": lambda *args: _ordered("le", *args),
-    "gt": lambda *args: _ordered("gt", *args),
-    "ge": lambda *args: _ordered("ge", *args),
+    "maximum": partial(_extreme, True),
+    "minimum": partial(_extreme, False),
+    "trunc_div": partial(_divided, "div"),
+    "fmod": partial(_divided, "rem"),
+    "lt": partial(_ordered, "lt"),
+    "le": partial(_ordered, "le"),
+    "gt": partial(_ordered, "gt"),
+    "ge": partial(_ordered, "ge"),
 }
+COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 def knows(name: str) -> bool:

@@ -9,7 +9,6 @@ from thunder_compiler.executors.llvm.tiles import Block, Tile
 from thunder_compiler.executors.llvm.vectors import Function, Vector
 from thunder_compiler.fusion.nests import Node
 
-_COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 _BATCH = 32
 
 
@@ -85,4 +84,4 @@ class Totals:
 
 
 def _combine(node: Node, a: Vector, b: Vector) -> Vector:
-    return operations.apply(_COMBINERS[node.op], node.dtype, a, b)
+    return operations.apply(operations.COMBINERS[node.op], node.dtype, a, b)

@@ -8,14 +8,12 @@ from dataclasses import dataclass
 from thunder_compiler.executors.llvm.machine import Machine
 from thunder_compiler.executors.llvm.tiles import Block
 from thunder_compiler.fusion import costs, splitting
-from thunder_compiler.fusion.nests import REDUCTIONS, Loop, Nest
-from thunder_compiler.ir import Shape, Value
+from thunder_compiler.fusion.nests import REDUCTIONS, Nest
+from thunder_compiler.ir import Shape
 
 _THREAD_WORK = 200_000  # less than this does not pay for waking a thread
 _MAX_LANES = 64
-_ROW_CHUNK = 1 << 13
-_COLUMN_CHUNK = 32
-_TRANSPOSE_BLOCK = 64
+_SHORT_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -50,44 +48,25 @@ def total_work(nest: Nest) -> int:
     return total
 
 
-def staged(nest: Nest) -> tuple[list[Nest], list[Value]]:
-    """Nests that do the same and suit caches and threads, and the temporaries between them."""
-    if not nest.inner:
-        return _blocked(nest), []
-    reduces = any(node.op in REDUCTIONS for node in nest.nodes)
-    if not reduces or not splitting.is_hard_to_share(nest) or splitting.has_second_sweep(nest):
-        return [nest], []
-    chunk = _ROW_CHUNK
-    if splitting.reduces_columns(nest):
-        # Wide rows are read as a few streams. Narrow ones lie together, so that many may be taken.
-        chunk = max(_COLUMN_CHUNK, _ROW_CHUNK // nest.sizes[nest.outer - 1])
-    (*stages, last), temporaries = splitting.split_reduction(nest, chunk)
-    if not 1 < last.row_length <= nest.row_length // 4:
-        return [nest], []
-    rest, more = staged(last)
-    return stages + rest, temporaries + more
-
-
-def _blocked(nest: Nest) -> list[Nest]:
-    """A transpose uses up the cache lines of both sides before it moves on."""
-    across, last = _transposed_loop(nest), len(nest.sizes) - 1
-    if across is None or nest.sizes[last] <= 2 * _TRANSPOSE_BLOCK or nest.sizes[across] < 16:
-        return [nest]
-    whole, rest = divmod(nest.sizes[last], _TRANSPOSE_BLOCK)
-    loops = nest.loops()
-    others = [loop for loop in loops[:last] if loop.source != across]
-    blocks = [Loop(whole, last, _TRANSPOSE_BLOCK), loops[across], Loop(_TRANSPOSE_BLOCK, last)]
-    edge = nest.part(last, whole * _TRANSPOSE_BLOCK, nest.sizes[last])
-    return [nest.with_loops(others + blocks, 0), *[edge] * bool(rest)]
-
-
-def _transposed_loop(nest: Nest) -> int | None:
-    """A loop other than the last, along which an access is contiguous."""
-    for node in [node for node in nest.loads if not node.args] + nest.stores:
-        strides = node.detail.strides
-        if 1 in strides[:-1] and strides[-1] > 4:
-            return strides.index(1)
+def transposed_loop(nest: Nest) -> int | None:
+    """An outer loop along which one access is contiguous, while another is so along the last."""
+    accesses = [
+        node.detail for node in nest.loads + nest.stores if node.op == "store" or not node.args
+    ]
+    if nest.inner:
+        accesses = [a for a in accesses if a.count(nest.sizes) == math.prod(nest.sizes)]
+        if not any(access.strides[-1] == 1 for access in accesses):
+            return None
+    for access in accesses:
+        if 1 in access.strides[: nest.outer] and access.strides[-1] > 4:
+            return access.strides.index(1)
     return None
+
+
+def ordered_loops(nest: Nest) -> set[int]:
+    """The outer loops along which a store stands still. One thread must run them, trip by trip."""
+    stores = [store.detail.strides for store in nest.stores]
+    return {k for k in range(nest.outer) if nest.sizes[k] > 1 and not all(s[k] for s in stores)}
 
 
 def tile(nest: Nest, machine: Machine, threads: int, streamed: frozenset[int]) -> Tiling:
@@ -114,25 +93,48 @@ def _block(nest: Nest, native: int) -> Block:
         registers = min(registers, 2 if body <= 32 else 1)
     lanes = min(native * registers, _MAX_LANES)
 
-    sizes, order = nest.sizes, tuple(range(len(nest.sizes)))
-    across = None if nest.inner else _transposed_loop(nest)
-    if across is not None:
-        side = min(native, 8)
-        if min(sizes[across], sizes[-1]) >= side:
-            widths = {across: side, order[-1]: side}
+    sizes, last = nest.sizes, len(nest.sizes) - 1
+    order = _memory_order(nest) if nest.inner else list(range(len(sizes)))
+    side = min(native, 8)
+    if ordered_loops(nest):  # so that the running results are loaded anew on each trip
+        widths = {last: min(lanes, 1 << (sizes[last] // 2).bit_length() - 1)}
+    elif (across := transposed_loop(nest)) is not None:
+        order = sorted(order)
+        if min(sizes[across], sizes[last]) >= side:
+            widths = {across: side, last: side}
         else:
-            widths = _widths(
-                sizes, sorted([across, order[-1]], key=sizes.__getitem__), lanes, lanes
-            )
-    elif nest.inner and splitting.reduces_columns(nest):
-        column = nest.outer - 1
-        widths = _widths(sizes, [column, order[-1]], max(lanes, 2 * native), 2 * native)
-        order = (*order[:column], *order[nest.outer :], column)
+            widths = _widths(sizes, sorted([across, last], key=sizes.__getitem__), lanes, lanes)
+    elif nest.inner and order[-1] < nest.outer:
+        widths = _widths(sizes, order[::-1], max(lanes, 2 * native), 2 * native)
+    elif nest.inner and _is_better_across_rows(nest, native):
+        widths = {nest.outer - 1: native * (2 if registers > 1 else 1)}
     else:
-        widths = _widths(sizes, list(order[::-1]), _useful_lanes(nest, lanes, native), native)
+        widths = _widths(sizes, order[::-1], _useful_lanes(nest, lanes, native), native)
         if len(widths) == 1 and (short := _interleaved_loop(nest)) is not None:
-            widths = {short: sizes[short], order[-1]: min(widths[order[-1]], _MAX_LANES // 4)}
-    return Block(tuple(widths.get(k, 1) for k in range(len(sizes))), order)
+            widths = {short: sizes[short], last: min(widths.get(last, 1), _MAX_LANES // 4)}
+    return Block(tuple(min(widths.get(k, 1), size) for k, size in enumerate(sizes)), tuple(order))
+
+
+def _memory_order(nest: Nest) -> list[int]:
+    """The loops, from the longest steps in memory to the shortest, as most of the data lies."""
+    loops, columns = list(range(len(nest.sizes))), splitting.reduces_columns(nest)
+    accesses = [node.detail for node in nest.loads + nest.stores]
+    for access in sorted(accesses, key=lambda access: -access.count(nest.sizes)):
+        steps = [abs(stride) or math.inf for stride in access.strides]
+        order = sorted(loops, key=lambda k: -steps[k])
+        if (
+            access.count(nest.sizes) == math.prod(nest.sizes)
+            and (order[-1] < nest.outer) == columns
+        ):
+            return order
+    return loops[nest.outer :] + loops[: nest.outer] if columns else loops
+
+
+def _is_better_across_rows(nest: Nest, native: int) -> bool:
+    """In a short row, each sweep would mostly wait for the last one's result."""
+    is_short = 4 < nest.row_length <= _SHORT_ROW and nest.row_length % native
+    has_many = nest.outer and nest.sizes[nest.outer - 1] >= 4 * native
+    return bool(is_short and has_many and max(nest.phases()) > 1)
 
 
 def _useful_lanes(nest: Nest, lanes: int, native: int) -> int:
@@ -171,8 +173,9 @@ def _shared_loop(nest: Nest, block: Block, threads: int) -> int | None:
     if total_work(nest) < 2 * _THREAD_WORK:
         return None
     trips = {k: -(-nest.sizes[k] // block.widths[k]) for k in range(nest.outer)}
+    trips = {k: n for k, n in trips.items() if k not in ordered_loops(nest)}
     last = nest.outer - 1
-    if last > 0 and block.widths[last] > 1 and nest.sizes[last] < 4096 and trips[0] > 1:
+    if last > 0 and block.widths[last] > 1 and nest.sizes[last] < 4096 and trips.get(0, 1) > 1:
         del trips[last]  # threads would each take a short stretch, again and again
     loop = next((k for k, n in trips.items() if n % threads == 0 or n >= 16 * threads), None)
     if loop is None and trips:

@@ -1,0 +1,115 @@
+"""Rewrites the nests of a region into ones that suit a CPU's caches and threads."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from thunder_compiler.executors.llvm import operations, tiling
+from thunder_compiler.fusion import merging, splitting
+from thunder_compiler.fusion.nests import REDUCTIONS, Access, Loop, Nest, Node, NodeList
+from thunder_compiler.fusion.regions import Region
+from thunder_compiler.ir import Value
+
+_ROW_CHUNK = 1 << 13
+_COLUMN_CHUNK = 48
+_WIDE = 256  # columns
+_TRANSPOSE_BLOCK = 64
+
+
+def staged(region: Region) -> tuple[list[Nest], list[Value]]:
+    """The nests to run, and all temporaries between them."""
+    temporaries = list(region.temporaries)
+    nests: list[Nest] = []
+    previous: list[Nest] = []
+    for nest in region.nests:
+        stages = _stages(nest, temporaries)
+        both = None if region.written else _in_one_pass(previous, stages)
+        if both is None:
+            nests += previous
+        previous = both or stages
+    return nests + previous, temporaries
+
+
+def _stages(nest: Nest, temporaries: list[Value]) -> list[Nest]:
+    if not nest.inner:
+        return _blocked(nest)
+    reduces = any(node.op in REDUCTIONS for node in nest.nodes)
+    if not reduces or not splitting.is_hard_to_share(nest) or splitting.has_second_sweep(nest):
+        return [nest]
+    columns = nest.sizes[nest.outer - 1] if splitting.reduces_columns(nest) else 1
+    chunk = max(_COLUMN_CHUNK, _ROW_CHUNK // columns)
+    (*stages, last), partials = splitting.split_reduction(nest, chunk)
+    if not 1 < last.row_length <= nest.row_length // 4:
+        return [nest]
+    temporaries += partials
+    if columns >= _WIDE and tiling.transposed_loop(nest) is None:
+        stages = [_accumulating(stage) for stage in stages]
+    return stages + _stages(last, temporaries)
+
+
+def _accumulating(nest: Nest) -> Nest:
+    """Adds row after row into the partial results, so that memory is read in order.
+
+    Such a store stands still along the loops that were reduced, which must then run in order.
+    """
+    last, loops = nest.outer - 1, nest.loops()
+    if last < 0 or nest.sizes[last] < _WIDE:
+        return nest
+    reduced = (0,) * last + (1,) * nest.inner + (0,)
+    nest = nest.with_loops([*loops[:last], *loops[nest.outer :], loops[last]], 0)
+    homes = {store.args[0]: store.detail for store in nest.stores}
+    nodes, moved = NodeList(), list[int]()
+
+    def add(op: str, dtype: torch.dtype, *args: int, detail: object = None) -> int:
+        return nodes.add(Node(op, dtype, args, detail))
+
+    step = add("index", torch.int64, detail=Access(None, 0, reduced))
+    is_first = add("eq", torch.bool, step, add("number", torch.int64, detail=0))
+    for position, (op, dtype, args, detail) in enumerate(nest.nodes):
+        operands = [moved[arg] for arg in args]
+        if op in REDUCTIONS:
+            start = add("number", dtype, detail=operations.identity(op, dtype))
+            so_far = add(
+                "where", dtype, is_first, start, add("load", dtype, detail=homes[position])
+            )
+            op, operands = operations.COMBINERS[op], [so_far, *operands]
+        moved.append(add(op, dtype, *operands, detail=detail))
+    return Nest(nest.sizes, 0, tuple(nodes.nodes))
+
+
+def _in_one_pass(first: list[Nest], second: list[Nest]) -> list[Nest] | None:
+    """Sums over columns join a sweep over the rows of the same data, as in a norm's gradient."""
+    if not first or bool(first[0].inner) == bool(second[0].inner):
+        return None
+    (rows, *others), (columns, *rest) = (first, second) if first[0].inner else (second, first)
+    if others or not tiling.ordered_loops(columns) or splitting.reduces_columns(rows):
+        return None
+    later = {node.detail.buffer for nest in rest for node in nest.stores}
+    if later.intersection(rows.operands) or rows.row_length != columns.sizes[-1]:
+        return None
+    try:
+        merged = merging.merge(first[0], second[0], lambda buffer: buffer)
+    except merging.Unmergeable:
+        return None
+    saves_reads = len(merged.loads) < len(rows.loads) + len(columns.loads)
+    keeps_order = _ordered_trips(merged) == _ordered_trips(columns)  # none went into the row
+    return [merged, *rest] if saves_reads and keeps_order else None
+
+
+def _ordered_trips(nest: Nest) -> int:
+    return math.prod(nest.sizes[k] for k in tiling.ordered_loops(nest))
+
+
+def _blocked(nest: Nest) -> list[Nest]:
+    """A transpose uses up the cache lines of both sides before it moves on."""
+    across, last = tiling.transposed_loop(nest), len(nest.sizes) - 1
+    if across is None or nest.sizes[last] <= 2 * _TRANSPOSE_BLOCK or nest.sizes[across] < 16:
+        return [nest]
+    whole, rest = divmod(nest.sizes[last], _TRANSPOSE_BLOCK)
+    loops = nest.loops()
+    others = [loop for loop in loops[:last] if loop.source != across]
+    blocks = [Loop(whole, last, _TRANSPOSE_BLOCK), loops[across], Loop(_TRANSPOSE_BLOCK, last)]
+    edge = nest.part(last, whole * _TRANSPOSE_BLOCK, nest.sizes[last])
+    return [nest.with_loops(others + blocks, 0), *[edge] * bool(rest)]
