@@ -7,7 +7,7 @@ import torch
 
 import thunder_magic as thunder
 
-EDGES = [0.0, 1.0, 2.0, 0.5, 3.0, math.inf, math.nan, 1e-45, 1e-38, 5e-324, 2e-308, 3e38, 1.7e308]
+EDGES = [0.0, 1.0, 2.0, 0.5, 3.0, math.inf, math.nan, 1e-45, 1e-38, 1e-320, 2e-308, 3e38, 1.7e308]
 EDGES += [
     88.7,
     88.8,
@@ -48,7 +48,7 @@ def everywhere(dtype, count=50_001):
 
 
 def in_double(function, *args):
-    """Steps keep torch off its own vector code, which is less exact for denormals."""
+    """Steps keep torch off its own vector code, which is less exact at the edges."""
     return function(*(x.double().repeat_interleave(2)[::2] for x in args))
 
 
@@ -78,6 +78,12 @@ def test_binary_function_is_accurate_everywhere(function, ulps, dtype):
     y = torch.cat([y[torch.randperm(len(y))], pairs[:, 1]])
     exact = in_double(function, x, y)
     assert_within(compiled(lambda x, y: function(x, y), x, y), exact, ulps)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_exp_of_what_cannot_be_positive_is_as_accurate(dtype):
+    x = everywhere(dtype)
+    assert_within(compiled(lambda x: (-x.abs()).exp(), x), in_double(torch.exp, -x.abs()), 2)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -111,6 +111,7 @@ def test_compiles_to_vector_code_for(target, wide_operation, monkeypatch):
     monkeypatch.setattr(machine, "load", load)
     for name, (fn, make_inputs) in CASES.items():
         listings.clear()
+        monkeypatch.setattr(kernels, "_compiled", {})
         inputs, jitted = (
             make_inputs(),
             thunder.jit(fn, executors=[LlvmExecutor(target)], strict=True),

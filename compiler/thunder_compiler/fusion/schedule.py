@@ -16,6 +16,7 @@ from thunder_compiler.fusion.lowering import Lowering, NeedsMemory
 from thunder_compiler.fusion.merging import Unmergeable, are_apart, merge, side_by_side
 from thunder_compiler.fusion.nests import Nest
 from thunder_compiler.ir import Kind, Op, TensorType, Value, effects, prims
+from thunder_compiler.ir.collectives import Collective
 from thunder_compiler.ir.values import dense_strides
 
 _NEIGHBOURS = 4
@@ -60,7 +61,7 @@ class Schedule:
             writers = self._alive([self._writer.get(self._flow.memory(v)) for v in op.inputs])
             name = f"`{op.origin.name if op.origin else op.name}` on {op.executor}"
             self._release(_with_ancestors(writers), f"{name} needs its result")
-            if effects.is_writing(op) or not (op.outputs or op.target is prims.check):
+            if _has_effects(op):
                 self._release(self._waiting, f"{name} has effects that must come after it")
             elif self._flow.allocates(position - 1, position + 1):
                 self._release(self._waiting, f"to wait until after {name} would hold more memory")
@@ -183,6 +184,15 @@ class Schedule:
             other.needs.remove(second)
             other.needs.add(first)
             first.needed_by.add(other)
+
+
+def _has_effects(op: Op) -> bool:
+    """Whether it does what running the call again, eagerly, would not undo or could not repeat."""
+    if isinstance(op.target, Collective) or effects.is_writing(op):
+        return True
+    if op.is_aten and op.target.namespace != "aten":
+        return True
+    return not op.outputs and op.target is not prims.check
 
 
 def device_of(group: Group) -> object:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from thunder_compiler.executors.llvm import lanes, operations
+from thunder_compiler.executors.llvm import elementary, lanes, operations
 from thunder_compiler.executors.llvm.reductions import Totals
 from thunder_compiler.executors.llvm.sweeps import Sweep, plan_sweeps
 from thunder_compiler.executors.llvm.tiles import Block, Tile
@@ -185,6 +185,8 @@ class _Renderer:
             args = [scope.values[arg].over(block) for arg in node.args]
         if node.op == "cast":
             return operations.cast(args[0], source, node.dtype, self.tidy[node.args[0]])
+        if node.op == "exp" and _is_nonpositive(nodes, node.args[0]):
+            return elementary.exp_of_nonpositive(*args)
         return operations.apply(node.op, source, *args)
 
     def _index(self, scope: _Scope, access: Access, block: Block, element: str) -> Vector:
@@ -285,6 +287,14 @@ class _Renderer:
         if text and constant:
             return code.let(f"add nsw i64 {text}, {constant}")
         return text or str(constant)
+
+
+def _is_nonpositive(nodes: Sequence[Node], position: int) -> bool:
+    """Or NaN: `x - amax(x)`, as in a softmax, and `-abs(x)`."""
+    op, _, args, _ = nodes[position]
+    if op == "sub":
+        return nodes[args[1]].op == "amax" and nodes[args[1]].args == args[:1]
+    return op == "neg" and nodes[args[0]].op == "abs"
 
 
 def _tidy_nans(nodes: Sequence[Node]) -> list[bool]:

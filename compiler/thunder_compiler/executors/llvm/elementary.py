@@ -94,6 +94,14 @@ def exp(x: Vector) -> Vector:
     return _polynomial(r, (1.0, 1.0, *f.exp)) * factors[0] * factors[1]
 
 
+def exp_of_nonpositive(x: Vector) -> Vector:
+    """Cheaper: over half the range, a constant can be one of the two factors of 2^n."""
+    f, shift = _FORMATS[x.element], 64
+    r, n = _exp_parts(x.at_least(-(f.bias + shift) * math.log(2)), f.bias + shift)
+    series = _polynomial(r, [c / 2**shift for c in (1.0, 1.0, *f.exp)])
+    return series * (n << f.fraction).as_float()
+
+
 def expm1(x: Vector) -> Vector:
     f = _FORMATS[x.element]
     r, n = _exp_parts(x.at_least(-40.0).at_most((f.bias + 1.25) * math.log(2)), f.bias - 1)
