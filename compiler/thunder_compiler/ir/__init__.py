@@ -11,7 +11,7 @@ from thunder_compiler.ir.targets import (
     Scope,
     TorchCall,
 )
-from thunder_compiler.ir.trace import Trace
+from thunder_compiler.ir.trace import Program, Trace
 from thunder_compiler.ir.values import Place, Shape, TensorType, Value
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Origin",
     "Place",
     "Primitive",
+    "Program",
     "Scope",
     "Shape",
     "Source",

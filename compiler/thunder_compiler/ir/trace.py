@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from thunder_compiler.ir import printer
@@ -42,3 +42,12 @@ class Trace:
         return "\n".join(line.text for line in printer.lines(self)) + "\n"
 
     __repr__ = __str__
+
+
+@dataclass
+class Program:
+    """A compiled computation. Both lists hold one trace per pass, the executed one last."""
+
+    run: Callable[..., Any]
+    traces: list[Trace]
+    backward_traces: list[Trace] = field(default_factory=list)

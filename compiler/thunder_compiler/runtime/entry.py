@@ -11,11 +11,11 @@ from typing import Any
 from thunder_compiler import autodiff
 from thunder_compiler.capture.run import Capture
 from thunder_compiler.errors import ThunderWarning, Unsupported
-from thunder_compiler.ir import Source, Trace, prims
+from thunder_compiler.ir import Program, Source, Trace, prims
 from thunder_compiler.options import Options
 from thunder_compiler.passes.pipeline import run_passes
 from thunder_compiler.runtime import events
-from thunder_compiler.runtime.record import Cause, Compilation, Fallback, Program, Record
+from thunder_compiler.runtime.record import Cause, Compilation, Fallback, Record
 from thunder_compiler.runtime.setting import arranged
 
 _REPORT = "Please report it, with the text of `thunder_magic.explain(f)`."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from thunder_compiler.ir import Source, Trace
+from thunder_compiler.ir import Program, Source, Trace
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,6 @@ class Fallback:
     @property
     def source(self) -> Source | None:
         return self.stack[-1] if self.stack else None
-
-
-@dataclass
-class Program:
-    """A compiled computation. Both lists hold one trace per pass, the executed one last."""
-
-    run: Callable[..., Any]
-    traces: list[Trace]
-    backward_traces: list[Trace] = field(default_factory=list)
 
 
 @dataclass(eq=False)

@@ -1,0 +1,42 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def _text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def _examples(page):
+    """A block that cannot run by itself, such as a fragment, is fenced as `py`."""
+    return re.findall(r"^```python\n(.*?)^```", _text(page), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", list(filter(_examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.filterwarnings("error::thunder_magic.ThunderWarning")
+def test_examples_run_in_order(page, tmp_path, monkeypatch):
+    shells = pytest.importorskip("IPython.core.interactiveshell")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    shells.InteractiveShell.clear_instance()
+    shell = shells.InteractiveShell.instance()
+    try:
+        for example in ("import torch, thunder_magic as thunder", *_examples(page)):
+            shell.run_cell(example).raise_error()
+    finally:
+        shell.extension_manager.unload_extension("thunder_magic")
+        shell.restore_sys_module_state()
+        shells.InteractiveShell.clear_instance()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", _text(page), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
