@@ -22,7 +22,7 @@ from thunder_magic.report.reporter import Report
 CELL = "cell.py"
 _IS_RANK = "THUNDER_MAGIC_RANK_OF_CELL"
 _POLL = 0.05  # seconds
-_GRACE = 5  # seconds between asking the ranks to end and killing them
+_GRACE = 3  # seconds between asking the ranks to end and killing them
 
 
 class RankFailed(RuntimeError):
@@ -100,16 +100,17 @@ class _Output:
 
 
 def _end(launcher: subprocess.Popen[bytes], folder: Path) -> None:
-    """The launcher ends its ranks when asked. A second interrupt, or a stubborn rank, kills all."""
-    try:
-        launcher.terminate()
+    """The launcher ends its ranks when asked. A stubborn rank, or a second interrupt, kills all."""
+    launcher.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
         if launcher.wait(_GRACE) >= 0:
             return
-    except (subprocess.TimeoutExpired, KeyboardInterrupt):
-        launcher.kill()
     for file in folder.glob("*.pid"):
         with contextlib.suppress(OSError, ValueError):
             os.killpg(int(file.read_text()), signal.SIGKILL)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        launcher.wait(_GRACE)
+    launcher.kill()
 
 
 def _cause(folder: Path) -> str:
