@@ -115,9 +115,8 @@ def main():
             run.advance()
 
     base, met = statistics.median(eager.seconds), True
-    print(
-        f"eager       {base * 1e3:6.1f} ms a step, loss {eager.losses[0]:.3f} to {eager.losses[-1]:.3f}"
-    )
+    first, *_, last = eager.losses
+    print(f"eager       {base * 1e3:6.1f} ms a step, loss from {first:.3f} to {last:.3f}")
     for name, run, jitted in (("model", by_model, by_model.model), ("step", by_step, by_step.step)):
         seconds, hits = statistics.median(run.seconds), thunder.cache_hits(jitted)
         gap = max(abs(ours - theirs) for ours, theirs in zip(run.losses, eager.losses, strict=True))

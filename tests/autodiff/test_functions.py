@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.autograd import Function
 
-from autodiff.scenarios import compare, leaf, like_eager, outcome
+from autodiff.tensors import leaf, outcome
+from scenarios import scenario
 
 
 class Round(Function):
@@ -81,7 +82,7 @@ USES = {
 
 @pytest.mark.parametrize("name", USES)
 def test_backward_later(name):
-    def scenario(jit):
+    def run(jit):
         fn = jit(USES[name])
         for n in (0.5, 1.5, 2.5, 3.5):
             x = leaf(5)
@@ -90,21 +91,20 @@ def test_backward_later(name):
             yield y, grad
         yield torch.autograd.grad(grad.square().sum(), x)
 
-    (record,) = compare(scenario)
-    assert record.hits == 3
+    scenario(misses=1)(run)()
 
 
 @pytest.mark.parametrize("name", USES)
 def test_backward_inside(name):
-    def scenario(jit):
+    def run(jit):
         fn = jit(lambda x, n: torch.autograd.grad(USES[name](x, n).sin().sum(), x))
         for n in (0.5, 1.5, 2.5):
             yield fn(leaf(5), n)
 
-    compare(scenario)
+    scenario()(run)()
 
 
-@like_eager
+@scenario()
 def test_backward_runs_once_and_sees_the_state_of_its_own_time(jit):
     state = {"scale": 1.0, "calls": 0}
 
@@ -129,7 +129,7 @@ def test_backward_runs_once_and_sees_the_state_of_its_own_time(jit):
         yield outcome(y.sum().backward), a.grad, b.grad, state["calls"]
 
 
-@like_eager
+@scenario()
 def test_without_gradients(jit):
     fn = jit(USES["nested"])
     for _ in range(3):
@@ -138,7 +138,7 @@ def test_without_gradients(jit):
         yield fn(torch.randn(3), 0)
 
 
-@like_eager(falls_back="keeps a function on its ctx")
+@scenario(falls_back="keeps a function on its ctx")
 def test_a_ctx_that_cannot_be_rebuilt(jit):
     class Apply(Function):
         @staticmethod
@@ -173,7 +173,7 @@ scaled_sin.register_autograd(
 )
 
 
-@like_eager
+@scenario()
 def test_a_library_operator_with_its_own_gradient(jit):
     def f(x):
         return torch.ops.thunder_autodiff.scaled_sin(x * 2, 3.0).exp().sum()
@@ -186,7 +186,7 @@ def test_a_library_operator_with_its_own_gradient(jit):
     yield torch.autograd.grad(grad.sum(), x)
 
 
-@like_eager
+@scenario()
 def test_a_library_operator_is_called_by_its_own_name(jit):
     fn = jit(lambda x: scaled_sin(x, 2.0, shift=1.0) * x)
     for _ in range(3):

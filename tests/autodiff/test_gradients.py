@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autodiff.scenarios import compare, leaf, like_eager, outcome
+from autodiff.tensors import leaf, outcome
+from scenarios import scenario
 
 FORMULAS = {
     "broadcast": lambda x, w: (x * w[0]).sin() + w.sum(0),
@@ -32,7 +33,7 @@ FORMULAS = {
 @pytest.mark.parametrize("executors", [None, ["torch"]], ids=["default", "torch"])
 @pytest.mark.parametrize("name", FORMULAS)
 def test_first_and_second_derivatives(name, executors):
-    def scenario(jit):
+    def run(jit):
         fn = jit(FORMULAS[name], executors=executors)
         for twice in (False, False, False, True):
             x, w = leaf(6, 8), leaf(6, 8)
@@ -42,10 +43,10 @@ def test_first_and_second_derivatives(name, executors):
             if twice:
                 yield outcome(sum(grad.square().sum() for grad in grads).backward), x.grad, w.grad
 
-    compare(scenario, tolerance=1e-4)
+    scenario(rtol=1e-4, atol=1e-4)(run)()
 
 
-@like_eager
+@scenario()
 def test_unused_results_leave_no_gradient_and_no_nan(jit):
     fn = jit(lambda a, b, spare: (a * 2, (a * 0).sqrt() + b))
     for used in (0, 0, 1, 0):
@@ -54,7 +55,7 @@ def test_unused_results_leave_no_gradient_and_no_nan(jit):
         yield a.grad, b.grad, spare.grad
 
 
-@like_eager
+@scenario()
 def test_results_go_backward_one_by_one(jit):
     fn = jit(lambda a, b: (a.exp(), b.sin(), (h := a.cos()) * b, h.exp()))
     for _ in range(3):
@@ -63,7 +64,7 @@ def test_results_go_backward_one_by_one(jit):
             yield outcome(y.sum().backward), a.grad, b.grad
 
 
-@like_eager
+@scenario()
 def test_one_result_is_differentiated_by_another(jit):
     fn = jit(lambda a: (h := a.tanh(), v := h.view(2, 2), v.square().sum() + h[0]))
     for _ in range(3):
@@ -71,7 +72,7 @@ def test_one_result_is_differentiated_by_another(jit):
         yield torch.autograd.grad(score, (h, v))
 
 
-@like_eager
+@scenario()
 def test_a_missing_gradient_is_not_zeros_where_that_matters(jit):
     fn = jit(torch.linalg.svd)
     for _ in range(3):
@@ -80,7 +81,7 @@ def test_a_missing_gradient_is_not_zeros_where_that_matters(jit):
         yield x.grad
 
 
-@like_eager
+@scenario()
 def test_retained_and_freed_graphs(jit):
     fn = jit(lambda a: (a * 3).tanh().exp() * a)
     for _ in range(3):
@@ -90,7 +91,7 @@ def test_retained_and_freed_graphs(jit):
             yield outcome(y.backward, torch.randn(4), retain_graph=retain), x.grad
 
 
-@like_eager
+@scenario()
 def test_several_calls_are_in_flight(jit):
     fn = jit(lambda h, w: F.dropout((h @ w).tanh(), 0.2))
     for _ in range(2):
@@ -103,7 +104,7 @@ def test_several_calls_are_in_flight(jit):
 
 @pytest.mark.parametrize("spoiled", range(4))
 def test_writes_before_the_backward_raise_just_where_eager_raises(spoiled):
-    def scenario(jit):
+    def run(jit):
         fn = jit(lambda w, kept, spare: ((w * kept + spare).sin() * 2, w.exp()))
         for _ in range(3):
             w, kept, spare = leaf(64), torch.randn(64), torch.randn(64)
@@ -112,10 +113,10 @@ def test_writes_before_the_backward_raise_just_where_eager_raises(spoiled):
             yield outcome((first + second).sum().backward)
             yield w.grad if spoiled in (1, 2) else None
 
-    compare(scenario)
+    scenario()(run)()
 
 
-@like_eager
+@scenario()
 def test_an_overwritten_input_or_result_is_not_what_the_backward_reads(jit):
     fn = jit(lambda h: (y := h * 2, (y + 1).sin() * (h + 1).cos()))
     for _ in range(3):
@@ -127,7 +128,7 @@ def test_an_overwritten_input_or_result_is_not_what_the_backward_reads(jit):
         yield x.grad
 
 
-@like_eager
+@scenario()
 def test_results_that_are_views_share_their_history(jit):
     def f(a):
         h = a.sin()
@@ -136,7 +137,7 @@ def test_results_that_are_views_share_their_history(jit):
 
     fn = jit(f)
     for _ in range(3):
-        x, w = leaf(3, 3), leaf(())
+        x, w = leaf(3, 3), leaf()
         a = x * 1
         same, of_input, h, row, first, column, constant = fn(a)
         row.mul_(w), first.mul_(w)
@@ -146,7 +147,7 @@ def test_results_that_are_views_share_their_history(jit):
         yield a, torch.autograd.grad(a.sum(), w)
 
 
-@like_eager
+@scenario()
 def test_a_leaf_made_inside(jit):
     def f(a):
         z = a.detach().requires_grad_()
@@ -159,7 +160,7 @@ def test_a_leaf_made_inside(jit):
         yield z.is_leaf, z.grad
 
 
-@like_eager
+@scenario()
 def test_an_input_is_made_to_require_a_gradient(jit):
     def f(x, w):
         x.requires_grad_(True)
@@ -173,7 +174,7 @@ def test_an_input_is_made_to_require_a_gradient(jit):
         yield x, x.grad, w.grad
 
 
-@like_eager
+@scenario()
 def test_a_changing_number_reaches_the_backward(jit):
     fn = jit(lambda x, scale, shift: (x * scale + shift).sin() / scale)
     for scale in (0.5, 1.5, 2.5, 3.5):
@@ -197,17 +198,17 @@ def test_a_changing_number_reaches_the_backward(jit):
     ],
 )
 def test_a_number_is_never_baked_into_the_backward(formula):
-    def scenario(jit):
+    def run(jit):
         fn = jit(formula)
         for number in (0.5, 0.5, 0.25, 0.25, 1.5):
             x = leaf(8)
             fn(x, number).sum().backward()
             yield x.grad
 
-    compare(scenario)
+    scenario()(run)()
 
 
-@like_eager
+@scenario()
 def test_batch_norm_with_a_gradient_penalty(jit):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.SiLU())
     fn = jit(model)
@@ -220,7 +221,7 @@ def test_batch_norm_with_a_gradient_penalty(jit):
         yield list(model.buffers()), model[1].weight.grad, torch.rand(1)
 
 
-@like_eager(tolerance=3e-2)
+@scenario(rtol=3e-2, atol=3e-2)
 def test_autocast(jit):
     model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 2))
     fn = jit(model)
@@ -232,18 +233,18 @@ def test_autocast(jit):
         yield y, [p.grad for p in model.parameters()]
 
 
-@like_eager
+@scenario()
 def test_gradients_of_any_layout(jit):
     fn = jit(lambda x: x.sin() * 2)
     for _ in range(3):
         x = leaf(3, 4)
         y = fn(x)
         for seed in (torch.ones(()).expand(3, 4), torch.randn(4, 3).T, torch.randn(3, 8)[:, ::2]):
-            yield torch.autograd.grad(y, x, seed, retain_graph=True)
+            yield torch.autograd.grad(y, x, seed, retain_graph=True)[0].contiguous()
         yield torch.autograd.grad(y, x, torch.randn(2, 3, 4), is_grads_batched=True)
 
 
-@like_eager
+@scenario()
 def test_an_operator_with_no_derivative_raises_in_the_backward(jit):
     fn = jit(lambda x: (torch.igamma(x.exp(), x.exp()), x * 2))
     for _ in range(3):
@@ -252,7 +253,7 @@ def test_an_operator_with_no_derivative_raises_in_the_backward(jit):
             yield outcome(y.sum().backward), x.grad
 
 
-@like_eager
+@scenario()
 def test_the_hooks_of_leaves_fire_once_for_each_backward(jit):
     fn, seen = jit(lambda w: (w.sin(), w.cos())), []
     w = leaf(3)
@@ -265,7 +266,7 @@ def test_the_hooks_of_leaves_fire_once_for_each_backward(jit):
         yield seen, w.grad
 
 
-@like_eager
+@scenario()
 def test_hooks_and_retained_gradients_inside(jit):
     seen, kept = [], []
 
@@ -289,7 +290,7 @@ def test_hooks_and_retained_gradients_inside(jit):
         yield x.grad, seen, kept[-1].grad
 
 
-@like_eager
+@scenario()
 def test_a_hook_that_is_a_closure_made_inside(jit):
     def f(x, limit):
         h = x.sin()
@@ -303,7 +304,7 @@ def test_a_hook_that_is_a_closure_made_inside(jit):
         yield x.grad
 
 
-@like_eager(falls_back="grad_fn")
+@scenario(falls_back="grad_fn")
 def test_a_backward_hook_on_a_module(jit):
     model, seen = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), []
     model[1].register_full_backward_hook(lambda _, inputs, outputs: seen.append(inputs))
@@ -313,7 +314,7 @@ def test_a_backward_hook_on_a_module(jit):
         yield seen
 
 
-@like_eager
+@scenario()
 def test_an_input_with_a_history_is_changed_in_place(jit):
     fn = jit(lambda h, w: (h.cos() * 2, h.add_(w).relu_() * w)[1])
     for _ in range(3):

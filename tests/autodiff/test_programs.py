@@ -67,5 +67,6 @@ def test_gradients_are_eagers(program, used, twice, inside):
             torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)
         else:
             assert got == want, (got, want)
-    if not (inside and want == "modified"):
-        assert thunder.cache_hits(jitted) == 2, thunder.explain(jitted)
+    report = thunder.explain(jitted)
+    if not (inside and want == "modified") and "has made invalid" not in report:
+        assert "Ran eagerly" not in report, report

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from autodiff.scenarios import compare, leaf, like_eager
-from thunder_compiler.runtime.jit import jit, record_of
+from autodiff.tensors import leaf
+from scenarios import scenario
+from thunder_magic import jit, last_traces
 
 ROW = 64 * 64 * 4  # the bytes of one activation
 
@@ -37,7 +38,7 @@ def saved_bytes(fn, *args):
 
 
 def noted_bytes(fn):
-    (trace,) = (t for t in record_of(fn).last.program().traces if t.stage == "save or recompute")
+    (trace,) = (t for t in last_traces(fn) if t.stage == "save or recompute")
     return [int(n.replace(",", "")) for n in re.findall(r"([\d,]+) bytes", trace.notes[0])]
 
 
@@ -119,7 +120,7 @@ def around(fn, **options):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_checkpoints_give_the_gradients_of_eager(place):
-    def scenario(jit):
+    def run(jit):
         fn = PLACES[place](jit)
         for _ in range(3):
             x, w = leaf(4, 4), leaf(4, 4)
@@ -129,10 +130,10 @@ def test_checkpoints_give_the_gradients_of_eager(place):
             (second + third).sum().backward()
             yield x.grad, w.grad, torch.rand(1)
 
-    compare(scenario, tolerance=1e-4)
+    scenario(rtol=1e-4, atol=1e-4)(run)()
 
 
-@like_eager(tolerance=1e-4)
+@scenario(rtol=1e-4, atol=1e-4)
 def test_a_checkpoint_in_a_step_around_a_jitted_function(jit):
     inner = jit(noisy)
     for _ in range(2):
@@ -149,7 +150,7 @@ def test_a_checkpoint_in_a_step_around_a_jitted_function(jit):
         yield inside(x, w), x.grad, w.grad, torch.rand(1)
 
 
-@like_eager(falls_back="side effects")
+@scenario(falls_back="side effects")
 def test_a_checkpoint_repeats_its_side_effects(jit):
     norm = nn.BatchNorm1d(3)
     fn = jit(lambda x: checkpoint(norm, x, use_reentrant=False))
@@ -158,7 +159,7 @@ def test_a_checkpoint_repeats_its_side_effects(jit):
         yield list(norm.buffers())
 
 
-@like_eager
+@scenario()
 def test_saved_tensors_go_through_the_hooks_of_the_caller(jit):
     fn = jit(noisy)
     for _ in range(3):

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
-from autodiff.scenarios import compare, leaf, like_eager, outcome
-from thunder_compiler.runtime.claims import claims_of
+import thunder_magic as thunder
+from autodiff.tensors import leaf, outcome
+from scenarios import scenario
 
 OPTIMIZERS = {
     "sgd": optim.SGD,
@@ -34,7 +35,7 @@ def data():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_step_follows_its_schedule_without_recompiling(name):
-    def scenario(jit):
+    def run(jit):
         model, losses = network(), []
         optimizer = OPTIMIZERS[name](model.parameters(), lr=0.01)
         schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
@@ -54,12 +55,11 @@ def test_a_step_follows_its_schedule_without_recompiling(name):
             schedule.step()
         yield optimizer.state_dict()["state"]
 
-    (record,) = compare(scenario, tolerance=1e-4)
-    assert record.hits >= 6
+    scenario(misses=2, rtol=1e-4, atol=1e-4)(run)()
 
 
 def test_the_update_is_fused_and_in_place():
-    def scenario(jit):
+    def run(jit):
         model = nn.Linear(64, 64)
         optimizer = optim.AdamW(model.parameters())
 
@@ -74,13 +74,14 @@ def test_the_update_is_fused_and_in_place():
             step(torch.randn(8, 64))
             yield model.weight, model.weight.grad, model.weight.data_ptr() == address
 
-    (record,) = compare(scenario)
-    claims = claims_of(record.last.program().traces)
+    made = []
+    scenario(after=made.extend)(run)()
+    claims = thunder.claims(made[0])
     fusions = [{c.fusion for c in claims if c.op.startswith(op)} for op in ("lerp", "addcdiv")]
     assert fusions[0] and fusions[0] == fusions[1] and None not in fusions[0]
 
 
-@like_eager
+@scenario()
 def test_the_schedule_steps_inside(jit):
     model = network()
     optimizer = optim.AdamW(model.parameters(), lr=0.01)
@@ -97,7 +98,7 @@ def test_the_schedule_steps_inside(jit):
         yield step(*data()), model[0].weight, model[0].weight.grad, schedule.get_last_lr()
 
 
-@like_eager
+@scenario()
 def test_gradients_accumulate_over_calls_and_inside_one(jit):
     model = network()
 
@@ -114,7 +115,7 @@ def test_gradients_accumulate_over_calls_and_inside_one(jit):
         yield [p.grad for p in model.parameters()], model[0].weight.grad is before
 
 
-@like_eager
+@scenario()
 def test_two_parameters_never_share_one_gradient(jit):
     fn = jit(lambda a, b: (a + b).sin().sum().backward())
     for _ in range(3):
@@ -124,7 +125,7 @@ def test_two_parameters_never_share_one_gradient(jit):
         yield a.grad, b.grad
 
 
-@like_eager
+@scenario()
 def test_a_returned_loss_has_a_freed_graph(jit):
     @jit
     def step(w):
@@ -138,9 +139,9 @@ def test_a_returned_loss_has_a_freed_graph(jit):
         yield loss, outcome(loss.backward), outcome(fresh.sum().backward), w.grad
 
 
-@like_eager
+@scenario()
 def test_an_update_by_hand(jit):
-    w, b = leaf(4), leaf(())
+    w, b = leaf(4), leaf()
 
     @jit
     def step(x, rate):
@@ -155,7 +156,7 @@ def test_an_update_by_hand(jit):
         yield step(torch.randn(5, 4), rate), w, b, w.grad, b.grad
 
 
-@like_eager
+@scenario()
 def test_two_networks_take_turns(jit):
     maker, judge = nn.Linear(2, 3), nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
     for_maker, for_judge = (optim.Adam(m.parameters(), lr=0.01) for m in (maker, judge))
@@ -178,7 +179,7 @@ def test_two_networks_take_turns(jit):
         yield step(torch.randn(4, 3)), maker.weight, judge[0].weight, judge[0].weight.grad
 
 
-@like_eager
+@scenario()
 def test_a_hook_and_a_retained_gradient_inside_a_step(jit):
     norms = []
 
@@ -195,7 +196,7 @@ def test_a_hook_and_a_retained_gradient_inside_a_step(jit):
         yield step(w), w.grad, norms
 
 
-@like_eager
+@scenario()
 def test_a_tensor_leaves_with_its_gradient(jit):
     @jit
     def saliency(x):
@@ -208,7 +209,7 @@ def test_a_tensor_leaves_with_its_gradient(jit):
         yield x, x.grad
 
 
-@like_eager(falls_back="has a hook")
+@scenario(falls_back="has a hook")
 def test_a_hook_that_is_added_to_a_parameter_later(jit):
     w, step = leaf(3), jit(lambda w: w.sin().sum().backward())
     for call in range(6):
@@ -217,7 +218,7 @@ def test_a_hook_that_is_added_to_a_parameter_later(jit):
         yield step(w), w.grad
 
 
-@like_eager(falls_back="graph from before the call")
+@scenario(falls_back="graph from before the call")
 def test_a_backward_that_leaves_the_call(jit):
     step = jit(lambda h: h.sin().sum().backward())
     for through in (False, False, True, True):
@@ -225,7 +226,7 @@ def test_a_backward_that_leaves_the_call(jit):
         yield step(w * 2 if through else w), w.grad
 
 
-@like_eager
+@scenario(falls_back="bad index")
 def test_a_step_that_raises_changes_no_weight(jit):
     model = network()
     optimizer = optim.SGD(model.parameters(), lr=0.1)

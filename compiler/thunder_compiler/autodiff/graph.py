@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunder_compiler.ir import TensorType
 from thunder_compiler.torch_private import autograd
 from thunder_compiler.torch_private.autograd import Node
 
@@ -65,6 +66,10 @@ class Graph:
             self._input_edges[port.slot] if is_input else (self.nodes[port.node], port.slot)
         )
         return autograd.expected_gradients(node)[slot]
+
+    def type(self, port: Port) -> TensorType:
+        expected = self.expected(port)
+        return TensorType.dense(expected.shape, expected.dtype, expected.device)
 
     def ports(self, number: int) -> list[Port]:
         count = len(autograd.expected_gradients(self.nodes[number]))

@@ -13,8 +13,10 @@ from thunder_compiler.autodiff.graph import INPUT, Graph, Port
 from thunder_compiler.autodiff.hooks import repeating_first_call
 from thunder_compiler.autodiff.tape import Leaf, Segment, Tape, View
 from thunder_compiler.errors import CheckFailed
+from thunder_compiler.executors.torch import collectives
 from thunder_compiler.ir import TensorType, Trace, Value, effects, map_values
 from thunder_compiler.torch_private import autograd, dispatch
+from thunder_compiler.torch_private.distributed import WRAPPERS, arrived
 
 Tensor = torch.Tensor
 
@@ -128,12 +130,12 @@ class Joined:
                 views[step.source] = at(step.parent)
                 held[step.port] = _view(step, views)
             elif isinstance(step, Leaf):
-                position = self.carriers.get(step.port)
-                leaf = _stand_in(step.type) if position is None else made[position].detach()
+                index = self.carriers.get(step.port)
+                leaf = _stand_in(step.type) if index is None else made[index].detach()
                 held[step.port] = leaf.requires_grad_()
-        for i, port in enumerate(self.tape.ports):
-            if port:
-                results[i] = at(port)
+        for i, own in enumerate(self.tape.ports):
+            if own:
+                results[i] = at(own)
             elif i in self.tape.constants:
                 results[i] = results[i].detach()
         return tuple(results[: self.count])
@@ -158,9 +160,7 @@ class _Call:
     def __init__(self, joined: Joined, inputs: Sequence[Any]) -> None:
         self.joined = joined
         self.inputs = inputs if joined.tape.script is not None else ()
-        self.old: dict[
-            int, Tensor
-        ] = {}  # the inputs that are about to be written, with their history
+        self.old: dict[int, Tensor] = {}  # copies of the inputs that the forward writes
         if joined.changed:
             with torch.enable_grad():
                 self.old = {i: inputs[i].clone() for i in joined.changed}
@@ -168,6 +168,7 @@ class _Call:
         self.generators += [inputs[i] for i in joined.generators]
         self.states = [generator.get_state() for generator in self.generators]
         self.versions: list[int] = []
+        self.journal = collectives.state.journal
 
     def note_versions(self) -> None:
         self.versions = self._versions()
@@ -180,7 +181,7 @@ class _Call:
     def graph(self) -> Graph:
         joined = self.joined
         if joined.tape.script is None:
-            raise RuntimeError(_SPENT)
+            raise RuntimeError(joined.tape.no_script or _SPENT)
         for i, then, now in zip(joined.tensor_inputs, self.versions, self._versions(), strict=True):
             if then != now and i not in self.old:
                 raise RuntimeError(
@@ -189,7 +190,8 @@ class _Call:
                     "forward again, so it needs all of its inputs unchanged."
                 )
         inputs = list(self.inputs)
-        with torch.enable_grad(), autograd.no_autocast(), self._random_as_then():
+        no_collectives = self.journal.replayed() if self.journal else contextlib.nullcontext()
+        with torch.enable_grad(), autograd.no_autocast(), self._random_as_then(), no_collectives:
             for i, old in self.old.items():
                 inputs[i] = old.clone()
             return replay.Replay(joined.tape, joined.inputs, inputs).graph(joined.values)
@@ -229,7 +231,9 @@ class Compiled(torch.autograd.Function):
         call, segment, backward = ctx.call, ctx.segment, ctx.backward
         if segment.spent:
             raise RuntimeError(_SPENT)
-        arguments = list(map(_as_typed, ctx.saved_tensors, backward.types))
+        if WRAPPERS:  # the result of an asynchronous collective
+            grads = tuple(grad if grad is None else arrived(grad) for grad in grads)
+        arguments: list[Any] = list(map(_as_typed, ctx.saved_tensors, backward.types))
         if not autograd.graph_is_kept():
             autograd.release_saved(ctx)
             ctx.call = None

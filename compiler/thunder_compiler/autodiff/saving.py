@@ -97,12 +97,12 @@ def choose(
 
     stored: set[Value] = set()  # what the forward has in memory at some time
     leaving: set[Value] = set()  # what a checkpoint hands on
-    for op in atoms.ops:
-        if op not in backward and not atoms.is_alias(op):
-            if not atoms.is_cheap(op):
-                stored.update(map(atoms.root, op.inputs), op.outputs)
-            for root in map(atoms.root, op.inputs) if regions else ():
-                if root in atoms.maker and region(atoms.maker[root]) != region(op):
+    for atom in atoms.ops:
+        if atom not in backward and not atoms.is_alias(atom):
+            if not atoms.is_cheap(atom):
+                stored.update(map(atoms.root, atom.inputs), atom.outputs)
+            for root in map(atoms.root, atom.inputs) if regions else ():
+                if root in atoms.maker and region(atoms.maker[root]) != region(atom):
                     leaving.add(root)
 
     def cost_to_keep(value: Value, inside: bool) -> float:

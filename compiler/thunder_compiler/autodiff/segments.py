@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 from thunder_compiler.autodiff.graph import INPUT, Graph, Port
 from thunder_compiler.autodiff.tape import Leaf, Segment, Step, View
-from thunder_compiler.ir import TensorType
 from thunder_compiler.torch_private import autograd
 
 
@@ -21,17 +20,25 @@ def group(
     views: Mapping[Port, View],
     alone: Collection[int],
     pieces: int,
+    in_order: bool = False,
 ) -> list[Step]:
     """The steps of a call, inputs first. The nodes in `alone` get a segment each.
 
-    No segment holds much more than `1 / pieces` of the inputs' gradients.
+    No segment holds much more than `1 / pieces` of the inputs' gradients. With `in_order` the
+    nodes run exactly in eager's order, which other ranks rely on where nodes communicate.
     """
     bits = (1 << position for position in itertools.count())
     marks: dict[Port, int] = defaultdict(int)  # one bit for each result that depends on the port
     for port in results:
         marks[port] |= next(bits)
-    ranked: list[tuple[int, Step]] = []
-    groups: dict[int, list[int]] = defaultdict(list)
+    ranked: list[tuple[int, Step]] = []  # the higher the rank, the nearer the inputs
+    groups: dict[int, tuple[int, list[int]]] = {}  # the open group of each mark, with its rank
+    closed: list[tuple[int, list[int]]] = []
+    turns = itertools.count()
+
+    def rank(mark: int) -> int:
+        return next(turns) if in_order else mark.bit_count()
+
     views_by_node = defaultdict(list)
     for view in views.values():
         views_by_node[view.port.node].append(view)
@@ -39,25 +46,31 @@ def group(
     for number in order:
         for view in views_by_node.get(number, ()):
             marks[view.parent] |= marks[view.port] | next(bits)
-            ranked.append((marks[view.port], view))
+            ranked.append((rank(marks[view.port]), view))
         mark = 0
         for port in graph.ports(number):
             mark |= 0 if port in views else marks[port]
         if not mark:
             continue
         if autograd.is_accumulator(graph.nodes[number]):
-            ranked.append((mark | next(bits), _leaf(graph, Port(number, 0))))
+            port = Port(number, 0)
+            ranked.append((rank(mark | next(bits)), Leaf(port, graph.type(port))))
             continue
         mark |= next(bits) if number in alone else 0
-        groups[mark].append(number)
+        if mark not in groups:
+            if in_order:
+                closed += groups.values()
+                groups.clear()
+            groups[mark] = (rank(mark), [])
+        groups[mark][1].append(number)
         for target in filter(None, graph.next_ports[number]):
             marks[target] |= mark | (next(bits) if number in alone else 0)
     inputs = {p for ports in graph.next_ports for p in ports if p and p.node == INPUT}
     share = sum(_size(graph, port) for port in inputs) / pieces
-    for mark, numbers in groups.items():
+    for place, numbers in (*closed, *groups.values()):
         runs = _cut(graph, numbers, share) if pieces > 1 else [numbers]
-        ranked += [(mark, _segment(graph, run, views)) for run in reversed(runs)]
-    steps = [step for _, step in sorted(ranked, key=lambda pair: -pair[0].bit_count())]
+        ranked += [(place, _segment(graph, run, views)) for run in reversed(runs)]
+    steps = [step for _, step in sorted(ranked, key=lambda pair: -pair[0])]
     _find_entries(graph, steps, results, views)
     return steps
 
@@ -68,11 +81,6 @@ def _rank(node: autograd.Node) -> int:
 
 def _size(graph: Graph, port: Port) -> int:
     return math.prod(graph.expected(port).shape)
-
-
-def _leaf(graph: Graph, port: Port) -> Leaf:
-    expected = graph.expected(port)
-    return Leaf(port, TensorType.dense(expected.shape, expected.dtype, expected.device))
 
 
 def _segment(graph: Graph, numbers: list[int], views: Collection[Port]) -> Segment:
@@ -108,7 +116,8 @@ def _cut(graph: Graph, numbers: list[int], share: float) -> list[list[int]]:
                 pending[port] = _size(graph, port)
         finished.append(total)
         in_flight.append(sum(pending.values()))
-    runs, start, done = [], 0, 0
+    runs: list[list[int]] = []
+    start = done = 0
     while True:
         later = [i for i in range(start, len(numbers)) if done + share / 2 < finished[i] < total]
         if not later:

@@ -20,6 +20,7 @@ from thunder_compiler.ir import (
     map_values,
     prims,
 )
+from thunder_compiler.ir.collectives import Collective, Wait
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.passes.dead_code import open_where_needed, remove_dead_code
 
@@ -57,7 +58,8 @@ def split(
     free = {atoms.root(value) for value in watched} - written
     exposed = {*inputs, *map(atoms.root, results)} - free
 
-    checks = [[op for op in backward if not op.outputs and op.origin in h.origins] for h in halves]
+    needed = [op for op in backward if not op.outputs or isinstance(op.target, Collective | Wait)]
+    checks = [[op for op in needed if op.origin in half.origins] for half in halves]
     goals = [
         [*half.grads, *(value for op in ops for value in op.inputs)]
         for half, ops in zip(halves, checks, strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Applied:
     name: str
     backward: Callable[..., tuple[Any, ...]]
     arguments: list[tuple[Value, Link]]
-    outputs: list[tuple[Value | None, bool]]  # each with whether it is differentiable
+    outputs: Sequence[tuple[Value | None, bool]]  # each with whether it is differentiable
     saved: list[Value | None]
     attributes: dict[str, Any]
     origin: Origin | None
@@ -89,16 +89,17 @@ class Tape:
     each result and each base, or None. `script` and `node_names` serve the slow path.
     """
 
+    regions: dict[Origin, int]  # the checkpoint that each is under
+    inner_backward: set[Origin]  # those of a `backward()` inside the call
+    first_graph: FirstGraph
     steps: list[Step] = field(default_factory=list)
     bases: list[Value] = field(default_factory=list)
     ports: list[Port | None] = field(default_factory=list)
     rebased: dict[Port, int] = field(default_factory=dict)  # the new histories of inputs
     constants: set[int] = field(default_factory=set)  # results that only share memory with a port
     script: list[Noted | Applied] | None = None
+    no_script: str = ""  # why there is none, unless a `backward()` has freed the graph
     node_names: list[str] = field(default_factory=list)
-    regions: dict[Origin, int] = field(default_factory=dict)  # the checkpoint that each is under
-    inner_backward: set[Origin] = field(default_factory=set)  # of a `backward()` inside the call
-    first_graph: FirstGraph = field(default_factory=FirstGraph)
 
     @property
     def segments(self) -> list[Segment]:

@@ -16,7 +16,7 @@ def recompute(
     regions: Mapping[Origin, int],
     executors: Sequence[Executor],
 ) -> Trace:
-    """Repeats, among the operations of the `late` origins, what is cheaper to repeat than to keep."""
+    """Repeats among the `late` operations whatever is cheaper to repeat than to keep."""
     atoms = Atoms(narrow_masks(trace.ops, executors), executors)
     backward = dict.fromkeys(op for op in atoms.ops if op.origin in late)
     wanted = [v for op in backward for v in op.inputs if atoms.maker.get(v) not in backward]
@@ -28,7 +28,7 @@ def recompute(
 
     owner = {atom: op for op in atoms.top for atom in atoms.of[op]}
     instead: dict[Op, list[Op]] = {}
-    rename, repeated = Renaming({}), []
+    rename, repeated = Renaming({}), list[Op]()
     for unit in schedule(atoms, chosen, kept, late):
         if unit.origin in late:
             ops = instead.setdefault(owner[atoms.of[unit][0]], [])

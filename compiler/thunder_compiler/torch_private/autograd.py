@@ -35,7 +35,7 @@ def is_written_in_python(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def node_class(function: type[torch.autograd.Function]) -> type:
+def node_class(function: type[torch.autograd.Function]) -> Any:
     """The class of the `ctx` that a custom Function gets."""
     return function._backward_cls  # type: ignore[attr-defined]
 
@@ -73,15 +73,13 @@ def hooks_on(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+_UNUSUAL_KEYS = (
+    *("Batched", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize"),
+    *("Conjugate", "Negative", "Python", "ZeroTensor"),
+)
+_parse_key: Any = torch._C._parse_dispatch_key
 _UNUSUAL = functools.reduce(
-    operator.or_,
-    (
-        torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name))
-        for name in (
-            "Batched Conjugate FuncTorchBatched FuncTorchGradWrapper Functionalize Negative Python"
-            " ZeroTensor"
-        ).split()
-    ),
+    operator.or_, (torch._C.DispatchKeySet(_parse_key(name)) for name in _UNUSUAL_KEYS)
 )
 
 

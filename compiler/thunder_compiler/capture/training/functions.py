@@ -21,11 +21,13 @@ from thunder_compiler.autodiff.tape import Applied
 from thunder_compiler.capture.attributes import get_attribute
 from thunder_compiler.capture.current import current, observed
 from thunder_compiler.capture.kinds import ATOMS
+from thunder_compiler.capture.recorder import tensors_in
 from thunder_compiler.capture.substitutes import substitute
 from thunder_compiler.capture.training.state import link_of
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Value
 from thunder_compiler.torch_private import autograd
+from thunder_compiler.torch_private.distributed import is_own_node, spec_of
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -39,6 +41,8 @@ _OURS = "_thunder"  # the attribute of a ctx that holds what cannot be read back
 def _apply(session: Session, cls: type[Function], *args: Any, **kwargs: Any) -> Any:
     if getattr(cls, "boxed_grads_call", False) or kwargs:
         raise Unsupported(f"{cls.__name__} takes keywords or boxed gradients")
+    if any(spec_of(x) for x in args if isinstance(x, Tensor)):
+        raise Unsupported(f"{cls.__name__} is given a DTensor", "Pass it `x.to_local()`.")
     recorder = session.recorder
     arguments = [(recorder.value_of(x), link_of(x)) for x in args if isinstance(x, Tensor)]
     origin = recorder.new_origin(cls.__name__)
@@ -48,6 +52,10 @@ def _apply(session: Session, cls: type[Function], *args: Any, **kwargs: Any) -> 
     if node is not None and session.active:
         with session.guarded(False):
             notes = vars(node).pop(_OURS)
+            if any(spec_of(x) for x in tensors_in((outputs, notes["saved"], vars(node)))):
+                raise Unsupported(
+                    f"{cls.__name__} makes a DTensor", "Make it outside the Function."
+                )
             made = [
                 (recorder.value_of(x), x.requires_grad) if isinstance(x, Tensor) else (None, False)
                 for x in outputs
@@ -67,7 +75,8 @@ def library_nodes(session: Session, graph: Graph) -> list[autograd.Node]:
     for node in graph.nodes:
         if autograd.is_written_in_python(node) and node not in training.applied:
             setup = autograd.library_setup(node)
-            if setup and autograd.sequence_number(node) in training.library_calls:
+            is_noted = autograd.sequence_number(node) in training.library_calls
+            if setup and is_noted and not is_own_node(node):
                 outside = inspect.getclosurevars(setup)
                 reached = (*outside.nonlocals.values(), *outside.globals.values())
                 if not all(isinstance(thing, types.ModuleType) for thing in reached):
@@ -118,7 +127,7 @@ def _is_made_by(x: Any, cls: type[Function]) -> bool:
     return isinstance(x, Tensor) and type(x.grad_fn) is autograd.node_class(_observed_class(cls))
 
 
-def _observed_class(cls: type[Function]) -> type[Function]:
+def _observed_class(cls: Any) -> type[Function]:
     """A subclass through which torch's C++ calls the methods of `cls` under the capture."""
     if "_thunder_observed" in vars(cls):
         return vars(cls)["_thunder_observed"]
@@ -138,7 +147,7 @@ def _observed_class(cls: type[Function]) -> type[Function]:
     def set_materialize_grads(ctx: Any, value: bool) -> None:
         vars(ctx).setdefault(_OURS, {})["materialize"] = ctx.materialize_grads = value
 
-    methods = {
+    methods: dict[str, Any] = {
         "forward": functools.partial(call if separate else fill, "forward"),
         "backward": functools.partial(call, _backward_name(cls)),
         "vjp": Function.vjp,

@@ -17,6 +17,7 @@ from thunder_compiler.errors import Unsupported
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Op, Origin, Value
 from thunder_compiler.torch_private import autograd
+from thunder_compiler.torch_private.distributed import is_own_node
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -76,7 +77,7 @@ class Training(contextlib.ExitStack):
             value = recorder.known(tensor)
             if value in recorder.input_tensors and value not in self.first_edges:
                 with recorder.paused():
-                    self.first_edges[value] = tensor.grad_fn and edge_of(tensor)
+                    self.first_edges[value] = None if tensor.is_leaf else edge_of(tensor)
         if self.region is not None and op.origin:
             self.regions[op.origin] = self.region
         # The forward of a Function, which a library operator has, runs with gradients off.
@@ -134,7 +135,8 @@ class Training(contextlib.ExitStack):
                 known = known and self.session.recorder.known(node.variable) is not None
             else:
                 known = autograd.sequence_number(node) >= self.first_node
-                known = known and (node in self.applied or node in others or callable(node))
+                is_noted = node in self.applied or node in others or is_own_node(node)
+                known = known and (is_noted or callable(node))
             if not known:
                 raise Unsupported(f"a gradient goes to {node.name()}, which the call did not make")
 

@@ -1,0 +1,179 @@
+"""Records the operations of each segment, by running its autograd nodes by hand."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from thunder_compiler.autodiff.graph import INPUT, Graph, Port, Propagation
+from thunder_compiler.autodiff.tape import Segment
+from thunder_compiler.capture.distributed import Gradients
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Op, Origin, TensorType, TorchCall, Value, effects
+from thunder_compiler.torch_private import autograd
+from thunder_compiler.torch_private.distributed import local_of
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.recorder import Recorder
+
+Tensor = torch.Tensor
+
+# Of the nodes with several results, these treat a missing gradient just as they treat zeros.
+_INDIFFERENT = ("Split", "Unbind", "Rnn", "Lstm", "Gru", "Foreach")
+
+
+class Taping:
+    """Records segments, those nearest to the results first."""
+
+    def __init__(
+        self, recorder: Recorder, graph: Graph, types: dict[Port, TensorType], sharding: Gradients
+    ) -> None:
+        self.recorder, self.graph, self.sharding = recorder, graph, sharding
+        self.training = recorder.session.training
+        self.types = types  # the layout in which each port's gradient is expected
+        self.calls = {op.origin: op for op in recorder.ops} if self.training.with_gradients else {}
+        self.node_counts = Counter(map(self._origin, range(len(graph.nodes))))
+
+    def record_all(self, segments: Sequence[Segment]) -> None:
+        recorder = self.recorder
+        checks, self.training.by_hand, recorder.dry = len(recorder.checks), True, True
+        try:
+            with torch.no_grad(), autograd.no_autocast():
+                for segment in reversed(segments):
+                    self._record(segment)
+        finally:
+            del recorder.checks[checks:]
+            self.training.by_hand = recorder.dry = False
+            recorder.node = recorder.origin = None
+
+    def _record(self, segment: Segment) -> None:
+        recorder, start = self.recorder, len(self.recorder.ops)
+        node = self.graph.nodes[segment.nodes[0]]
+        try:
+            seeds = {port: self._seed(port) for port in segment.entries}
+            segment.seeds = [recorder.define(local_of(x), self._name(p)) for p, x in seeds.items()]
+            if node in self.training.applied:
+                self._record_custom(segment, node)
+            else:
+                self._record_formulas(segment, Propagation(self.graph, seeds, segment.exits))
+            segment.ops, segment.recorded = recorder.ops[start:], True
+        except (RuntimeError, IndexError):
+            segment.spent = self.training.freed
+        finally:
+            del recorder.ops[start:]
+
+    def _seed(self, port: Port) -> Tensor:
+        if (sharded := self.sharding.seed(port)) is not None:
+            return sharded
+        type, like = self.graph.type(port), self.types.get(port)
+        return self._zeros(
+            like if like and like.is_dense and like.shape == type.shape else type, type
+        )
+
+    def _zeros(self, layout: TensorType, kind: TensorType) -> Tensor:
+        with self.recorder.paused():
+            shape, strides = layout.shape, layout.strides
+            return torch.empty_strided(shape, strides, dtype=kind.dtype, device=kind.device).zero_()
+
+    def _name(self, port: Port) -> str:
+        if port.node == INPUT:
+            return f"grad_{self.recorder.inputs[port.slot].name}"
+        value = self.training.value_at((self.graph.nodes[port.node], port.slot))
+        return f"grad_{value.name}" if value else "grad"
+
+    def _origin(self, number: int) -> Origin | None:
+        return self.recorder.origins_by_node.get(autograd.sequence_number(self.graph.nodes[number]))
+
+    def _record_formulas(self, segment: Segment, flow: Propagation) -> None:
+        recorder, start = self.recorder, len(self.recorder.ops)
+        for origin, group in itertools.groupby(segment.nodes, self._origin):
+            numbers = list(group)
+            name = origin.name if origin else self.graph.nodes[numbers[0]].name()
+            recorder.origin = Origin(f"{name} backward", origin.stack if origin else ())
+            whole = len(numbers) == self.node_counts[origin]
+            if not (whole and origin in self.calls and self._supplied(origin, numbers, flow)):
+                for number in numbers:
+                    recorder.node = self.graph.nodes[number]
+                    flow.run(number, self.sharding.formula(recorder.node))
+        if any(map(_draws, recorder.ops[start:])):
+            raise Unsupported("a derivative formula draws random numbers")
+        made = {value for op in recorder.ops[start:] for value in op.outputs}
+        for port, grad in flow.arrived.items():
+            value = None if grad is None else recorder.value_of(grad)
+            segment.grads.append(value)
+            if value is not None and grad is not None:
+                self.sharding.arrive(port, grad)
+                value.name = self._name(port) if value in made else value.name
+                if value.tensor.is_dense:
+                    self.types[port] = value.tensor
+        segment.needed = frozenset(filter(self._minds_zeros, segment.entries))
+
+    def _minds_zeros(self, port: Port) -> bool:
+        """For instance, `svd` skips a term that may be infinite if its vectors get no gradient."""
+        name = self.graph.nodes[port.node].name()
+        several = len(self.graph.ports(port.node)) > 1
+        return several and not any(word in name for word in _INDIFFERENT)
+
+    def _supplied(self, origin: Origin | None, numbers: list[int], flow: Propagation) -> bool:
+        """Record the gradient that an executor has for the call that made these nodes, if any."""
+        call, value_at, graph = self.calls[origin], self.training.value_at, self.graph
+        executors = self.recorder.session.options.executors
+        executor = next(each for each in executors if each.decline(call) is None)
+        entering = {
+            value_at((graph.nodes[port.node], port.slot)): port
+            for number in numbers
+            for port in graph.ports(number)
+            if port in flow.waiting
+        }
+        leaving = {
+            value_at(edge): port
+            for number in numbers
+            for edge, port in zip(
+                graph.nodes[number].next_functions, graph.next_ports[number], strict=True
+            )
+            if port and port.node not in numbers
+        }
+        if not entering or not {*call.outputs} >= {*entering} or not {*call.inputs} >= {*leaving}:
+            return False
+        grads = [
+            self.recorder.value_of(flow.waiting[entering[v]]) if v in entering else None
+            for v in call.outputs
+        ]
+        op = executor.gradient(call, grads, [value for value in leaving if value])
+        if op is None:
+            return False
+        found = [self._zeros(value.tensor, value.tensor) for value in op.outputs]
+        result = tuple(
+            self.recorder.define(x, v.name) for x, v in zip(found, op.outputs, strict=True)
+        )
+        self.recorder.ops.append(op.replace(result=result, origin=self.recorder.origin))
+        for port in entering.values():
+            del flow.waiting[port]
+        for port, grad in zip(leaving.values(), found, strict=True):
+            flow.send(port, grad)
+        return True
+
+    def _record_custom(self, segment: Segment, node: autograd.Node) -> None:
+        """The user's `backward` runs as Python when autograd gets there, so it may do anything."""
+        _, applied = self.training.applied[node]
+        segment.custom = applied
+        seeds = dict(zip(segment.entries, segment.seeds, strict=True))
+        grads = [seeds.get(port) for port in self.graph.ports(segment.nodes[0])]
+        ports = self.graph.next_ports[segment.nodes[0]]
+        segment.exits = [port for port in ports if port]
+        results = [port and Value(self._name(port), self.graph.type(port)) for port in ports]
+        segment.grads = [value for value in results if value]
+        origin = Origin(f"{applied.name} backward", applied.origin.stack if applied.origin else ())
+        target = TorchCall(f"{applied.name}_backward", "", applied.backward)
+        args = (grads, applied.saved, applied.attributes)
+        self.recorder.ops.append(Op(target, args, {}, tuple(results), origin))
+
+
+def _draws(op: Op) -> bool:
+    """The backward of attention is tagged as random, but takes the seed of its forward."""
+    is_torchs = op.is_aten and op.target.namespace == "aten"
+    return is_torchs and effects.is_random(op) and not op.name.endswith("_backward")
