@@ -140,6 +140,15 @@ def test_a_running_total_does_not_keep_every_term_alive():
     )
 
 
+def test_a_tree_of_halves_is_not_written_out_in_full():
+    def total(x):
+        while len(x) > 1:
+            x = x[::2] + x[1::2].abs()
+        return x
+
+    assert max(len(nest.nodes) for nest in nests_of(total, lambda: randn(1 << 14))) < 500
+
+
 def swap(a, b):
     old = a * 2
     a.copy_(b + 1)

@@ -24,6 +24,7 @@ _CHEAP_TO_REPEAT = 2  # under a broadcast
 _MAX_DEPTH = 48
 _MAX_READS = 16
 _MAX_PIECES = 4
+_MAX_COPIES = 64
 
 
 def work(name: str) -> int:
@@ -37,6 +38,7 @@ class _Formula(NamedTuple):
     work: int
     depth: int
     reads: frozenset[Value]
+    copies: int  # how often the innermost step is written out: it multiplies along a chain
 
 
 class Storage:
@@ -59,7 +61,9 @@ class Storage:
         last = flow.uses[value][-1].position if flow.uses[value] else position
         if flow.is_exposed(value):
             return
-        if self._pays_to_inline(value, formula, position, last):
+        visits = self._visits(value)
+        formula = formula._replace(copies=formula.copies * len(visits))
+        if self._pays_to_inline(value, formula, visits, flow.allocates(position, last)):
             if not any(flow.is_written(read, position, last) for read in formula.reads):
                 self.inlined[value] = formula
         elif op.target.kind is Kind.POINTWISE:
@@ -67,7 +71,7 @@ class Storage:
                 self.repeatable.add(value)
 
     def _formula(self, op: Op) -> _Formula:
-        total, depth = work(op.name), 0
+        total, depth, copies = work(op.name), 0, 1
         reads: set[Value] = set()
         for root in {self._flow.place(value).root for value in op.inputs if value.is_tensor}:
             if (formula := self.inlined.get(root)) is None:
@@ -75,15 +79,19 @@ class Storage:
             else:
                 total, depth = total + formula.work, max(depth, formula.depth)
                 reads |= formula.reads
-        return _Formula(min(total, 1 << 20), depth + 1, frozenset(reads))
+                copies = max(copies, formula.copies)
+        return _Formula(min(total, 1 << 20), depth + 1, frozenset(reads), copies)
 
-    def _pays_to_inline(self, value: Value, formula: _Formula, first: int, last: int) -> bool:
+    def _pays_to_inline(
+        self, value: Value, formula: _Formula, visits: list[int], is_far: bool
+    ) -> bool:
         flow, size = self._flow, value.tensor.nbytes
-        if flow.allocates(first, last):
+        if formula.copies > _MAX_COPIES:
+            return False
+        if is_far:  # its operands would stay in memory meanwhile, instead of itself
             held = sum(read.tensor.nbytes for read in formula.reads if flow.is_owned(read))
             if held > 2.25 * size:
                 return False
-        visits = self._visits(value)
         numel = value.tensor.numel
         if sum(visits) <= 1.25 * numel or (numel == 1 and len(visits) == 1):
             return True
