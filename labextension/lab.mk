@@ -1,6 +1,6 @@
 # JupyterLab and the front end. The Makefile at the root includes this file.
 .PHONY: lab labextension check-frontend test-browser test-wheel test-install screenshot \
-	update-notebooks
+	time-inspector update-notebooks
 
 NODE_MODULES := labextension/node_modules/.package-lock.json
 
@@ -34,6 +34,9 @@ test-install: labextension
 
 screenshot: labextension
 	cd tests && $(abspath $(PYTHON)) -m browser.screenshot ../docs/images/inspector.png
+
+time-inspector: $(READY)
+	cd tests && $(abspath $(PYTHON)) -m browser.opening_time
 
 # Saved widget state would make nbconvert's pages load scripts from the network.
 update-notebooks: $(READY)

@@ -40,6 +40,18 @@ def test_bench_times_the_call_and_each_kernel():
     assert thunder.cache_hits(f) == 0
 
 
+def test_bench_finds_the_kernels_of_modules_and_methods():
+    class Plain(nn.Module):
+        def forward(self, x):
+            return gate(x, x)
+
+    class Jitted(Plain):
+        forward = thunder.jit(Plain.forward)
+
+    for f in (thunder.jit(Plain()), Jitted(), Jitted().forward, Plain()):
+        assert "silu mul sum" in repr(thunder.bench(f, torch.randn(64, 256)))
+
+
 def test_bench_times_the_kernels_of_the_backward():
     f = thunder.jit(gate)
     thunder.bench(f, torch.randn(64, 256, requires_grad=True), torch.randn(64, 256))

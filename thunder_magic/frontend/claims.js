@@ -36,7 +36,7 @@ function itemsOf(details, phase, kernels) {
 
 /** @param {Details} details @param {Kernel} kernel @param {number} operations */
 function drawKernel(details, kernel, operations) {
-  const code = details.codes[kernel.code];
+  const code = kernel.code.map((piece) => details.codes[piece]).join("");
   const lines = code.trimEnd().split("\n");
   /** @type {List<string>} */
   const list = new List("Generated code", (text, index) =>

@@ -19,7 +19,7 @@ type Kernel = {
   executor: string;
   boundary: string;
   language: string;
-  code: number;
+  code: number[];
 };
 type GraphNode = [name: string, row: number, reads: string[], defines: string[], GraphNode[]];
 type Graph = { inputs: Record<string, string>; outputs: string[]; nodes: GraphNode[] };

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from typing import Any
 
 import torch
 
+from thunder_compiler.ir import Program
 from thunder_compiler.ir.values import dtype_name
 from thunder_compiler.runtime.jit import disabled, jit, record_of
-from thunder_compiler.runtime.record import Compilation, Program, Record
+from thunder_compiler.runtime.record import Compilation, Record
 from thunder_magic.measure.state import Snapshot
 from thunder_magic.report.reporter import with_parts
 
@@ -97,8 +99,15 @@ class Call:
 
     def computation(self) -> tuple[Program, Sequence[Any]] | None:
         """The program that would serve the call now, and the inputs that it would get."""
+        args = self.args
+        if inspect.ismethod(self.function):
+            args = (self.function.__self__, *args)
+        elif isinstance(self.function, torch.nn.Module) and inspect.isfunction(
+            self.record.function
+        ):
+            args = (self.function, *args)  # What is jitted is the `forward` of its class.
         for compilation in filter(None, [self.record.last, *reversed(self.record.compilations)]):
-            inputs = compilation.inputs_for(self.args, self.kwargs)
+            inputs = compilation.inputs_for(args, self.kwargs)
             if inputs is not None:
                 return compilation.program(), inputs
         return None

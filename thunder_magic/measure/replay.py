@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.ir import Expression, Op, TensorType, Trace, Value
-from thunder_compiler.runtime.record import Program
+from thunder_compiler.ir import Expression, Op, Program, TensorType, Trace, Value
 
 _CALL = Expression("probe", "{0}({1}, {2})")
 

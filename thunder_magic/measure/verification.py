@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.ir import Kernel, Op, Trace
-from thunder_compiler.runtime.record import Program
+from thunder_compiler.ir import Kernel, Op, Program, Trace
 from thunder_magic.measure.calls import Call
 from thunder_magic.measure.comparing import compare, leaves
 from thunder_magic.measure.replay import Replay, copy_of, probe

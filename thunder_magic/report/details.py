@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from thunder_compiler import ir
 from thunder_compiler.ir.printer import Printer, identifier
 from thunder_compiler.runtime.claims import claims_of
-from thunder_compiler.runtime.record import Compilation, Program
+from thunder_compiler.runtime.record import Compilation
 from thunder_magic.report.listings import line_of, listings_for
 from thunder_magic.report.model import Claim, Details, Graph, Kernel, Node, Pass, Phase, Row
 
@@ -97,6 +97,12 @@ def _code(kernel: ir.Kernel) -> str:
         return f"The code is not available: {error!r}"
 
 
+def _pieces(code: str) -> list[str]:
+    """Code is stored function by function: the kernels of repeated layers share most of theirs."""
+    first, *others = code.split("\ndef")
+    return [first, *(f"\ndef{piece}" for piece in others)]
+
+
 def _claims(
     phase: Phase, traces: Sequence[ir.Trace], tables: _Tables
 ) -> tuple[list[Claim], list[Kernel]]:
@@ -111,7 +117,7 @@ def _claims(
                 executor=claim.executor,
                 boundary=kernel.boundary,
                 language=kernel.language,
-                code=tables.codes[_code(kernel)],
+                code=[tables.codes[piece] for piece in _pieces(_code(kernel))],
             )
         claims.append(
             Claim(
@@ -126,7 +132,7 @@ def _claims(
     return claims, list(kernels.values())
 
 
-def details_of(compilation: Compilation, program: Program) -> Details:
+def details_of(compilation: Compilation, program: ir.Program) -> Details:
     phases: dict[Phase, list[ir.Trace]] = {
         "forward": program.traces,
         "backward": program.backward_traces,

@@ -59,7 +59,7 @@ class Kernel(TypedDict):
     executor: str
     boundary: str
     language: str
-    code: int  # an index into `Details.codes`
+    code: list[int]  # its pieces, as indices into `Details.codes`
 
 
 class Node(NamedTuple):

@@ -1,0 +1,112 @@
+"""What a real kernel sends. tests/browser has what a browser makes of it."""
+
+import sys
+
+import pytest
+
+pytest.importorskip("ipykernel")
+
+from jupyter_client import KernelManager
+
+F = "def f(x):\n    return x.sin() * 2 + x\n"
+PANEL = "application/vnd.thunder-magic.panel+json"
+
+
+class Kernel:
+    def __init__(self, client):
+        self.client = client
+        self.messages = []
+
+    def run(self, source):
+        self.messages = []
+        reply = self.client.execute_interactive(
+            source, output_hook=self.messages.append, timeout=200
+        )
+        return reply["content"]["status"]
+
+    def sent(self, kind):
+        return [message["content"] for message in self.messages if message["msg_type"] == kind]
+
+    def panels(self, kind="display_data"):
+        return [output["data"] for output in self.sent(kind) if PANEL in output["data"]]
+
+    def value(self, expression):
+        assert self.run(expression) == "ok", self.sent("error")
+        return self.sent("execute_result")[0]["data"]["text/plain"]
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    manager = KernelManager(ip="127.0.0.1")
+    manager.kernel_spec.argv[0] = sys.executable
+    home = tmp_path_factory.mktemp("kernel")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("IPYTHONDIR", str(home))
+        manager.start_kernel(cwd=str(home))
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(200)
+        kernel = Kernel(client)
+        setup = (
+            "import gc, time, torch, ipywidgets\n%load_ext thunder_magic\nx = torch.ones(64, 64)"
+        )
+        assert kernel.run(setup) == "ok"
+        yield kernel
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def test_the_panel_has_a_text_and_a_saved_form(kernel):
+    kernel.run(f"%%thunder\n{F}f(x).shape")
+    (panel,) = kernel.panels()
+    assert panel["text/plain"] == "f: 3 operations, 1 kernel, llvm 100%, 0 hits, 1 miss"
+    assert panel[PANEL]["version"] == 1
+    assert "x.sin() * 2 + x" in panel["text/html"] and "<script" not in panel["text/html"]
+
+    kernel.run("for _ in range(1000): f(x)")
+    (update,) = kernel.panels("update_display_data")
+    assert "1,000 hits" in update["text/html"] and update["text/plain"] == panel["text/plain"]
+    assert all("details" not in m["data"].get("state", {}) for m in kernel.sent("comm_msg"))
+
+    kernel.run("1 + 1")
+    assert not kernel.sent("comm_msg") and not kernel.sent("update_display_data")
+
+
+def test_markup_stays_text_in_the_saved_form(kernel):
+    kernel.run("%%thunder\ndef f(x, s): return x + len(s)  # <i>\nf(x, 'a'); f(x, '<i>');")
+    (panel,) = kernel.panels()
+    assert "&lt;i&gt;" in panel["text/html"] and "<i>" not in panel["text/html"]
+
+
+def test_failures_have_the_status_that_stops_run_all(kernel):
+    assert kernel.run("%%thunder\n1 / 0") == "error"
+    assert kernel.run("%%thunder --nonsense\npass") == "error"
+    unrepeatable = "def g(table): return table['x'] + 1\nt = {'x': x}\ng(t); t.clear()"
+    assert kernel.run(f"%%thunder --verify\n{unrepeatable}") == "error"
+
+
+def test_a_loop_that_falls_back_shows_the_modules_compiled_in_its_place(kernel):
+    kernel.run(
+        "%%thunder\nnet = torch.nn.Linear(64, 2)\n"
+        "def loop(x):\n    for _ in range(3): time.sleep(0); net(x)\nloop(x)"
+    )
+    lines = kernel.panels()[0]["text/plain"].splitlines()
+    assert lines[0].startswith("loop: runs eagerly") and lines[-1].startswith("Linear: ")
+
+
+def test_running_a_cell_again_leaks_no_widgets_and_no_tensors(kernel):
+    census = (
+        "gc.collect(); [sum(issubclass(type(o), kind) for o in gc.get_objects()) "
+        "for kind in (ipywidgets.Widget, torch.Tensor)]"
+    )
+
+    def after(runs):
+        for _ in range(runs):
+            kernel.run(f"%%thunder\nw = torch.ones(64)\n{F}f(x * w); f(x * w);")
+        for _ in range(2):  # A collected function's widget is closed when the cell ends.
+            kernel.value(census)
+        return kernel.value(census)
+
+    assert after(2) == after(10)
