@@ -70,8 +70,31 @@ def test_a_python_function_of_torch_gets_its_own_arguments():
 
     executor = make(F.layer_norm, counted(layer_norm), checker=lambda x, shape, *_: len(shape) == 1)
     for shape, name in (([6], "mine"), ([4, 6], "torch")):
-        jitted = agree(torch.nn.LayerNorm(shape, eps=0.1), inputs, executors=[executor])
-        assert claim_of(jitted, "layer_norm").executor == name
+        layer = torch.nn.LayerNorm(shape, eps=0.1).requires_grad_(False)
+        assert claim_of(agree(layer, inputs, executors=[executor]), "layer_norm").executor == name
+    jitted = agree(torch.nn.LayerNorm(6), inputs, executors=[executor])
+    assert "only as a whole" in claim_of(jitted, "native_layer_norm").declined["mine"]
+
+
+def test_a_gradient_keeps_a_call_whole():
+    def gradient(grad, x, shape, weight, bias, eps):
+        forward = lambda x, weight, bias: F.layer_norm(x, shape, weight, bias, eps)  # noqa: E731
+        return torch.func.vjp(forward, x, weight, bias)[1](grad)
+
+    implementation, gradient, layer = (
+        counted(F.layer_norm),
+        counted(gradient),
+        torch.nn.LayerNorm(6),
+    )
+    jitted = thunder.jit(layer, executors=[make(F.layer_norm, implementation, gradient=gradient)])
+    for _ in range(3):
+        x = torch.randn(4, 6)
+        found, expected = (
+            torch.autograd.grad(f(x).sin().sum(), [layer.weight, layer.bias])
+            for f in (jitted, layer)
+        )
+        torch.testing.assert_close(found, expected)
+    assert (implementation.calls, gradient.calls) == (2, 2)
 
 
 def test_an_earlier_executor_comes_first():

@@ -83,6 +83,7 @@ def test_each_call_writes_once(jit, moves):
         kept.append(ours)
         x, ours = randn(4, 8), ours.clone() if moves else ours
         torch.testing.assert_close((jitted(x, ours), ours), (function(x, theirs), theirs))
+    assert moves or ours._version == theirs._version
     assert sum(replays(jitted)) >= 3
 
 

@@ -78,8 +78,11 @@ def arguments(program, x):
 
 
 def test_passes_the_driver_what_tritons_launcher_does(mock, program, monkeypatch):
+    import triton
     from triton.backends.nvidia import driver as theirs
 
+    if not triton.__version__.startswith("3.6."):
+        pytest.skip("later launchers need a real driver")
     args = arguments(program, torch.zeros(600, 1024))
     results = programs.OnGpu(program)(*args)
     ours = mock.last()

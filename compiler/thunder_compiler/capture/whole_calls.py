@@ -64,4 +64,9 @@ def _operation(
     is_new = all(x is None or (type(x) is Value and x in made) for x in results)
     if not is_new or len(set(op.outputs)) < len(op.outputs) or not read <= made | {*op.inputs}:
         return None
-    return op.replace(origin=session.recorder.new_origin(fn.__name__))
+    # The call and its parts are one recorded call, which is how autodiff finds its gradient.
+    origin = parts[-1].origin or session.recorder.new_origin(fn.__name__)
+    origin.name = fn.__name__
+    for each in (op, *parts):
+        each.origin = origin
+    return op

@@ -12,6 +12,14 @@ from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace, Value, effec
 
 DEVICE_TYPE = "cuda"
 _FEWEST_LAUNCHES = 3  # a replay also copies inputs and results
+_ON_THE_HOST = (prims.require, prims.check, prims.constant, prims.advance_versions)
+# A bad index makes these assert in their kernels, so the host has nothing to wait for.
+_ASSERT_ON_THE_GPU = frozenset(
+    "embedding index_select gather scatter scatter_add index_add index_copy nll_loss_forward "
+    "nll_loss2d_forward".split()
+)
+# Given a tensor for a number, these fetch it to the host.
+_READ_A_VALUE = frozenset(["masked_fill", "index_fill", "linspace"])
 
 
 def group(trace: Trace, finish: Callable[[Trace], Trace]) -> Trace:
@@ -53,7 +61,7 @@ def _is_replayable(op: Op) -> bool:
     if isinstance(target, Kernel):
         return isinstance(target.fn, Supervised)
     if isinstance(target, Primitive):
-        return target.kind is not Kind.CHECK and target is not prims.constant and _has_no_number(op)
+        return target not in _ON_THE_HOST and _has_no_number(op)
     if not op.is_aten:
         return bool(op.parts) and all(map(_is_replayable, op.parts))
     arguments = [*op.args, *op.kwargs.values()]
@@ -61,22 +69,9 @@ def _is_replayable(op: Op) -> bool:
         return False
     if any(not v.is_tensor or v.tensor.device.type != DEVICE_TYPE for v in op.inputs + op.outputs):
         return False
-    if (
-        op.name.removesuffix("_") in _READ_A_VALUE
-        and len(op.inputs) > 1
-        and not op.inputs[-1].tensor.ndim
-    ):
+    if op.name.removesuffix("_") in _READ_A_VALUE and any(not v.tensor.ndim for v in op.inputs):
         return False
     return op.name in _ASSERT_ON_THE_GPU or not effects.can_fail(op)
-
-
-# A bad index makes these assert in their kernels, so the host has nothing to wait for.
-_ASSERT_ON_THE_GPU = frozenset(
-    "embedding index_select gather scatter scatter_add index_add index_copy nll_loss_forward "
-    "nll_loss2d_forward".split()
-)
-# Given a tensor for a number, these fetch it to the host.
-_READ_A_VALUE = frozenset(["masked_fill", "index_fill", "linspace"])
 
 
 def _has_no_number(op: Op) -> bool:

@@ -125,6 +125,12 @@ class CustomExecutor(Executor):
             return None
         inner = (self._choose(part) for part in op.parts)
         reasons = [choice, *(reason for reason in inner if isinstance(reason, str))]
+        names = [getattr(rule.operation, "__name__", None) for rule in self._rules]
+        if op.origin and op.origin.name in names and not isinstance(op.target, TorchCall):
+            reasons.append(
+                f"it takes {op.origin.name} only as a whole, and this is a part of it or of its "
+                "backward; autocast and torch's own gradient can take a call apart"
+            )
         return next(filter(None, reasons), f"it has no implementation of {op.name}")
 
     def lower(self, trace: Trace) -> Trace:

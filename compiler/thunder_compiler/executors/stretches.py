@@ -36,15 +36,15 @@ def replace_stretches(
             stretch, views = _cut_out(f"{executor}_{next(numbers)}", inside, later)
             if kernel := build(stretch):
                 origin = next((op.origin for op in reversed(inside) if op.origin), None)
-                args = (kernel, stretch.inputs, {}, stretch.result, origin, stretch.ops, executor)
-                inside = [Op(*args)]
-                inside += [op.replace(executor="torch") for op in views]
+                call = Op(kernel, stretch.inputs, {}, stretch.result, origin, stretch.ops, executor)
+                inside = [call, *(op.replace(executor="torch") for op in views)]
         ops += inside
     return trace.with_ops(ops)
 
 
 def _cut_out(name: str, ops: Sequence[Op], later: set[Value]) -> tuple[Trace, list[Op]]:
-    views, kept, needed = [], [], set()
+    views, kept = [], []
+    needed: set[Value] = set()
     for op in reversed(ops):
         if is_alias(op) and later.intersection(op.outputs):
             views.append(op)
