@@ -23,8 +23,8 @@ def pairs(dtype):
     return hard(dtype).repeat_interleave(32), hard(dtype).repeat(32)
 
 
-UNARY = """abs neg sign reciprocal frac floor ceil trunc round sqrt rsqrt exp expm1 log log2
-    log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf sigmoid relu
+UNARY = """abs neg sign reciprocal frac floor ceil trunc round sqrt rsqrt exp log log2
+    log10 log1p sin cos tan asin acos atan tanh asinh acosh atanh erf sigmoid relu
     deg2rad isnan isinf signbit logical_not nan_to_num"""
 
 
@@ -33,7 +33,7 @@ def test_function_of_hard_values(matches, name):
     matches(getattr(torch, name), hard(torch.float32))
 
 
-@pytest.mark.parametrize("name", "asin acos atan sinh cosh asinh acosh atanh".split())
+@pytest.mark.parametrize("name", "asin acos atan asinh acosh atanh".split())
 def test_formula_keeps_float64_accuracy(matches, name):
     matches(getattr(torch, name), torch.cat([hard(torch.float64), torch.randn(992).double()]))
 

@@ -19,9 +19,7 @@ MOVES = {
     "triangles": lambda x: x.tril(1) + x.triu(-2),
     "shuffle": lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2),
     "cross": lambda x: torch.linalg.cross(x[..., :3], x[..., 3:]),
-    "matrix and vector": lambda x: x[0] @ x[1, 0] + F.linear(x[2, :1], x[3], x[0, 0, :5]),
     "weight norm": lambda x: torch._weight_norm(x, x[:, :1, :1].contiguous()),
-    "thin product": lambda x: x[0, :3, :2] @ x[1, :2, :4],
 }
 
 
@@ -163,3 +161,23 @@ def test_convolution_within_channels(matches, shape, filters, options):
         return convolve(x, weight, bias, groups=x.shape[1], **options)
 
     matches(f, torch.randn(shape), torch.randn(filters), torch.randn(filters[0]), scaled=True)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((9000,), (9000,)),
+        ((130, 70), (70,)),
+        ((1, 70), (70, 130)),
+        ((1000, 3), (3, 3)),
+        ((4, 300, 7), (4, 7, 1)),
+        ((2, 3, 1), (2, 1, 5)),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_thin_product(matches, left, right, dtype):
+    matches(torch.matmul, torch.randn(left).to(dtype), torch.randn(right).to(dtype), scaled=True)
+
+
+def test_linear_layer_of_one_row(matches):
+    matches(F.linear, torch.randn(1, 70), torch.randn(130, 70), torch.randn(130), scaled=True)

@@ -1,7 +1,6 @@
-"""Roots, exponentials, logarithms, and trigonometric and hyperbolic functions."""
+"""Roots, exponentials, logarithms, and trigonometric functions and their kin."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +8,6 @@ import torch
 from thunder_compiler.decompositions.logic import clamped
 from thunder_compiler.decompositions.table import Call, expect, pointwise, rule
 from thunder_compiler.ir.builder import Operand, Term
-
-Formula = Callable[[Term], Term]
 
 pointwise("sqrt")(Term.sqrt)
 pointwise("rsqrt")(Term.rsqrt)
@@ -86,37 +83,6 @@ def atan2(y: Term, x: Term) -> Term:
 
 pointwise("asin")(lambda x: atan2(x, ((1 - x) * (1 + x)).sqrt()))
 pointwise("acos")(lambda x: atan2(((1 - x) * (1 + x)).sqrt(), x))
-
-
-def _correctly_rounded(name: str) -> Callable[[Formula], Formula]:
-    """For these the CPU's library nearly always gives the nearest float32, as float64 does."""
-
-    def register(formula: Formula) -> Formula:
-        @rule(name)
-        def apply(b: Call, x: Term) -> Term:
-            x = b.widened(x)
-            return formula(_doubled(x) if b.on_cpu and b.out.dtype is torch.float32 else x)
-
-        return formula
-
-    return register
-
-
-_correctly_rounded("expm1")(Term.expm1)
-
-
-@_correctly_rounded("sinh")
-def sinh(x: Term) -> Term:
-    """By way of half the argument, because `exp(x)` overflows before `sinh(x)` does."""
-    excess = (x.abs() * 0.5).expm1()
-    root = excess + 1
-    return (0.5 * excess * (excess + 2) * (1 + 1 / (root * root))).copysign(x)
-
-
-@_correctly_rounded("cosh")
-def cosh(x: Term) -> Term:
-    root = (x.abs() * 0.5).exp()
-    return (0.5 * root * root + 0.5 / (root * root)).maximum(1)
 
 
 @pointwise("atanh")

@@ -9,6 +9,7 @@ from thunder_compiler.decompositions.table import Call, axis_of, expect, rule
 from thunder_compiler.ir.builder import Term
 
 _MOST_TERMS = 4
+_LEAST_WORK = 8192  # in multiplications; below it, a call of the library costs less than a kernel's
 _LIBRARY = "a library is faster at matrix products"
 
 
@@ -18,15 +19,15 @@ def _unbound(x: Term, axis: int) -> list[Term]:
 
 @rule("dot", "vdot", "mv")
 def dot(b: Call, x: Term, y: Term) -> Term:
-    expect(b.on_cpu or x.ndim == 1, _LIBRARY)
+    expect(x.numel >= _LEAST_WORK and (b.on_cpu or x.ndim == 1), _LIBRARY)
     return (x.widened() * y.widened()).sum([x.ndim - 1])
 
 
 @rule("mm.default", "bmm.default")
 def thin_product(b: Call, x: Term, y: Term) -> Term:
     """With a few terms in each sum, or with a vector on one side."""
-    expect(b.on_cpu, _LIBRARY)
     terms, columns = y.shape[-2:]
+    expect(terms == 1 or (b.on_cpu and terms * b.out.numel >= _LEAST_WORK), _LIBRARY)
     if terms <= _MOST_TERMS and (columns < 16 or y.type.strides[-1] == 1):
         pairs = map(operator.mul, _unbound(x, x.ndim - 1), _unbound(y, y.ndim - 2))
         return functools.reduce(operator.add, pairs, b.widened(0))
