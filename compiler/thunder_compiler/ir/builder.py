@@ -217,6 +217,12 @@ class Term:
         """`a` where this condition holds, and `b` elsewhere."""
         return self.builder.where(self, a, b)
 
+    def fma(self, factor: Operand, addend: Operand) -> Term:
+        """`self * factor + addend`, where floats are rounded once."""
+        if not self.dtype.is_floating_point:
+            return self * factor + addend
+        return self.builder.pointwise(prims.fma, self, factor, addend)
+
     def isnan(self) -> Term:
         return self.ne(self)
 

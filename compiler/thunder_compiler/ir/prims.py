@@ -66,6 +66,7 @@ mul = _pointwise("mul", torch.mul)
 div = _pointwise("div", torch.div)  # floats
 pow = _pointwise("pow", torch.pow)  # floats
 copysign = _pointwise("copysign", torch.copysign)
+fma = _pointwise("fma", lambda a, b, c: torch.addcmul(c, a, b))  # floats: a * b + c, rounded once
 # C's `/` on integers, and its `%` or `fmod`. Integer division by zero gives anything, and no trap.
 trunc_div = _pointwise("trunc_div", lambda a, b: torch.div(a, b, rounding_mode="trunc"))
 fmod = _pointwise("fmod", torch.fmod)
