@@ -158,6 +158,12 @@ def test_sums_over_columns_join_a_sweep_over_rows_where_chunks_are_even(shape, p
     assert sum(kernel.code().count(" = x[") for kernel in fusions(jitted)) == passes
 
 
+def test_a_product_is_rounded_before_it_is_added():
+    x = randn(37) * 1e10
+    jitted = agree(lambda x, y, z: x * y - z, lambda: (x, x + 1, x * (x + 1)))
+    assert not jitted(x, x + 1, x * (x + 1)).any()
+
+
 def test_numbers_are_passed_at_run_time():
     def fn(x, y):
         return x * y.sum().item() + (y > 0).sum().item()

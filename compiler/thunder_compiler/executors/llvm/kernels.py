@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -25,11 +26,13 @@ class _Compiled:
 
     def __init__(self, nest: Nest, target: machine.Machine, *choices: Any) -> None:
         self.tiling = tiling.tile(nest, target, *choices)
-        self.library = machine.load(self.ir(), ["nest"], machine=target)
+        self.library = machine.load(codegen.render(self.tiling), ["nest"], machine=target)
         self.tasks, self.grain = self.tiling.tasks, self.tiling.grain
         self.work = tiling.total_work(nest)
 
+    @functools.cached_property
     def ir(self) -> str:
+        """Kept only once someone has asked to see it."""
         return codegen.render(self.tiling)
 
 
@@ -117,4 +120,4 @@ def _listing(nests: Sequence[Nest], codes: Sequence[_Compiled]) -> str:
         lines.append(f"@nest{numbers[code]}: lanes hold {' by '.join(lanes) or 1}; {threads}")
         lines += [*str(nest).splitlines(), ""]
     summary = "".join(f"; {line}".rstrip() + "\n" for line in lines)
-    return summary + "\n".join(c.ir().replace("@nest(", f"@nest{n}(") for c, n in numbers.items())
+    return summary + "\n".join(c.ir.replace("@nest(", f"@nest{n}(") for c, n in numbers.items())

@@ -140,6 +140,7 @@ _PLAIN: dict[str, Callable[..., Vector]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    "fma": Vector.mad,  # like eager, it rounds twice on a processor with no such instruction
     "pow": elementary.pow,
     "copysign": lambda a, b: a.intrinsic("copysign", b),
     "bitwise_and": operator.and_,
