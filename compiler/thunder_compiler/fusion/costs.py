@@ -21,6 +21,7 @@ _WORK = {
 }
 _CHEAP = 6
 _CHEAP_TO_REPEAT = 2  # under a broadcast
+_UNCACHED_BYTES = 4 << 20  # from here on, such a trip costs twice as much
 _MAX_DEPTH = 48
 _MAX_READS = 16
 _MAX_PIECES = 4
@@ -98,7 +99,9 @@ class Storage:
         if max(visits) > numel:
             return formula.work <= _CHEAP_TO_REPEAT
         traffic = sum(min(r.tensor.numel, numel) * r.tensor.dtype.itemsize for r in formula.reads)
-        return formula.work <= _CHEAP and traffic <= 1.25 * size
+        again = formula.work * (sum(visits) / numel - 1)
+        is_cheap = formula.work <= _CHEAP or (size >= _UNCACHED_BYTES and again <= 2 * _CHEAP)
+        return is_cheap and traffic <= 1.25 * size
 
     def _visits(self, value: Value) -> list[int]:
         """How many elements each separate evaluation of the value would compute."""
