@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from autodiff.tensors import leaf, outcome
 from scenarios import scenario
@@ -323,3 +324,41 @@ def test_an_input_with_a_history_is_changed_in_place(jit):
         (fn(h, w) + h.sin()).sum().backward()
         yield h, h._version, x.grad, w.grad
     yield outcome(fn, leaf(4), leaf(4))
+
+
+@scenario()
+def test_a_dispatch_mode_around_the_backward_sees_the_operators_of_eager(jit):
+    fn = jit(lambda x: (x @ x).sin().sum())
+    for _ in range(3):
+        loss = fn(x := leaf(64, 64))
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        yield x.grad.shape, counter.get_total_flops()
+
+
+@scenario(rtol=1e-4, atol=1e-4)
+def test_hessians(jit):
+    fn = jit(lambda x: (x.sin() * x).exp().sum())
+    for vectorize in (False, False, True):
+        yield torch.autograd.functional.hessian(
+            fn, torch.randn(3), vectorize=vectorize
+        ).contiguous()
+
+
+@pytest.mark.parametrize("formula", [lambda a: (a + 1).sum(), lambda a: (a * 2).sum()])
+def test_a_graph_that_saves_nothing_can_run_again(formula):
+    def run(jit):
+        fn = jit(formula)
+        for _ in range(3):
+            y = fn(x := leaf(3))
+            yield y.backward(), outcome(y.backward), x.grad
+
+    scenario()(run)()
+
+
+@scenario()
+def test_a_piece_of_a_split_refuses_writes(jit):
+    fn = jit(lambda a: (a * 2).unbind()[0].t())
+    for _ in range(3):
+        piece = fn(x := leaf(2, 2, 2))
+        yield outcome(piece.mul_, 3), torch.autograd.grad(piece.sum(), x)

@@ -15,7 +15,7 @@ from thunder_compiler.autodiff.tape import Leaf, Segment, Tape, View
 from thunder_compiler.errors import CheckFailed
 from thunder_compiler.executors.torch import collectives
 from thunder_compiler.ir import TensorType, Trace, Value, effects, map_values
-from thunder_compiler.torch_private import autograd, dispatch
+from thunder_compiler.torch_private import ambient, autograd, dispatch
 from thunder_compiler.torch_private.distributed import WRAPPERS, arrived
 
 Tensor = torch.Tensor
@@ -80,14 +80,18 @@ class Joined:
         if autograd.saved_tensor_hooks() and (self.tape.first_graph or repeating_first_call.get()):
             return self._as_first_call(inputs)
         call = _Call(self, inputs)
-        with torch.no_grad():
-            made = self.forward(*inputs)
-        call.note_versions()
+        was_enabled = torch.is_grad_enabled()
         try:
-            with torch.enable_grad():
+            ambient.set_grad_enabled(False)
+            made = self.forward(*inputs)
+            ambient.set_grad_enabled(True)
+            try:
+                call.note_versions()
                 return self._attach(call, inputs, made)
-        except Exception as error:
-            raise Escaped from error
+            except Exception as error:
+                raise Escaped from error
+        finally:
+            ambient.set_grad_enabled(was_enabled)
 
     def _as_first_call(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """A checkpoint around this call needs the same tensors saved when it runs it again.
@@ -104,7 +108,7 @@ class Joined:
         return tuple(found[: self.count])
 
     def _attach(self, call: "_Call", inputs: Sequence[Any], made: Sequence[Any]) -> tuple[Any, ...]:
-        results = list(made[: len(self.values)])
+        results, everything = list(made[: len(self.values)]), (*inputs, *made)
         held = {Port(INPUT, i): call.old[i] for i in self.tape.rebased.values()}
         views: dict[Value, Any] = {}
 
@@ -120,8 +124,8 @@ class Joined:
                     made[self.carriers[port]].detach() if port in self.carriers else _stand_in(seed)
                     for port, seed in zip(step.entries, (v.tensor for v in step.seeds), strict=True)
                 )
-                payload = (call, step, (*inputs, *made), outputs)
-                outputs = Compiled.apply(payload, *map(at, step.exits))
+                payload = (call, step, everything, outputs)
+                outputs = _apply_compiled(payload, *map(at, step.exits))
                 for port, output in zip(step.entries, outputs, strict=True):
                     held[port] = output
                     if port in self.tape.rebased:
@@ -191,7 +195,13 @@ class _Call:
                 )
         inputs = list(self.inputs)
         no_collectives = self.journal.replayed() if self.journal else contextlib.nullcontext()
-        with torch.enable_grad(), autograd.no_autocast(), self._random_as_then(), no_collectives:
+        with (
+            autograd.unseen_by_modes(),
+            torch.enable_grad(),
+            ambient.no_autocast(),
+            self._random_as_then(),
+            no_collectives,
+        ):
             for i, old in self.old.items():
                 inputs[i] = old.clone()
             return replay.Replay(joined.tape, joined.inputs, inputs).graph(joined.values)
@@ -233,24 +243,33 @@ class Compiled(torch.autograd.Function):
             raise RuntimeError(_SPENT)
         if WRAPPERS:  # the result of an asynchronous collective
             grads = tuple(grad if grad is None else arrived(grad) for grad in grads)
-        arguments: list[Any] = list(map(_as_typed, ctx.saved_tensors, backward.types))
+        arguments: list[Any] = []
+        if segment.keeps or backward.tensors or backward.watched:  # else it can run again and again
+            arguments += map(_as_typed, ctx.saved_tensors, backward.types)
         if not autograd.graph_is_kept():
             autograd.release_saved(ctx)
             ctx.call = None
         if segment.custom is None and all(grad is None for grad in grads):
             return (None,) * (1 + len(segment.exits))
-        if backward.run and not torch.is_grad_enabled() and _suits(segment, grads):
+        watched = ambient.dispatch_modes() and call and call.inputs  # a mode sees no kernel
+        if backward.run and not (torch.is_grad_enabled() or watched) and _suits(segment, grads):
             for where, number in ctx.numbers:
                 arguments.insert(where, number)
             arguments += grads if segment.custom else map(_as_seed, grads, segment.seeds)
-            with contextlib.suppress(CheckFailed), autograd.no_autocast():
-                found = iter(backward.run(arguments))
+            try:
+                with ambient.no_autocast():
+                    found = iter(backward.run(arguments))
                 return None, *[value and next(found) for value in segment.grads]
+            except CheckFailed:
+                pass
         if call is None:
             raise RuntimeError(_SPENT)
         return None, *autograd.apart_from_engine(
             lambda: replay.gradients(call.graph, segment, grads)
         )
+
+
+_apply_compiled = autograd.bare_apply(Compiled)
 
 
 class Overwritten(torch.autograd.Function):

@@ -4,21 +4,24 @@ Forward and backward are prepared as one trace, split by a minimum cut, and opti
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import torch
 
 from thunder_compiler.autodiff.join import Backward, Joined
 from thunder_compiler.autodiff.saving import describe
 from thunder_compiler.autodiff.split import Half, split
 from thunder_compiler.autodiff.tape import Segment, Tape
 from thunder_compiler.autodiff.whole_step import recompute
-from thunder_compiler.ir import Expression, Op, Trace, Value, effects, prims
+from thunder_compiler.ir import Expression, Op, TorchCall, Trace, Value, effects, prims
 from thunder_compiler.options import Options
 from thunder_compiler.passes import pipeline
 from thunder_compiler.passes.dead_code import open_where_needed
 from thunder_compiler.passes.free import free_after_last_use
 from thunder_compiler.passes.pipeline import Progress
 from thunder_compiler.runtime.record import Program
+from thunder_compiler.torch_private import autograd
 
 _SPLIT = "save or recompute"
 
@@ -83,7 +86,8 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
 
 def _forward_only(computation: Trace, tape: Tape, options: Options, progress: Progress) -> Program:
     """Nothing is left for later: the results are views, or the backward runs inside the call."""
-    traces = [computation.replace(result=(*computation.outputs, *tape.bases))]
+    ops = tuple(_with_grad_mode(computation.ops))
+    traces = [computation.replace(ops=ops, result=(*computation.outputs, *tape.bases))]
     traces += pipeline.prepare(traces[-1], options, progress)
     if tape.inner_backward:
         choose = functools.partial(
@@ -96,12 +100,30 @@ def _forward_only(computation: Trace, tape: Tape, options: Options, progress: Pr
 
 def _joint(computation: Trace, results: Sequence[Value], segments: Sequence[Segment]) -> Trace:
     last = [op for op in computation.ops if op.target is prims.advance_versions]
-    ops = [op for op in computation.ops if op.target is not prims.advance_versions]
+    ops = [op for op in _with_grad_mode(computation.ops) if op not in last]
     ops += [op for segment in reversed(segments) for op in segment.ops]
     seeds = [seed for segment in segments for seed in segment.seeds]
     outputs = (*results, *(grad for segment in segments for grad in segment.grads if grad))
     joint = computation.with_ops(open_where_needed([*ops, *last], outputs))
     return joint.replace(inputs=(*computation.inputs, *seeds), result=outputs)
+
+
+def _with_grad_mode(ops: Iterable[Op]) -> Iterator[Op]:
+    """A trace runs with grad mode off, which changes the results of a few kernels."""
+    for op in ops:
+        if op.is_aten and op.target in autograd.ASK_FOR_GRAD_MODE and op.result[-1]:
+            fn = functools.partial(_in_grad_mode, op.target)
+            yield op.replace(target=TorchCall(op.name, "", fn))
+        elif any(part.is_aten and part.target in autograd.ASK_FOR_GRAD_MODE for part in op.parts):
+            yield from _with_grad_mode(op.parts)
+        else:
+            yield op
+
+
+def _in_grad_mode(operator: Any, *args: Any) -> Any:
+    args = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in args)
+    with torch.enable_grad():
+        return operator(*args)
 
 
 def _from_outside(ops: Iterable[Op], own: Iterable[Value]) -> list[Value]:

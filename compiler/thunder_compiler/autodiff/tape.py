@@ -54,6 +54,7 @@ class Segment:
     ops: list[Op] = field(default_factory=list)
     grads: list[Value | None] = field(default_factory=list)
     recorded: bool = False  # if not, its formulas raised, and autograd gets to raise again
+    keeps: bool = False  # whether eager's nodes save any tensor
     spent: bool = False  # a `backward()` inside the call has freed it
     custom: Applied | None = None
     needed: frozenset[Port] = frozenset()  # entries where zeros are no stand-in for no gradient

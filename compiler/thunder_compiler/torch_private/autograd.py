@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+import torch.utils._python_dispatch
 
 T = TypeVar("T")
 Node = Any
@@ -40,6 +41,12 @@ def node_class(function: type[torch.autograd.Function]) -> Any:
     return function._backward_cls  # type: ignore[attr-defined]
 
 
+@functools.cache
+def saves_tensors(kind: type) -> bool:
+    """Whether nodes of this class have a tensor to free after a backward."""
+    return any(name.startswith("_raw_saved_") for name in vars(kind))
+
+
 def function_of(node: Node) -> type[torch.autograd.Function]:
     return node._forward_cls
 
@@ -52,6 +59,11 @@ def library_setup(node: Node) -> Callable[..., None] | None:
     info = inspect.getclosurevars(backward).nonlocals.get("info")  # none with lists of tensors
     setup = info and (info._setup_context_fn or (lambda: None))
     return setup if inspect.isfunction(setup) else None
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the Python that serves `torch.func` and `setup_context`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
 def release_saved(ctx: Any) -> None:
@@ -91,8 +103,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+unseen_by_modes = torch.utils._python_dispatch._disable_current_modes
 keeping_version = torch.autograd._unsafe_preserve_version_counter
-no_autocast = torch._C._DisableAutocast
+# These kernels make what their backward needs only while grad mode is on.
+ASK_FOR_GRAD_MODE = (torch.ops.aten.mkldnn_rnn_layer.default,)
 
 # The same as `base_of` and `hooks_on`, for guards.
 IS_VIEW = "{0}._base is not None"

@@ -6,7 +6,7 @@ Autograd must know them as views, so that writing into one later changes the his
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -55,8 +55,9 @@ def find_views(
     counts = Counter(map(id, views.values()))
     bases = {
         value: base
-        for base in views.values()
-        if counts[id(base)] > 1 and (value := recorder.known(base)) and value not in visible
+        for view, base in views.items()
+        if counts[id(base)] > 1 or _is_piece(view, steps)
+        if (value := recorder.known(base)) and value not in visible
     }
     visible |= bases
     found = []
@@ -70,6 +71,13 @@ def find_views(
                 FoundView(edge_of(ours[value]), edge_of(visible[source]), source, ops, value)
             )
     return bases, found
+
+
+def _is_piece(view: Value, steps: Mapping[Value, Op]) -> bool:
+    """Whether it comes from `split` or the like, so that autograd refuses writes into it."""
+    while view in steps and steps[view].result is view:
+        view = steps[view].args[0]
+    return view in steps
 
 
 def shared_constants(

@@ -14,7 +14,7 @@ from thunder_compiler.autodiff.tape import Segment
 from thunder_compiler.capture.distributed import Gradients
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, Origin, TensorType, TorchCall, Value, effects
-from thunder_compiler.torch_private import autograd
+from thunder_compiler.torch_private import ambient, autograd
 from thunder_compiler.torch_private.distributed import local_of
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Taping:
         recorder = self.recorder
         checks, self.training.by_hand, recorder.dry = len(recorder.checks), True, True
         try:
-            with torch.no_grad(), autograd.no_autocast():
+            with torch.no_grad(), ambient.no_autocast():
                 for segment in reversed(segments):
                     self._record(segment)
         finally:
@@ -53,6 +53,9 @@ class Taping:
     def _record(self, segment: Segment) -> None:
         recorder, start = self.recorder, len(self.recorder.ops)
         node = self.graph.nodes[segment.nodes[0]]
+        segment.keeps = any(
+            autograd.saves_tensors(type(self.graph.nodes[n])) for n in segment.nodes
+        )
         try:
             seeds = {port: self._seed(port) for port in segment.entries}
             segment.seeds = [recorder.define(local_of(x), self._name(p)) for p, x in seeds.items()]
