@@ -161,7 +161,10 @@ class Lab:
 
     def run(self, index, wait=True):
         self.on_notebook(
-            """jupyterapp.shell.activateById(notebook.id);
+            """while (jupyterapp.shell.currentWidget !== notebook) {
+                jupyterapp.shell.activateById(notebook.id);
+                await new Promise(resolve => setTimeout(resolve, 50));
+            }
             notebook.content.deselectAll();
             notebook.content.activeCellIndex = index;
             const done = jupyterapp.commands.execute('notebook:run-cell');

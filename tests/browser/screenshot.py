@@ -36,7 +36,7 @@ def main(file):
         server = Server(Path(home))
         try:
             server.write("quickstart.ipynb", [cells[0], gate, block, f"{others}\nblock(x);"])
-            size = {"viewport": {"width": 1440, "height": 1060}, "device_scale_factor": 1.5}
+            size = {"viewport": {"width": 1440, "height": 1120}, "device_scale_factor": 1.5}
             take(Lab(launch(playwright), server, "quickstart.ipynb", **size), file)
         finally:
             server.close()

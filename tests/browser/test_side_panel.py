@@ -28,7 +28,7 @@ def ran(lab, side):
     if not side.locator(".tm-inspector").count():
         for index in range(len(CELLS)):
             lab.run(index)
-    expect(side.locator(".tm-inspector")).to_have_count(2)
+    expect(inspector(side, "gate")).to_be_visible()
 
 
 def test_it_starts_with_advice(side):
@@ -89,6 +89,7 @@ def test_it_follows_the_active_notebook(lab, side, ran):
     lab.save()
     lab.open(first)
     expect(side.locator(".tm-name")).to_have_text(["gate", "plain"])
+    lab.page.get_by_title("Close other.ipynb").click()
 
 
 def test_it_survives_a_reload(lab, side, ran):
@@ -127,7 +128,6 @@ def test_nbconvert_shows_the_saved_report(lab, browser):
     page.close()
 
 
-def test_a_crash_empties_it(lab, side):
-    expect(side.locator(".tm-inspector").first).to_be_visible()
+def test_a_crash_empties_it(lab, side, ran):
     lab.add("import os; os._exit(1)", wait=False)
     expect(side.get_by_text("Nothing is jitted yet")).to_be_visible()

@@ -79,7 +79,7 @@ export function graphView(context, details) {
     !!node && anywhereIn(details, details.rows[node[1]], (r) => marks[r[3]]);
   let page = Math.floor(Math.max(graph.nodes.findIndex(isMarked), 0) / PAGE);
   const contents = kernelContents(details, phase);
-  let zoom = 1;
+  let [zoom, sized] = [1, false];
   /** @type {ReturnType<typeof layOut>} */
   let placed;
 
@@ -130,6 +130,9 @@ export function graphView(context, details) {
     );
     const box = placed.boxes.find(wanted) ?? placed.boxes[0];
     requestAnimationFrame(() => {
+      if (!sized && canvas.clientWidth)
+        scale(Math.min(Math.max(canvas.clientWidth / placed.width, 0.7), 1));
+      sized = true;
       const top = (box.y - box.height / 2) * zoom - canvas.clientHeight / 3;
       canvas.scrollTo(box.x * zoom - canvas.clientWidth / 2, top);
     });

@@ -26,7 +26,7 @@ function feedOf(model) {
 
 const TRAITS = ["summary", "details", "status"];
 
-/** The front end of one widget, which may be shown in several places. */
+/** The `render` function of one widget, which may be shown in several places. */
 export function widget() {
   /** @type {Feed} */
   let feed;
@@ -47,28 +47,23 @@ export function widget() {
     inspector.node.dispatchEvent(new CustomEvent("thunder-magic:shown", { bubbles: true }));
   }
 
-  return {
-    /** @param {{model: any}} host */
-    initialize({ model }) {
-      feed = feedOf(model);
-    },
-    /** @param {{model: any, el: HTMLElement}} host */
-    render({ model, el }) {
-      const inspector = new Inspector(feed, firstChoices());
-      const update = () => inspector.update();
-      for (const trait of TRAITS) model.on(`change:${trait}`, update);
-      el.append(inspector.node);
-      const arrival = new ResizeObserver(() => {
-        if (!inspector.node.isConnected) return;
-        arrival.disconnect();
-        requestAnimationFrame(() => settle(inspector));
-      });
-      arrival.observe(inspector.node);
-      return () => {
-        arrival.disconnect();
-        for (const trait of TRAITS) model.off(`change:${trait}`, update);
-      };
-    },
+  /** @param {{model: any, el: HTMLElement}} host */
+  return ({ model, el }) => {
+    feed ??= feedOf(model);
+    const inspector = new Inspector(feed, firstChoices());
+    const update = () => inspector.update();
+    for (const trait of TRAITS) model.on(`change:${trait}`, update);
+    el.append(inspector.node);
+    const arrival = new ResizeObserver(() => {
+      if (!inspector.node.isConnected) return;
+      arrival.disconnect();
+      requestAnimationFrame(() => settle(inspector));
+    });
+    arrival.observe(inspector.node);
+    return () => {
+      arrival.disconnect();
+      for (const trait of TRAITS) model.off(`change:${trait}`, update);
+    };
   };
 }
 

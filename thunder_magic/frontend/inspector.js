@@ -204,7 +204,8 @@ export class Inspector {
     const { key, target } = event;
     if (event.ctrlKey || event.metaKey || event.altKey) return;
     // The notebook would take plain keys for commands, such as `d d` to delete the cell.
-    if (!(event.shiftKey && key === "Enter") || target instanceof HTMLInputElement) event.stopPropagation();
+    if (!(event.shiftKey && key === "Enter") || target instanceof HTMLInputElement)
+      event.stopPropagation();
     if (!this.#view) return;
     const view = Object.keys(VIEWS)[Number(key) - 1];
     if (target instanceof HTMLInputElement || target instanceof HTMLSelectElement) {

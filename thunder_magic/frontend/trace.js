@@ -177,7 +177,7 @@ export class TraceList {
       if (end - at > 1) {
         flush();
         items.push({ hidden: [at, end] });
-        [at, source] = [end - 1, null];
+        at = end - 1;
         continue;
       }
       const unfold = !!old && !!fresh && kind !== "same" && !sameParts(before, old, after, fresh);

@@ -20,11 +20,19 @@ PANEL_MIME = "application/vnd.thunder-magic.panel+json"
 PANEL_PREFIX = "thunder-magic-panel-"
 LIST_PREFIX = "thunder-magic-list-"
 
+# anywidget drops a widget's updates if it takes two seconds to initialize, so only views wait.
+_WIDGET = """
+export default () => {
+  const widget = frontend.then((loaded) => loaded.widget());
+  return { render: async (host) => (await widget)(host) };
+};
+"""
+
 
 class Inspector(anywidget.AnyWidget):
     """One function. The same widget is shown under cells and in the side panel."""
 
-    _esm = assets.script() + "export default frontend.widget();"
+    _esm = assets.script() + _WIDGET
     _css = assets.style()
 
     summary = traitlets.Dict().tag(sync=True, echo_update=False)

@@ -21,7 +21,7 @@ const load = (modules) => {
   }
   return import(urls["index.js"]);
 };
-const frontend = await (globalThis[Symbol.for(%s)] ??= load(%s));
+const frontend = (globalThis[Symbol.for(%s)] ??= load(%s));
 """
 
 
@@ -32,7 +32,7 @@ def embeddable(data: object) -> str:
 
 @functools.cache
 def script() -> str:
-    """JavaScript that defines `frontend`, the exports of `frontend/index.js`."""
+    """JavaScript that defines `frontend`, a promise of the exports of `frontend/index.js`."""
     files = sorted(_FRONTEND.rglob("*.js"))
     sources = {f.relative_to(_FRONTEND).as_posix(): f.read_text(encoding="utf-8") for f in files}
     imports = {name: _IMPORT.findall(source) for name, source in sources.items()}

@@ -29,7 +29,7 @@ _PAGE = """\
 <main id="functions">{static}</main>
 <script type="application/json" id="report">{report}</script>
 <script type="module">{script}
-frontend.showPage(document.getElementById("functions"),
+(await frontend).showPage(document.getElementById("functions"),
   JSON.parse(document.getElementById("report").textContent));
 </script>
 </body>
