@@ -153,7 +153,7 @@ class Cube(Square):
 
 
 def classes(x, n):
-    cube = Cube.make(n)
+    cube = typing.cast(typing.Optional[tuple[Shape, ...]], Cube.make(n))  # noqa: UP045
     tests = isinstance(cube, Shape), isinstance([], typing.Sequence), isinstance(n, int | None)
     return cube.area(x), tests, issubclass(type(cube), (int, Square)), sorted(vars(cube))
 

@@ -190,3 +190,31 @@ def test_attention_backend_is_chosen_inside_or_outside(jit):
     yield [(inside(x), outside(x)) for x in inputs()]
     with sdpa_kernel(SDPBackend.MATH):
         yield [outside(x) for x in inputs()]
+
+
+@scenario(misses=1)
+def test_floats_in_containers_that_are_read_whole(jit):
+    def scaled(x, *, gain, shift):
+        return x * gain + shift
+
+    def f(x, options, weights):
+        total = sum(x * weight for weight in weights) + sum(options.values())
+        for name, number in options.items():
+            options[name] = number * 2
+        return scaled(total, **options), dict(options), options.copy(), [*weights]
+
+    f = jit(f)
+    for i in range(4):
+        options = {"gain": 0.5 + i, "shift": -1.0 * i}
+        yield f(torch.randn(3), options, [0.1 * i, 2.0 + i]), options
+
+
+@scenario()
+def test_floats_in_containers_that_c_code_looks_at(jit):
+    def f(x, options):
+        values = options.values()
+        return x + (1.5 in values), str(options.items()), next(iter(values)), sorted(values)
+
+    f = jit(f)
+    for gain in (0.5, 0.5, 1.5, 1.5):
+        yield f(torch.randn(3), {"gain": gain, "shift": 1.0})

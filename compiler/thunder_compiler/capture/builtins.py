@@ -110,7 +110,7 @@ def _hash(session: Session, thing: Any) -> int:
 
 def _class_test(session: Session, test: Any, method: str, thing: Any, classes: Any) -> bool:
     if type(classes) is types.UnionType:
-        classes = session.reads.attribute(classes, "__args__", classes.__args__)
+        classes = classes.__args__
     if type(classes) is tuple:
         session.containers.expand(classes)
         return any(_class_test(session, test, method, thing, each) for each in classes)

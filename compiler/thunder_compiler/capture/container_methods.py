@@ -95,6 +95,11 @@ def delete(session: Session, mapping: Any, key: Any, method: Any = dict.__delite
 def _mapping(session: Session, method: Any, name: str, owner: Any, args: Any, kwargs: Any) -> Any:
     ordered = is_a(owner, collections.OrderedDict) and method.__objclass__ is not dict
     base: Any = collections.OrderedDict if ordered else dict
+    if name in ("keys", "values", "items", "copy") and session.containers.outline(owner):
+        result = method(owner, *args, **kwargs)
+        if name in ("values", "items"):
+            session.containers.viewed[id(result)] = (result, owner)
+        return protocols.mapping(session, owner) if name == "copy" else result
     if name in ("update", "__ior__", "__init__"):
         return _update(session, method, name, owner, args, kwargs)
     if not args or kwargs or (name == "__setitem__" and len(args) != 2):

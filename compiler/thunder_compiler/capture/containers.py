@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import types
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,7 @@ class _State:
     absent_guard: int = 0
     before: Any = None  # a copy from before the first write
     sized: bool = False
+    keyed: bool = False
     expanded: bool = False
 
     def item_name(self, key: Any) -> str:
@@ -68,6 +70,9 @@ class Containers:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.reads = session.reads
+        self.viewed: dict[
+            int, tuple[Any, Any]
+        ] = {}  # id -> a view, and the outlined dict behind it
         self._states: dict[int, _State] = {}
 
     def _state(self, thing: Any) -> _State | None:
@@ -174,6 +179,46 @@ class Containers:
     def _len(self, state: _State) -> Any:
         return len if type(state.thing) is state.base else state.base.__len__
 
+    def _guard_keys(self, state: _State, keys: list[Any]) -> None:
+        if state.keyed:
+            return
+        state.keyed = state.seen[MISSING] = True
+        path, subject = "tuple({1}.__iter__({0}))", f"the keys of {state.ref.name}"
+        if all(type(key) is str for key in keys):
+            args = (state.ref, state.base, tuple(keys))
+            self.reads.guard(path + " == {2}", args, subject, path, tuple(keys))
+        else:
+            self.reads.read(path, (state.ref, state.base), subject, tuple(keys), track=False)
+
+    def outline(self, container: Any) -> bool:
+        """Guard the keys or the length, and say whether the items are still to be read one by one.
+
+        That keeps the floats among them run-time values. Any other container is expanded.
+        """
+        state = self._state(container)
+        if state is None or state.expanded:
+            return False
+        keys, items = state.before or state.contents()
+        is_plain = type(container) is dict or (type(container) is list and state.before is None)
+        if not is_plain or float not in map(type, items):
+            self.expand(container)
+            return False
+        if keys is None:
+            self.measure(container)
+        else:
+            self._guard_keys(state, keys)
+        return True
+
+    def behind(self, thing: Any) -> Any:
+        """The outlined dict that a view shows, or else the thing."""
+        return self.viewed.get(id(thing), (thing, thing))[1]
+
+    def one_by_one(self, container: Any) -> Iterator[Any]:
+        """The items of an outlined list, or the values of an outlined dict."""
+        if type(container) is dict:
+            return (self.get(container, key) for key in container)
+        return (self.item(container, i) for i, _ in enumerate(container))
+
     def expand(self, container: Any) -> None:
         state = self._state(container)
         if state is None or state.expanded:
@@ -189,14 +234,7 @@ class Containers:
             whole = "{0}" if type(container) in (list, tuple) else "tuple({1}.__iter__({0}))"
             labels: Any = range(len(items))
         else:
-            subject = f"the keys of {ref.name}"
-            if all(type(key) is str for key in keys):
-                path = "tuple({1}.__iter__({0}))"
-                self.reads.guard(
-                    path + " == {2}", (ref, base, tuple(keys)), subject, path, tuple(keys)
-                )
-            else:
-                read("tuple({1}.__iter__({0}))", (ref, base), subject, tuple(keys), track=False)
+            self._guard_keys(state, keys)
             whole = "tuple({1}.values({0}))"
             labels = [key if is_atomic(key) else i for i, key in enumerate(keys)]
         if all(map(is_atomic, items)):

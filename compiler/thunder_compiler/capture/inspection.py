@@ -34,7 +34,6 @@ _HERE = os.path.dirname(__file__)
 _HARMLESS = frozenset([torch.Tensor.__hash__.__code__, enum.Enum.__hash__.__code__])
 # C code learns nothing from these but which object they are, unless it calls their Python.
 _OPAQUE = (object, types.FunctionType, types.MethodType, types.BuiltinFunctionType, property)
-_TYPE_FORMS = (types.UnionType, types.GenericAlias)
 
 
 def inspect(session: Session, thing: Any, seen: set[int] | None = None) -> bool:
@@ -54,8 +53,8 @@ def inspect(session: Session, thing: Any, seen: set[int] | None = None) -> bool:
         base = builtin_base(kind)
         if issubclass(kind, VIEWS) and session.reads.is_outside(thing):
             session.give_up("the call uses a view of a dict that was made outside")
-        elif not issubclass(kind, VIEWS):
-            session.containers.expand(thing)
+            return False
+        session.containers.expand(session.containers.behind(thing))
         items = [*base.__iter__(thing), *(base.values(thing) if issubclass(kind, MAPPINGS) else ())]
         session.keep(items)
         return any([inspect(session, item, seen) for item in items]) or base is not kind
@@ -75,8 +74,8 @@ def _inspect_object(session: Session, thing: Any) -> bool:
         session.use_array(thing)
     elif is_a(thing, BaseException) and not session.reads.is_outside(thing):
         inspect(session, thing.args)
-    elif kind is types.MethodType or kind in _TYPE_FORMS:
-        for name in ("__func__", "__self__") if kind is types.MethodType else ("__args__",):
+    elif kind is types.MethodType:
+        for name in ("__func__", "__self__"):
             inspect(session, session.reads.attribute(thing, name, getattr(thing, name)))
     elif session.reads.is_outside(thing) and (base := builtin_base(kind)) not in _OPAQUE:
         if base in ATOMS:  # an instance of a subclass of str or int

@@ -33,6 +33,7 @@ DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 # Whatever these hold is read through guards, so they can stand in a trace as themselves.
 FIXTURES = (
     *(type, types.ModuleType, types.CodeType, enum.Enum, re.Pattern, numpy.dtype, numpy.ufunc),
+    *(types.GenericAlias, types.UnionType),
     *(AttentionBackend, *DESCRIPTORS, types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 MAPPINGS = (dict, types.MappingProxyType)

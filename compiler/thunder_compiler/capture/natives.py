@@ -145,6 +145,7 @@ def _method(session: Session, method: Any, owner: type, args: Any, kwargs: Any) 
                 f"the call advances a {owner.__name__} that was made outside",
                 "Take the item outside the function, and pass it in.",
             )
+        session.containers.expand(session.containers.behind(args[0]) if owner in VIEWS else None)
         if issubclass(owner, Iterator) or name in ("__iter__", "__len__", "__reversed__"):
             return method(*args, **kwargs)
     is_pure = (

@@ -202,8 +202,11 @@ def iterable(session: Session, thing: Any) -> Any:
     """What C code can iterate over in place of the thing, unobserved."""
     kind = type(thing)
     if kind is tuple or kind is list or kind is dict:
-        session.containers.expand(thing)
-        return thing
+        by_item = session.containers.outline(thing) and kind is list
+        return session.containers.one_by_one(thing) if by_item else thing
+    if viewed := session.containers.viewed.get(id(thing)):
+        values = session.containers.one_by_one(viewed[1])
+        return zip(viewed[1], values, strict=True) if kind is type({}.items()) else values
     if kind is range:
         return thing
     if session.lookup(kind, "__iter__") in (MISSING, None):
@@ -236,7 +239,8 @@ def mapping(session: Session, thing: Any, pairs: bool = False) -> Any:
     """What C code can copy into a dict in place of the thing. With `pairs`, as `dict` does."""
     kind = type(thing)
     if issubclass(kind, dict) and session.lookup(kind, "__iter__") is dict.__iter__:
-        session.containers.expand(thing)
+        if session.containers.outline(thing):
+            return dict(zip(thing, session.containers.one_by_one(thing), strict=True))
         return thing
     if session.lookup(kind, "keys") is not MISSING:
         names = keys(session, session.call_method(thing, "keys"))
