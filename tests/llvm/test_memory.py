@@ -90,7 +90,7 @@ def test_idle_memory_gives_way_to_other_sizes():
     makers = [allocator(megabytes) for megabytes in range(10, 20)]
     for make in makers:
         make()
-    assert memory.pooled_bytes() == 19 << 20
+    assert memory.pooled_bytes() == (18 + 19) << 20
 
 
 def test_memory_goes_with_the_function():

@@ -24,7 +24,7 @@ from thunder_compiler.torch_private import native
 
 MAX_BYTES = 512 << 20  # in use or idle
 _MIN_BYTES = 1 << 20  # the C library recycles smaller blocks well
-_SPARE_BYTES = 8 << 20
+_SPARE_BYTES = 32 << 20  # with less, the layers of a small model evict each other on every call
 _HUGE_PAGE = 2 << 20
 
 _lock = threading.RLock()
@@ -123,7 +123,7 @@ def _make_room(size: int) -> None:
     idle = [pair for pair in blocks if pair[0].is_idle()]
     total = size + sum(block.size for block, _ in blocks)
     spare = sum(block.size for block, _ in idle)
-    allowed = max(_SPARE_BYTES, (total - spare) // 8)
+    allowed = max(_SPARE_BYTES, (total - spare) // 4)
     for block, shelf in idle:
         if spare > allowed or total > MAX_BYTES:
             shelf.blocks.remove(block)
