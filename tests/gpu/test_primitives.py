@@ -19,7 +19,7 @@ EXACT = "neg abs floor ceil trunc round signbit".split(), "add sub mul div copys
 ROUNDED = "sqrt rsqrt exp expm1 log log1p sin cos tanh erf".split(), ["pow"]
 ON_INTEGERS = "neg abs bitwise_not".split(), "add sub mul trunc_div fmod".split()
 OTHERS = "where cast copy full iota broadcast permute reshape slice strided cat gather update sum "
-OTHERS += "amax amin write"
+OTHERS += "amax amin write fma"
 LEFT_TO_TORCH = ["constant", "require", "check", "advance_versions"]
 
 
@@ -109,6 +109,25 @@ def test_exact_arithmetic(backend, dtype):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_rounded_functions(backend, dtype):
     compare(backend, each(*ROUNDED), *pairs(dtype), exact=False)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_multiply_add(backend, dtype):
+    def build(emit, a, b, number):
+        return emit.fma(a, b, a), emit.fma(a, 0.1, number), emit.fma(number, 3.0, b)
+
+    a, b = torch.randn(2, 50, dtype=dtype)
+    compare(
+        backend, build, a, b, 0.7, exact=backend.executor.name == "triton" and dtype.itemsize == 4
+    )
+
+
+def test_comparisons_of_single_elements(backend):
+    def build(emit, x, single):
+        wide = emit.broadcast(emit.gt(single, 0), x.tensor.shape)
+        return [emit.bitwise_xor(emit.lt(x, 0), wide)]
+
+    compare(backend, build, data(9), data(1))
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)

@@ -240,6 +240,12 @@ def _copysign(writer: _Writer, op: Op) -> str:
     return _cast(_call("where", differs, _call("neg", size), size), _wide(dtype), dtype)
 
 
+def _multiply_add(writer: _Writer, op: Op) -> str:
+    """nvFuser has no such operation, so the product is rounded."""
+    a, b, c = (writer.operand(x, op.result.tensor.dtype) for x in op.args)
+    return _call("add", _call("mul", a, b), c)
+
+
 def _as_tensor(writer: _Writer, x: Any, shape: tuple[int, ...], dtype: torch.dtype) -> str:
     text = writer.operand(x, dtype)
     if isinstance(x, Value) and x.is_tensor:
@@ -341,6 +347,7 @@ def _reduce(writer: _Writer, op: Op) -> str:
 
 _RULES: dict[str, Callable[[_Writer, Op], str]] = {
     "copysign": _copysign,
+    "fma": _multiply_add,
     "where": _where,
     "cast": _convert,
     "copy": _convert,

@@ -9,9 +9,10 @@ import torch
 
 from thunder_compiler.executors.gpu.executor import Generated, GpuExecutor, no_gpu
 from thunder_compiler.executors.gpu.first_run import Run
+from thunder_compiler.executors.triton import operations
 from thunder_compiler.executors.triton.program import Gpu, OnGpu, Program, interpreted
 from thunder_compiler.fusion.regions import Region
-from thunder_compiler.ir import Trace, Value
+from thunder_compiler.ir import Kind, Op, Trace, Value
 
 _OLDEST = 70
 _INTERPRETED = Gpu(capability=90, processors=4)  # few, so that small tensors take every path
@@ -36,6 +37,11 @@ class TritonExecutor(GpuExecutor):
             return reason
         if self.gpu(device).capability < _OLDEST:
             return f"Triton needs a GPU of compute capability {_OLDEST / 10} or later"
+        return None
+
+    def untranslatable(self, op: Op) -> str | None:
+        if op.target.kind is Kind.POINTWISE and not operations.knows(op.name):
+            return f"there is no translation of {op.name} for Triton"
         return None
 
     def gpu(self, device: torch.device) -> Gpu:

@@ -13,14 +13,14 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from thunder_compiler.executors.triton.operations import LIBDEVICE
+from thunder_compiler.ir import prims
 
 _lock = threading.Lock()  # the interpreter keeps its state in globals
 
 
 def complete(namespace: dict[str, Any]) -> None:
     """The interpreter has no libdevice, and reduces with our combiners one element at a time."""
-    functions = {name: getattr(torch, name.replace("rint", "round")) for name in LIBDEVICE}
-    library = {name: _on_torch(function) for name, function in functions.items()}
+    library = {name: _on_torch(getattr(prims, name.replace("rint", "round"))) for name in LIBDEVICE}
     namespace["libdevice"] = types.SimpleNamespace(**library)
     namespace["amax"] = _on_torch(lambda x: x.amax(1))
     namespace["amin"] = _on_torch(lambda x: x.amin(1))
@@ -30,7 +30,8 @@ def launch(kernel: Any, programs: int, args: list[Any]) -> None:
     args = [arg if isinstance(arg, torch.Tensor) else _scalar(arg) for arg in args]
     builder = interpreter.interpreter_builder
     with _lock, np.errstate(all="ignore"):
-        with mock.patch.object(builder, "cast_impl", _rounding(builder.cast_impl)):
+        mended = {"cast_impl": _rounding(builder.cast_impl), "binary_op": _typed(builder.binary_op)}
+        with mock.patch.multiple(builder, **mended):
             kernel[(programs,)](*args)
 
 
@@ -41,7 +42,8 @@ def _scalar(number: float) -> Any:
 
 def _on_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     def run(*operands: Any) -> Any:
-        data = function(*(torch.from_numpy(np.array(x.handle.data)) for x in operands)).numpy()
+        tensors = (torch.from_numpy(np.array(x.handle.data)) for x in operands)
+        data = function(*torch.broadcast_tensors(*tensors)).numpy()
         first = operands[0]
         is_block = any(x.type.is_block() for x in operands)
         type = tl.block_type(first.dtype, list(data.shape)) if is_block else first.dtype
@@ -62,5 +64,15 @@ def _rounding(cast: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         else:
             return cast(source, target)
         return interpreter.TensorHandle(data.numpy(), target.scalar)
+
+    return run
+
+
+def _typed(operate: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter gives a comparison its operands' type, which shows when it is broadcast."""
+
+    def run(*args: Any) -> Any:
+        result = operate(*args)
+        return dataclasses.replace(result, dtype=tl.int1) if result.data.dtype == bool else result
 
     return run

@@ -22,7 +22,7 @@ _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 # Torch's kernels call libdevice too. Triton's own `exp`, `sqrt` and `/` are approximations.
 LIBDEVICE = (
-    "sqrt rsqrt exp expm1 log log1p sin cos tanh erf floor ceil trunc rint pow copysign fmod"
+    "sqrt rsqrt exp expm1 log log1p sin cos tanh erf floor ceil trunc rint pow copysign fmod fma"
 ).split()
 _ON_FLOATS = {
     **{name: f"libdevice.{name}({{all}})" for name in LIBDEVICE},
@@ -79,6 +79,10 @@ def {name}(x):
     for name, combiner in COMBINERS.items()
     if name != "sum"
 }
+
+
+def knows(name: str) -> bool:
+    return name in _ON_FLOATS or name in _ON_ALL or name in ("where", "cast", "copy")
 
 
 def type_name(dtype: torch.dtype) -> str:
