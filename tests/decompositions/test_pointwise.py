@@ -110,7 +110,9 @@ def test_optimizer_arithmetic(matches, varying):
         steps = x.addcmul(y, y, value=0.1), x.addcdiv(y, y * y + 1, value=-0.1)
         return steps, x.lerp(y, 0.1), x.lerp(y, 0.9), x.add(y, alpha=0.3), x.clamp(max=0.5)
 
-    matches(f, torch.randn(37), torch.randn(37), scaled=True, varying=varying)
+    # Torch's kernels multiply and add in one rounding where they are built for AVX2 or later.
+    is_fused = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    matches(f, torch.randn(37), torch.randn(37), exact=is_fused, scaled=True, varying=varying)
 
 
 def test_results_take_eagers_strides(matches):

@@ -63,7 +63,7 @@ def sigmoid_backward(grad: Term, y: Term) -> Term:
 
 @pointwise("tanh_backward")
 def tanh_backward(grad: Term, y: Term) -> Term:
-    return grad * (1 - y * y)
+    return grad * (-y).fma(y, 1)
 
 
 @pointwise("silu")

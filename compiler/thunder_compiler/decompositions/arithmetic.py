@@ -1,6 +1,6 @@
 """Sums, products, quotients and powers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -10,22 +10,21 @@ from thunder_compiler.ir.builder import SIXTEEN_BIT, Inexpressible, Operand, Ter
 _LONGEST_PRODUCT = 8  # a float power up to this is multiplied out, within 4 ulp
 
 
-def _summands(b: Call, x: Operand, y: Operand, alpha: Operand) -> tuple[Term, Term]:
+def _summands(b: Call, *operands: Operand) -> Iterator[Term]:
     """The CPU rounds numbers to a 16-bit dtype here, and the GPU does not."""
-    read = b.widened if b.on_cpu else b.precise
-    return read(x), read(y) if alpha == 1 else read(y) * read(b.checked(alpha))
+    return map(b.widened if b.on_cpu else b.precise, operands)
 
 
 @rule("add")
 def add(b: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Term:
-    x, y = _summands(b, x, y, alpha)
-    return x + y
+    x, y, factor = _summands(b, x, y, b.checked(alpha))
+    return x + y if alpha == 1 else y.fma(factor, x)
 
 
 @rule("sub")
 def sub(b: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Term:
-    x, y = _summands(b, x, y, alpha)
-    return x - y
+    x, y, factor = _summands(b, x, y, b.checked(alpha))
+    return x - y if alpha == 1 else y.fma(-factor, x)
 
 
 @rule("rsub")
@@ -151,7 +150,7 @@ def _fixed_power(b: Call, x: Term, exponent: float) -> Term:
 @rule("addcmul")
 def addcmul(b: Call, x: Term, y: Term, z: Term, value: Operand = 1) -> Term:
     y = b.widened(y) if value == 1 else b.precise(b.checked(value)) * b.widened(y)
-    return b.widened(x) + y * b.widened(z)
+    return y.fma(b.widened(z), b.widened(x))
 
 
 @rule("addcdiv")
@@ -164,10 +163,10 @@ def addcdiv(b: Call, x: Term, y: Term, z: Term, value: Operand = 1) -> Term:
 def lerp(start: Term, end: Term, weight: Operand) -> Term:
     """Measured from the nearer end, so that weights 0 and 1 give the ends exactly."""
     if not isinstance(weight, Term) and abs(weight) < 0.5:
-        return start + weight * (end - start)
+        return (end - start).fma(weight, start)
     weight = start.builder.tensor(weight, start.dtype)
     near = weight.abs() < 0.5
-    return near.where(start, end) + near.where(weight, weight - 1) * (end - start)
+    return (end - start).fma(near.where(weight, weight - 1), near.where(start, end))
 
 
 pointwise("neg")(Term.__neg__)

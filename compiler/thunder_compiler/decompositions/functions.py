@@ -56,10 +56,10 @@ def _angle(slope: Term, is_steep: Term) -> Term:
     is_far = slope > math.tan(math.pi / 8)
     t = is_far.where((slope - 1) / (slope + 1), slope)
     square, (first, *rest) = t * t, _ATAN_SERIES[t.dtype]
-    series = square * first
+    series = t.builder.tensor(first, t.dtype)
     for coefficient in rest:
-        series = square * (series + coefficient)
-    angle = t + t * series
+        series = square.fma(series, coefficient)
+    angle = (t * square).fma(series, t)
     angle = is_far.where(angle + math.pi / 4, angle)
     return is_steep.where(math.pi / 2 - angle, angle)
 

@@ -54,8 +54,9 @@ def _like(parameter: Term | None, x: Term, shape: Sequence[int] = ()) -> Term | 
 
 
 def _affine(x: Term, weight: Term | None, bias: Term | None = None) -> Term:
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
+    if weight is None:
+        return x if bias is None else x + bias
+    return x * weight if bias is None else x.fma(weight, bias)
 
 
 def _statistics(
@@ -202,7 +203,12 @@ def batch_norm_and_update(
             new_variance = rate * stored(squares / (count - 1)) + (1 - rate) * new_variance
     else:
         mean, scale = new_mean, 1 / (new_variance + b.tensor(eps, x.dtype)).sqrt()
-    return _affine(x - mean, _affine(scale, weight), bias), mean, scale, new_mean, new_variance
+    slope = _affine(scale, weight)
+    if b.on_cpu and is_packed:
+        y = x.fma(slope, _affine(-mean, slope, bias))
+    else:
+        y = _affine(x - mean, slope, bias)
+    return y, mean, scale, new_mean, new_variance
 
 
 @rule("native_batch_norm")

@@ -1,7 +1,6 @@
 """Products of vectors, and of matrices so thin that memory sets their speed."""
 
 import functools
-import operator
 from typing import Any
 
 from thunder_compiler.decompositions.reductions import vector_norm
@@ -29,8 +28,10 @@ def thin_product(b: Call, x: Term, y: Term) -> Term:
     terms, columns = y.shape[-2:]
     expect(terms == 1 or (b.on_cpu and terms * b.out.numel >= _LEAST_WORK), _LIBRARY)
     if terms <= _MOST_TERMS and (columns < 16 or y.type.strides[-1] == 1):
-        pairs = map(operator.mul, _unbound(x, x.ndim - 1), _unbound(y, y.ndim - 2))
-        return functools.reduce(operator.add, pairs, b.widened(0))
+        total = b.widened(0)
+        for column, row in zip(_unbound(x, x.ndim - 1), _unbound(y, y.ndim - 2), strict=True):
+            total = column.fma(row, total)
+        return total
     expect(1 in b.out.shape[-2:], _LIBRARY)
     products = x.unsqueeze(x.ndim).widened() * y.unsqueeze(y.ndim - 2).widened()
     return products.sum([x.ndim - 1])

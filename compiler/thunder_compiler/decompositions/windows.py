@@ -71,11 +71,13 @@ def _window_sums(x: Term, windows: Sequence[_Window], weight: Term | None = None
     rank, first = len(windows), windows[0].axis
     if _is_small(windows):
         terms = [tap for tap, _ in _taps(x, windows, 0)]
-        if weight is not None:
-            weight = weight.reshape((*weight.shape[:-rank], len(terms)) + (1,) * (rank - 1))
-            axis = weight.ndim - rank
-            terms = [tap * weight.slice(axis, i, i + 1) for i, tap in enumerate(terms)]
-        return functools.reduce(operator.add, terms)
+        if weight is None:
+            return functools.reduce(operator.add, terms)
+        weight = weight.reshape((*weight.shape[:-rank], len(terms)) + (1,) * (rank - 1))
+        total = x.builder.tensor(0, weight.dtype)
+        for i, tap in enumerate(terms):
+            total = tap.fma(weight.slice(weight.ndim - rank, i, i + 1), total)
+        return total
     x = _extended(x, windows, 0)
     old = x.type.strides
     axes = [
