@@ -66,7 +66,8 @@ def _match(last: Op, makers: dict[Value, Op]) -> Op | None:
         return None
     if not (fill <= _HIDDEN and 1e-9 < abs(factor) < 1e9 and 1e-9 < abs(divisor) < 1e9):
         return None
-    args, parts = (*first.args, last.args[1], mask), (first, *chain)
+    args: tuple[Any, ...] = (*first.args, last.args[1], mask)
+    parts = (first, *chain)
 
     def run(*tensors: Any) -> Any:
         given = {value: x for value, x in zip(args, tensors, strict=True) if value}

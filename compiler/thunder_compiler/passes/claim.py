@@ -9,7 +9,9 @@ from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.passes.attention import group_attention
 from thunder_compiler.passes.dead_code import open_where_needed, remove_dead_code
 from thunder_compiler.passes.faults import Fault, report
+from thunder_compiler.passes.reuse import copies_of
 
+_CHEAP_COPY = 1 << 14  # bytes that are copied in the time of a call into torch
 _IN_PLACE = "torch stores it in place, where a kernel would copy the whole tensor"
 
 
@@ -30,9 +32,11 @@ class _Claimer:
         self.trace = trace
         self.executors = executors
         self.answers: dict[tuple[Op, str], str | None] = {}
-        self.stored: set[Value] = set()  # what torch may compute in the memory of its operand
+        self.stored = set(trace.inputs)  # and what torch may compute in their memory
 
     def claim(self, op: Op) -> Iterator[Op]:
+        if effects.is_view(op) and op.inputs[0] in self.stored:
+            self.stored.update(op.outputs)
         if isinstance(op.target, Kernel):  # an executor's own gradient
             yield op
             return
@@ -47,10 +51,7 @@ class _Claimer:
                 yield from self._claim_parts(op, declined)
                 return
             declined[executor.name] = reason
-        if isinstance(op.target, OnCopy) or op.target is prims.update:
-            self.stored.update(op.outputs)
-        elif effects.is_view(op) and op.inputs[0] in self.stored:
-            self.stored.update(op.outputs)
+        self.stored.update(new for old, new in copies_of(op) if old in self.stored)
         yield op.replace(executor="torch", declined=declined)
 
     def _claim_parts(self, op: Op, declined: dict[str, str]) -> Iterator[Op]:
@@ -68,10 +69,9 @@ class _Claimer:
         return any(self._ask(executor, op) is None for executor in self.executors)
 
     def _is_better_in_place(self, op: Op) -> bool:
+        """A kernel can store into the trace's own tensors, but not early into an input."""
         if op.target is prims.update:
-            return (
-                4 * op.args[1].tensor.numel <= op.args[0].tensor.numel or op.args[0] in self.stored
-            )
+            return op.args[0] in self.stored and op.args[0].tensor.nbytes > _CHEAP_COPY
         return op.target is prims.write and op.args[1] in self.stored
 
     def _ask(self, executor: Executor, op: Op) -> str | None:

@@ -37,7 +37,7 @@ def _gaps(op: Op) -> Any:
     return [x is None for x in op.result] if isinstance(op.result, list | tuple) else None
 
 
-def _key(x: Any) -> Hashable:
+def _key(x: Any) -> Any:
     """Equal only for arguments that torch cannot tell apart, unlike 1 and True, or 0.0 and -0.0."""
     kind = type(x)
     if kind is Value:

@@ -8,8 +8,10 @@ from functools import partial
 from thunder_compiler.errors import InvalidTrace
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Trace, checker
+from thunder_compiler.ir.collectives import communicates
 from thunder_compiler.options import Options
 from thunder_compiler.passes.claim import claim
+from thunder_compiler.passes.collectives import delay_waits
 from thunder_compiler.passes.common_subexpressions import merge_common_subexpressions
 from thunder_compiler.passes.constants import fold_constants
 from thunder_compiler.passes.dead_code import remove_dead_code
@@ -53,6 +55,7 @@ def optimize(trace: Trace, options: Options, progress: Progress = None) -> list[
     lowering = partial(lower, strict=options.strict, check=_check_if_asked)
     passes: list[Pass] = [
         *((f"lower {e.name}", partial(lowering, executor=e)) for e in fusers),
+        *([("delay waits", delay_waits)] if communicates(trace.ops) else []),
         ("reuse memory", reuse_memory),
         *([("cuda graphs", partial(_cuda_graphs, torch=torch))] if options.cuda_graphs else []),
         ("lower torch", torch.lower),

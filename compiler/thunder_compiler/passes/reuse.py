@@ -41,11 +41,11 @@ def reuse_memory(trace: Trace) -> Trace:
     ops = [Op(Scope("UndoLog", UndoLog), result=plan.log)] if plan.undoable else []
     for op in trace.ops:
         if op not in plan.needless:
-            ops += _Expansion(op, plan).ops if _copies(op) else [op]
+            ops += _Expansion(op, plan).ops if copies_of(op) else [op]
     return trace.with_ops(ops)
 
 
-def _copies(op: Op) -> list[tuple[Value, Value]]:
+def copies_of(op: Op) -> list[tuple[Value, Value]]:
     """Each operand that the operation copies and then changes, with its copy."""
     if op.target is prims.update:
         return [(op.args[0], op.result)]
@@ -81,7 +81,7 @@ class _Plan:
         self.returned = {self.root(value) for value in trace.outputs}
         self.sources: dict[Value, tuple[Value, int]] = {}
         for index, op in enumerate(trace.ops):
-            for old, new in _copies(op):
+            for old, new in copies_of(op):
                 if self._is_spent(old, new, op, index):
                     self.sources[new] = (old, index)
                     if self.root(old) not in foreign and self.root(old) not in self.returned:
@@ -97,7 +97,7 @@ class _Plan:
             return False
         slots = op.target.slots if isinstance(op.target, OnCopy) else (0,)
         others = [v for i, v in enumerate(op.inputs) if self.root(v) is root and i not in slots]
-        return not others and sum(self.root(v) is root for v, _ in _copies(op)) == 1
+        return not others and sum(self.root(v) is root for v, _ in copies_of(op)) == 1
 
     def _write_early(self, write: Op) -> None:
         """Drop a write back if each step that leads to it can work on the input itself."""
@@ -127,7 +127,7 @@ class _Expansion:
     def __init__(self, op: Op, plan: _Plan) -> None:
         self.op, self.plan = op, plan
         self.ops: list[Op] = []
-        for old, new in _copies(op):
+        for old, new in copies_of(op):
             if new in plan.in_place:
                 self._emit(_UNVERSIONED if new in plan.on_input else _SAME, (old,), new)
             elif _is_overwritten(op):
@@ -140,7 +140,9 @@ class _Expansion:
         else:
             self._run_operator()
 
-    def _emit(self, target: Any, args: tuple[Any, ...], result: Any = None, **kwargs: Any) -> None:
+    def _emit(
+        self, target: Any, args: tuple[Any, ...], result: Any = None, /, **kwargs: Any
+    ) -> None:
         changes = {"target": target, "args": args, "kwargs": kwargs, "result": result}
         self.ops.append(self.op.replace(**changes, parts=()))
 
@@ -154,7 +156,7 @@ class _Expansion:
         self._emit(aten.copy_.default, (window, piece))
 
     def _run_operator(self) -> None:
-        op, copies = self.op, dict(_copies(self.op))
+        op, copies = self.op, dict(copies_of(self.op))
         operands = op.inputs
         for slot, views in op.target.slots.items():
             operands[slot] = copies[operands[slot]]

@@ -34,7 +34,7 @@ def python_binding(operator: Any) -> tuple[str, Callable[..., Any]] | None:
         return f".{name}", getattr(torch.Tensor, name)
     if stem in _IRREGULAR or not (stem in _REGULAR or traits.is_pointwise(operator)):
         return None
-    function = getattr(torch._C._VariableFunctions, name, None)
+    function: Any = getattr(torch._C._VariableFunctions, name, None)
     if function is not None and getattr(torch, name, None) is function:
         return f"torch.{name}", function
     method = getattr(torch._C.TensorBase, name, None) if name != stem else None

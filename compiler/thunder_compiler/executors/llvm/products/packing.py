@@ -57,12 +57,12 @@ def _pack_lines(
                     w.gathered([line + k for line in lines[j : j + 2]])
                 )
         return
-    with w.loop(0, width, 8) as j:
-        lines = [source + across * (j + row) for row in range(8)]
+    with w.loop(0, width, 8) as first:
+        lines = [source + across * (first + row) for row in range(8)]
         with w.loop(0, depth, STEP) as k:
             rows = [w.gathered([line + k for line in lines[row::4]]) for row in range(4)]
             for u, column in enumerate(w.transposed(rows)):
-                (panel + (k * width + j) + u * width).store(column)
+                (panel + (k * width + first) + u * width).store(column)
 
 
 def gatherer(module: ir.Module, width: int) -> ir.Function:

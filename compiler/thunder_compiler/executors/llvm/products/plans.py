@@ -39,7 +39,8 @@ def gemm_plan(
     a_batch, b_batch = (t.strides[0] if t.ndim == 3 else 0 for t in (a, b))
     strides: Shape = (a_batch, *a.strides[-2:], b_batch, b.strides[-1], b.strides[-2])
     strides += (start is not None, *(start or (0, 0)))
-    return gemm.Plan(m, n, k, *strides, height, width, down, across, batch * down * across)
+    tasks: Shape = (height, width, down, across, batch * down * across)
+    return gemm.Plan(m, n, k, *strides, *tasks)
 
 
 def winograd_plan(
@@ -59,10 +60,9 @@ def winograd_plan(
     shared = blocks * block_size if shares_filters else panels * panel_size
     sums = block * (16 * geometry.width + winograd.SKEW)
     private = sums + (panel_size if shares_filters else block_size)
-    sizes = (block_size, panel_size, shares_filters, shared, private, threads)
-    return winograd.Plan(
-        *x[1:], *out[1:], *padding, down, across, strips, panels, block, blocks, *sizes
-    )
+    counts: Shape = (down, across, strips, panels, block, blocks)
+    sizes: Shape = (block_size, panel_size, shares_filters, shared, private, threads)
+    return winograd.Plan(*x[1:], *out[1:], *padding, *counts, *sizes)
 
 
 def attention_plan(

@@ -160,9 +160,9 @@ def _patches(module: ir.Module, geometry: Geometry) -> ir.Function:
                 lines = [corner + (c * area + p.width * i) for corner in corners]
                 w.prefetch(lines[1] + area * 4)
                 for k in (0, 2):
-                    pair = [w.load_where(lines[s] + k, masks[s][i, k]) for s in range(2)]
+                    left, right = (w.load_where(lines[s] + k, masks[s][i, k]) for s in range(2))
                     pixels += [
-                        w.shuffle(*pair, [n + odd for n in (0, 2, 8, 10, 4, 6, 12, 14)])
+                        w.shuffle(left, right, [n + odd for n in (0, 2, 8, 10, 4, 6, 12, 14)])
                         for odd in (0, 1)
                     ]
                 rows.append(spread(pixels))
@@ -219,7 +219,9 @@ def _outputs(module: ir.Module, geometry: Geometry) -> ir.Function:
             total = b.fadd(b.fadd(*y[0]), b.fadd(*y[1]))
             probe[0] = w.multiply_add(total, zeros(LANES), probe[0])
             for side, i, start, whole, mask in places:
-                line = w.shuffle(*y[i], [n + 2 * side for n in (0, 8, 1, 9, 4, 12, 5, 13)])
+                line = w.shuffle(
+                    y[i][0], y[i][1], [n + 2 * side for n in (0, 8, 1, 9, 4, 12, 5, 13)]
+                )
                 with b.if_else(whole) as (fits, sticks_out):
                     with fits:
                         (start + o * area).store(line)

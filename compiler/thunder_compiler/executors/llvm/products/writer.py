@@ -218,7 +218,7 @@ class Writer:
 
         low = [mix(rows[i], rows[i + 1], [0, n, 1, n + 1]) for i in (0, 2)]
         high = [mix(rows[i], rows[i + 1], [2, n + 2, 3, n + 3]) for i in (0, 2)]
-        return [mix(*pair, [i, i + 1, n + i, n + i + 1]) for pair in (low, high) for i in (0, 2)]
+        return [mix(a, b, [i, i + 1, n + i, n + i + 1]) for a, b in (low, high) for i in (0, 2)]
 
     def gathered(self, addresses: Sequence[Address]) -> Any:
         """Four floats from each address, as one vector."""
