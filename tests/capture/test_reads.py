@@ -1,5 +1,6 @@
 """Whatever a call reads from outside may change before the next one."""
 
+import abc
 import collections
 import contextvars
 import dataclasses
@@ -384,3 +385,35 @@ def test_thread_state_changed_inside(jit):
 
     for low, high in thrice(jit(f)):
         yield low, high, low.is_inference(), torch.is_inference_mode_enabled()
+
+
+@scenario()
+def test_key_that_is_made_inside_and_compared_by_value(jit):
+    @dataclasses.dataclass(frozen=True)
+    class Key:
+        size: int
+
+    table = {}
+    f = jit(lambda x: x * table.get(Key(len(x)), 1.0) + (Key(3) in table))
+    yield thrice(f)
+    for table[Key(3)] in (2.0, torch.randn(3), torch.randn(3)):
+        yield thrice(f)
+
+
+@scenario(misses=2)
+def test_class_is_registered_later(jit):
+    class Kind(abc.ABC):  # noqa: B024
+        pass
+
+    f = jit(lambda x: x + isinstance(x, Kind))
+    yield thrice(f)
+    Kind.register(torch.Tensor)
+    yield thrice(f)
+
+
+@scenario(misses=1)
+def test_attention_layer_takes_its_fast_path(jit):
+    layer = nn.MultiheadAttention(4, 2, batch_first=True).eval().requires_grad_(False)
+    f = jit(lambda x: layer(x, x, x))
+    for _ in range(3):
+        yield f(torch.randn(2, 3, 4))

@@ -1,6 +1,8 @@
 """Numbers that change from call to call, and decisions that depend on the data."""
 
+import enum
 import math
+import random
 
 import torch
 import torch.nn.functional as F
@@ -218,3 +220,53 @@ def test_floats_in_containers_that_c_code_looks_at(jit):
     f = jit(f)
     for gain in (0.5, 0.5, 1.5, 1.5):
         yield f(torch.randn(3), {"gain": gain, "shift": 1.0})
+
+
+@scenario(falls_back="raised RuntimeError")
+def test_a_number_that_the_dtype_cannot_hold_raises(jit):
+    f = jit(lambda x, s: (x.masked_fill(x > 0, s), torch.where(x > 0, s, -s)))
+    for number in (1.0, 2.0, 1e300, 3.0, math.inf):
+        yield outcome(f, torch.randn(3), number)
+
+
+@scenario(misses=2)
+def test_a_counter_is_looked_up_in_a_set(jit):
+    milestones = {3, 6}
+    f = jit(lambda x, epoch: x * 0.1 if epoch in milestones else x + epoch)
+    for epoch in range(9):
+        yield f(torch.randn(3), epoch)
+
+
+@scenario()
+def test_a_run_time_zero_is_an_ordinary_integer_to_c(jit):
+    class Flag(enum.IntFlag):
+        A, B = 1, 2
+
+    class Count(int):
+        pass
+
+    f = jit(lambda x, flag, n: x + bool(flag & Flag.B) + len(vars(Count(n))))
+    for _ in range(4):
+        yield f(torch.randn(3), Flag.A, 0)
+
+
+@scenario(misses=2)
+def test_pythons_random_numbers(jit):
+    source = random.Random(1)
+    random.seed(2)
+    f = jit(lambda x: x * source.uniform(1, 2) if random.random() < 0.5 else x + source.random())
+    for _ in range(12):
+        yield f(torch.randn(2)), source.random(), random.random()
+
+
+@scenario(misses=1)
+def test_an_impossible_view_is_caught(jit):
+    def f(x):
+        try:
+            return x.t().view(-1)
+        except RuntimeError:
+            return x.reshape(-1) * 2
+
+    f = jit(f)
+    for _ in range(3):
+        yield f(torch.randn(2, 3))

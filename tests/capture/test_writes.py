@@ -275,3 +275,38 @@ def test_temporaries_change_shape_in_place(jit):
     f = jit(f)
     for _ in range(3):
         yield f(torch.randn(2, 3))
+
+
+@scenario(misses=1)
+def test_lists_are_read_around_their_writes(jit):
+    history, counts, stack = [*torch.zeros(2, 3)], [0, 5], [torch.randn(3) for _ in range(9)]
+
+    def f(x):
+        history.append(history[-1] + x)
+        counts[0] += 1
+        return (
+            history[-1] + history[-2] + history[0],
+            len(history),
+            counts[-2] * counts[1],
+            stack.pop(),
+        )
+
+    f = jit(f)
+    for _ in range(5):
+        yield f(torch.randn(3)), history, counts, stack
+
+
+@scenario(misses=1)
+def test_tensors_that_require_gradients_are_printed(jit):
+    weight = nn.Parameter(torch.ones(2))
+
+    def f(x):
+        loss = (x * weight).sum()
+        print(weight, loss, x * weight, "%.1f %d" % (loss, x[0]))  # noqa: UP031
+        return loss
+
+    f = jit(f)
+    for _ in range(3):
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            f(torch.randint(9, (2,)).float()).backward()
+        yield text.getvalue(), weight.grad

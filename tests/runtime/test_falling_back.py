@@ -1,9 +1,9 @@
 """What cannot be compiled runs eagerly, locally, and with an explanation."""
 
-import random
 import time
 import traceback
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -37,11 +37,18 @@ def test_strict_raises_every_time():
 
 
 @scenario(falls_back="not known to be pure")
-def test_python_random_numbers(jit):
-    source = random.Random(1)
+def test_numpy_random_numbers(jit):
+    source = numpy.random.default_rng(1)
     f = jit(lambda x: x * source.random())
     for _ in range(3):
         yield f(torch.randn(2))
+
+
+@scenario(falls_back="unwritten")
+def test_out_argument_that_torch_skips_under_a_mode(jit):
+    f = jit(lambda x, out: torch.linalg.matrix_rank(x, out=out))
+    for _ in range(2):
+        yield f(torch.randn(3, 3), out := torch.tensor(0)), out
 
 
 @scenario(falls_back="was made outside")

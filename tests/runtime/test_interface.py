@@ -88,6 +88,8 @@ def test_jitted_module_shares_the_original():
     assert isinstance(f, nn.Sequential) and f[0] is model[0] and model.note == "kept"
     assert not model.training and list(f.state_dict()) == list(model.state_dict())
     assert repr(f) == repr(model)
+    x = torch.randn(2, 3).double()
+    assert_same(f[:1](x), model[0](x))
 
 
 def _through_torch_save(module):

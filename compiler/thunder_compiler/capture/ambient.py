@@ -154,6 +154,11 @@ for _fn in ambient.ATTENTION_SWITCHES:
     _register_attention(_fn)
 
 
+@substitute(ambient.dispatch_modes)
+def _dispatch_modes(session: Session) -> int:
+    return ambient.dispatch_modes() - 1  # less the capture's own
+
+
 @substitute(*ambient.OVERRIDE_TESTS)
 def _has_torch_function(session: Session, *args: Any) -> bool:
     """A default device is a mode too, but it only matters to the calls that reach C."""

@@ -120,7 +120,11 @@ def _class_test(session: Session, test: Any, method: str, thing: Any, classes: A
     if type(check) is types.FunctionType and check is not vars(abc.ABCMeta)[method]:
         return protocols.truth(session, session.call(check, classes, thing))
     with session.unobserved():  # the thing's type is guarded
-        return test(thing, classes)
+        found = test(thing, classes)
+    if not found and is_a(classes, abc.ABCMeta):  # a class may be registered later
+        kind = type(thing) if test is isinstance else thing
+        session.reads.probe(kind, "issubclass({0}, {1})", issubclass(kind, classes), classes)
+    return found
 
 
 substitute(isinstance)(lambda s, *args: _class_test(s, isinstance, "__instancecheck__", *args))

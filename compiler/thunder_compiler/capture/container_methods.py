@@ -36,8 +36,10 @@ _DEEP_WRITES = frozenset(
 def call(session: Session, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = method.__name__
     if name == "__len__":
-        session.containers.measure(owner)
-        return method(owner, *args, **kwargs)
+        return session.containers.length(owner, method(owner, *args, **kwargs))
+    if name == "__contains__" and len(args) == 1 and is_a(owner, (dict, set, frozenset)):
+        if (found := session.containers.has_number(owner, args[0])) is not None:
+            return found
     if name == "clear":
         result = _write(session, method, owner, *args, **kwargs)
         session.containers.forget(owner)
@@ -164,6 +166,12 @@ def _sequence(session: Session, method: Any, name: str, owner: Any, args: Any, k
             return session.containers.item(owner, index)
         session.containers.measure(owner)
         return method(owner, index)
+    if (
+        type(owner) is list
+        and not kwargs
+        and (result := _list(session, method, owner, args)) is not MISSING
+    ):
+        return result
     if name in ("append", "appendleft"):
         return _write(session, method, owner, *args, **kwargs)
     if name in ("extend", "extendleft", "__iadd__", "__init__") and args:
@@ -171,6 +179,28 @@ def _sequence(session: Session, method: Any, name: str, owner: Any, args: Any, k
         inspection.inspect(session, (args[1:], kwargs))
         return _write(session, method, owner, items, *args[1:], **kwargs)
     return MISSING
+
+
+def _list(session: Session, method: Any, owner: list[Any], args: Any) -> Any:
+    """The writes that need not know all the items."""
+    containers, result = session.containers, None
+    if method is list.append:
+        outside = containers.will_append(owner)
+    elif method is list.__setitem__ and len(args) == 2 and type(args[0]) is int:
+        containers.measure(owner)
+        index = protocols.index(session, args[0])
+        outside = -len(owner) <= index < len(owner) and containers.will_write(
+            owner, index % len(owner)
+        )
+    elif method is list.pop and owner and not args:
+        result = containers.item(owner, -1)
+        outside = containers.will_write(owner)
+    else:
+        return MISSING
+    method(owner, *args)
+    if outside:
+        session.writes.method(method, owner, *args)
+    return result
 
 
 def _set(session: Session, method: Any, name: str, owner: Any, args: Any, kwargs: Any) -> Any:

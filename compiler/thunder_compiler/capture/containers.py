@@ -12,11 +12,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from thunder_compiler.capture.kinds import (
     MAPPINGS,
     MISSING,
-    SETS,
     builtin_base,
+    find_in_class,
     is_a,
     is_atomic,
 )
@@ -49,6 +51,7 @@ class _State:
     before: Any = None  # a copy from before the first write
     sized: bool = False
     keyed: bool = False
+    appended: int | None = 0  # to a list; None once a write has moved its items
     expanded: bool = False
 
     def item_name(self, key: Any) -> str:
@@ -90,8 +93,6 @@ class Containers:
             return tokens, MISSING if any(ref is MISSING for ref in refs) else refs
         if (ref := self.reads.ref(key)) is not None:
             return (MISSING, id(key)), ref
-        if is_a(key, (tuple, frozenset, str, int, float)):
-            self.session.give_up(f"an outside container is indexed by a new {type(key).__name__}")
         return (MISSING, id(key)), MISSING
 
     def get(self, mapping: Any, key: Any) -> Any:
@@ -102,11 +103,35 @@ class Containers:
         if state is None:
             return found
         token, ref = self._key(key)
-        if token in state.written or state.expanded or ref is MISSING:
+        if ref is MISSING and found is not MISSING and token not in state.written:
+            self.expand(mapping)  # a new key equals an old one
+        if token in state.written or state.expanded:
+            return found
+        if ref is MISSING:
+            self._doubt_absence(mapping, key)
             return found
         if token not in state.seen:
             state.seen[token] = self._read_item(state, ref, found)
         return state.seen[token]
+
+    def _doubt_absence(self, container: Any, key: Any) -> None:
+        """A key that the call made is in no outside container, unless it is compared by value."""
+        if find_in_class(type(key), "__hash__") not in (object.__hash__, torch.Tensor.__hash__):
+            self.expand(container)
+
+    def has_number(self, container: Any, number: Any) -> bool | None:
+        """Whether it holds a run-time number, guarded by the answer alone. None if not possible."""
+        state, tracked = self._state(container), self.session.scalars.tracked.get(id(number))
+        if state is None or state.before is not None or tracked is None or not tracked.early:
+            return None
+        state.seen[MISSING] = True
+        args, subject = (
+            (state.ref, tracked.value, state.base),
+            f"whether {tracked.value.name} is in {state.ref.name}",
+        )
+        return self.reads.read(
+            "{2}.__contains__({0}, {1})", args, subject, state.base.__contains__(container, number)
+        )
 
     def _read_item(self, state: _State, key: Any, found: Any) -> Any:
         name = state.item_name(key)
@@ -130,8 +155,13 @@ class Containers:
         if state is None or state.expanded:
             return found
         if state.before is not None:
-            self.expand(sequence)
-            return found
+            size = len(state.before[1])
+            if state.appended is None or index >= size:
+                self.expand(sequence)
+                return found
+            if -state.appended <= index < 0 or index % (size + state.appended) in state.written:
+                return found
+            index += state.appended if index < 0 else 0
         if index not in state.seen:
             plain = type(sequence) is state.base
             path = "{0}[{1}]" if plain else "{2}.__getitem__({0}, {1})"
@@ -145,7 +175,10 @@ class Containers:
         if state is None or state.expanded:
             return
         token, ref = self._key(key)
-        if token in state.written or token in state.seen or ref is MISSING:
+        if token in state.written or token in state.seen:
+            return
+        if ref is MISSING:
+            self._doubt_absence(container, key)
             return
         if not state.base.__contains__(container, key) and is_a(container, MAPPINGS):
             self.get(container, key)
@@ -162,7 +195,11 @@ class Containers:
         if state is None or state.expanded or state.sized:
             return
         length = state.base.__len__(container)
-        if state.before is not None:
+        if state.before is not None and type(container) is list and state.appended is not None:
+            if exactly or not state.appended:
+                state.sized = True
+                self.reads.pin_length(state.ref, len(state.before[1]))
+        elif state.before is not None:
             self.expand(container)
         elif type(container) is state.base and not (exactly and length):
             state.sized = not length
@@ -175,6 +212,22 @@ class Containers:
         else:
             state.sized = True
             self.reads.pin_length(state.ref, length, self._len(state))
+
+    def length(self, container: Any, found: int) -> int:
+        """The length of a list is a run-time number, because histories grow."""
+        state = self._state(container)
+        if (
+            not state
+            or type(container) is not list
+            or state.expanded
+            or state.sized
+            or state.appended is None
+        ):
+            self.measure(container)
+            return found
+        state.seen[MISSING] = True
+        path = "len({0})" + (f" + {state.appended}" if state.appended else "")
+        return self.reads.read(path, (state.ref,), f"len({state.ref.name})", found)
 
     def _len(self, state: _State) -> Any:
         return len if type(state.thing) is state.base else state.base.__len__
@@ -261,7 +314,16 @@ class Containers:
             state.written.add(self._key(key)[0])
         else:
             state.written.add(MISSING)
+            state.appended = None
         return True
+
+    def will_append(self, sequence: list[Any]) -> bool:
+        state = self._state(sequence)
+        appended = state.appended if state else None
+        outside = self.will_write(sequence)
+        if state and appended is not None:
+            state.appended = appended + 1
+        return outside
 
     def forget(self, container: Any) -> None:
         """The container is emptied, so nothing of what it held matters any more."""
@@ -293,4 +355,5 @@ def _sees(state: _State, keys: set[Any]) -> bool:
     """Whether a write to these keys would matter if it went to this container."""
     if state.before is not None or state.expanded or state.sized or MISSING in state.seen:
         return True
-    return MISSING in keys or is_a(state.thing, SETS) or not keys.isdisjoint(state.seen)
+    by_key = is_a(state.thing, MAPPINGS) and MISSING not in keys
+    return not by_key or not keys.isdisjoint(state.seen)

@@ -25,6 +25,7 @@ from thunder_compiler.capture.kinds import (
     is_builtin_class,
 )
 from thunder_compiler.capture.rewrite import is_rewritten
+from thunder_compiler.torch_private.dispatch import DISPATCH_FRAMES
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -168,7 +169,7 @@ def watched(session: Session, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any
     def notice(frame: types.FrameType, event: str, _: Any) -> None:
         if event == "call" and id(frame.f_back) == here:
             code = frame.f_code
-            ours = code.co_filename.startswith(_HERE) or code.co_name == "__torch_dispatch__"
+            ours = code.co_filename.startswith(_HERE) or code.co_name in DISPATCH_FRAMES
             if not (ours or is_rewritten(code) or code in _HARMLESS):
                 session.give_up(f"{fn.__name__} calls {code.co_qualname}, which is not observed")
 

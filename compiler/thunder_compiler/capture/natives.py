@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import cmath
 import collections
 import itertools
@@ -60,6 +61,7 @@ _PURE_FUNCTIONS = frozenset(
                 sys.exc_info,
                 sys.exception,
             ),
+            *(bisect.bisect_left, bisect.bisect_right),
             *(fn for module in (math, cmath) for fn in vars(module).values() if callable(fn)),
             *(
                 numpy.array,

@@ -86,6 +86,19 @@ def _takes_numbers(part: Op) -> bool:
     return is_pointwise or name in _FILLS or (name.startswith("_foreach_") and "norm" not in name)
 
 
+def _guard_range(session: Session, number: Any, dtypes: set[torch.dtype]) -> bool:
+    """Torch refuses a number that the dtype cannot hold, and a kernel would not."""
+    if not session.scalars.tracked[id(number)].early:
+        return True
+    limits = [torch.finfo(dtype).max for dtype in dtypes if dtype.is_floating_point]
+    limit = min(limits or [torch.iinfo(torch.int32 if torch.int32 in dtypes else torch.int64).max])
+    return session.scalars.compute("fits", "abs({0}) <= {1}", _fits, (number, limit))
+
+
+def _fits(number: float, limit: float) -> bool:
+    return abs(number) <= limit
+
+
 class _Taken:
     """Knows which of a call's tensors torch has taken as numbers."""
 
@@ -115,12 +128,9 @@ class _Binding:
         self.session, self.target = session, target
         self.values: list[Value] = []
         self.items = 0
-        self.fits = True
         self.types = {spec.name: str(spec.type) for spec in schema(target.target).arguments}
-        tensors = [v.tensor for v in (*target.inputs, *target.outputs) if v.is_tensor]
-        # Whether a number is too large for a narrow integer is for torch to say.
-        narrow = (torch.int8, torch.uint8, torch.int16)
-        self.fits = not any(tensor.dtype in narrow for tensor in tensors)
+        self.dtypes = {v.tensor.dtype for v in (*target.inputs, *target.outputs) if v.is_tensor}
+        self.fits = self.dtypes.isdisjoint((torch.int8, torch.uint8, torch.int16))
 
     def apply(self, given: list[Any], named: dict[str, list[Any]], is_fill: bool) -> Op | None:
         names, target = list(self.types), self.target
@@ -167,6 +177,8 @@ class _Binding:
                     "special", "{1} in {0}", operator.contains, (_SPECIAL_POWERS, number)
                 )
         self.fits &= takes_values and math.isfinite(number)
+        if self.fits and id(number) in scalars.tracked and "number" in self.types[name]:
+            self.fits = _guard_range(self.session, number, self.dtypes)
         if not self.fits:
             return number
         self.items += item is not None
@@ -186,11 +198,17 @@ def _bind_where(
     named: Any,
     items: Any,
 ) -> list[Op] | None:
-    """Torch first makes a tensor of each number. With two, the order is not known."""
-    if len(targets) != 1 or len(given) != 1 or any(named.values()) or items:
+    """Torch first makes a tensor of each number, in an order that only their values tell."""
+    numbers = {repr(number): (number, None) for number, _ in given}
+    if len(targets) != len(numbers) or len(given) != len(numbers) or any(named.values()) or items:
         return None
-    new = _Binding(session, targets[0], []).apply(given, {}, True)
-    return [new if part is targets[0] else part for part in parts] if new else None
+    new = {}
+    for target in targets:
+        leaf = numbers.get(repr(target.args[0]))
+        if not leaf or not (bound := _Binding(session, target, []).apply([leaf], {}, True)):
+            return None
+        new[target] = bound
+    return [new.get(part, part) for part in parts]
 
 
 def _bind_assigned(
@@ -208,6 +226,8 @@ def _bind_assigned(
         return None
     kind = made[0].result.tensor
     if kind.dtype not in (torch.float32, torch.float64, torch.int64):
+        return None
+    if not _guard_range(session, number, {kind.dtype}):
         return None
     for other in numbers:
         if other is not number or sum(n is number for n in numbers) > 1:

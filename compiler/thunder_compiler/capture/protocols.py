@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -68,6 +69,8 @@ UNARY = {"neg": "-{0}", "pos": "+{0}", "invert": "~{0}", "abs": "abs({0})"}
 def binary(session: Session, left: Any, right: Any, code: str) -> Any:
     op, scalars = OPERATORS[code], session.scalars
     if type(left) in ATOMS and (type(right) in ATOMS or (type(left) is str and op.name == "mod")):
+        if type(left) is str and op.name == "mod":
+            right = _numbers_to_format(session, left, right)
         if scalars.among((left, right)) is not None:
             return scalars.compute(op.name, f"{{0}} {op.symbol} {{1}}", op.fn, (left, right))
         return inspection.pure(session, op.fn, left, right)
@@ -93,6 +96,17 @@ def binary(session: Session, left: Any, right: Any, code: str) -> Any:
     if compares:
         raise TypeError(f"{op.symbol!r} not supported between instances of {names}")
     raise TypeError(f"unsupported operand type(s) for {op.symbol}{'=' * op.in_place}: {names}")
+
+
+def _numbers_to_format(session: Session, template: str, things: Any) -> Any:
+    """`"%.2f" % loss` formats the tensor's number."""
+    if type(things) is tuple:
+        session.containers.expand(things)
+        return tuple([_numbers_to_format(session, template, thing) for thing in things])
+    is_number = type(things) is torch.Tensor and session.call(torch.numel, things) == 1
+    if is_number and not things.is_complex() and not re.search(r"%[^a-zA-Z%]*[srac]", template):
+        return session.call_method(things, "item")
+    return things
 
 
 def _right_goes_first(session: Session, op: Operator, kind: type, other: type) -> bool:
@@ -153,7 +167,7 @@ def length(session: Session, thing: Any) -> int:
     size = session.call_method(thing, "__len__")
     if type(size) is not int:
         size = operator.index(index(session, size))
-    if size < 0:
+    if id(size) not in session.scalars.tracked and size < 0:
         raise ValueError("__len__() should return >= 0")
     return size
 

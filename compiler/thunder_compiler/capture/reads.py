@@ -47,7 +47,7 @@ class Reads:
         self._described: dict[int, Value] = {}
         self._attributes: dict[tuple[int, str], Any] = {}
         self._overwritten: set[str] = set()
-        self._probed: set[tuple[int, str]] = set()
+        self._probed: set[tuple[Any, ...]] = set()
         self._origins: dict[Any, Origin] = {}
         self._limit = session.options.max_operations * _READS_PER_OPERATION
 
@@ -108,7 +108,8 @@ class Reads:
         if kind in SINGLETONS or found is MISSING:
             self.guard(f"{path} is {last}", (*args, found), name, path, found)
         elif (ref := self._known(found)) is not None:
-            self.guard(f"{path} is {last}", (*args, ref), name, path, found)
+            was = brief(found) if isinstance(ref, Held) else f"the same object as {ref.name}"
+            self.emit(Guard(f"{path} is {last}", name, path, was), (*args, ref))
         else:
             value = self.emit(Expression("read", path), args, Value(name, kind))
             return self._adopt(value, found, track)
@@ -196,8 +197,9 @@ class Reads:
     def probe(self, thing: Any, path: str, found: Any, *more: Any) -> None:
         """Guard a fact about an outside object, which is `{0}` in the path."""
         ref = self.ref(thing)
-        if ref is not None and (id(thing), path) not in self._probed:
-            self._probed.add((id(thing), path))
+        key = (id(thing), path, *map(id, more))
+        if ref is not None and key not in self._probed:
+            self._probed.add(key)
             path = f"({path})" if " is " in path else path
             self.read(path, (ref, *more), path.format(ref.name, *map(brief, more)), found, False)
 

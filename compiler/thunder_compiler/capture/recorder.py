@@ -86,7 +86,7 @@ class Recorder:
         self.origins_by_node: dict[int, Origin] = {}
         self.numbers_by_node: dict[int, tuple[Value, Any]] = {}
         self.items: list[tuple[Value, Any]] | None = None  # unchecked `.item()`s of this torch call
-        self.dispatched = 0
+        self.dispatched = self.write_count = 0
         self.reshaped = 0  # how many times a tensor has changed shape in place
         self.watcher = dispatch.Watcher(self._handle)
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
@@ -173,6 +173,13 @@ class Recorder:
             self.arguments.append(argument)
         return self._passed[argument]
 
+    def pass_generator(self, argument: Value) -> Value:
+        """The same for a source of random numbers, whose state a failed run puts back."""
+        value = self.pass_in(argument)
+        if value not in self.generators:
+            self.generators.append(value)
+        return value
+
     def value_of(self, tensor: Tensor) -> Value:
         """The tensor's value. One from outside becomes an input."""
         if value := self.known(tensor):
@@ -235,10 +242,7 @@ class Recorder:
             for generator, value in self.own_generators:
                 if dispatch.same_generator(generator, tree):
                     return value
-            value = self.pass_in(self.session.reads.generator(tree))
-            if value not in self.generators:
-                self.generators.append(value)
-            return value
+            return self.pass_generator(self.session.reads.generator(tree))
         if isinstance(tree, torch.ScriptObject | torch.UntypedStorage):
             raise Unsupported(f"an operator takes a {kind.__name__}")
         return tree
@@ -261,7 +265,8 @@ class Recorder:
         try:
             out = dispatch.run_unrecorded(operator, args, kwargs)
         except Exception as error:
-            if not self.dry:
+            # Whether a view can be taken follows from the guards, so the same happens every time.
+            if not self.dry and not operator.is_view:
                 reason = f"{operator_name(operator)} raised {type(error).__name__}"
                 self.session.give_up(reason, lasting=False)
             raise
@@ -312,6 +317,7 @@ class Recorder:
                 self._reshape(tensor, value, whereabouts, name, only_metadata)
                 converted = self.convert(real)
             if not only_metadata:
+                self.write_count += 1
                 self.written.add(root_of(self.value_of(tensor)))
         if only_metadata:
             return

@@ -7,6 +7,7 @@ the trace then holds for that one value.
 
 from __future__ import annotations
 
+import ctypes
 import marshal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +17,8 @@ from thunder_compiler.ir import Expression, Value
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
+
+_ZERO = 0
 
 
 class Tracked(NamedTuple):
@@ -33,7 +36,12 @@ def _fresh(scalar: Any) -> Any:
     if type(scalar) is int and -5 <= scalar <= 256:
         # CPython shares these, except when it reads one in marshal's format for long integers.
         digits = ((scalar > 0) - (scalar < 0)).to_bytes(4, "little", signed=True)
-        return marshal.loads(b"l" + digits + abs(scalar).to_bytes(2, "little"))
+        fresh = marshal.loads(b"l" + digits + abs(scalar).to_bytes(2, "little"))
+        if (
+            not fresh and fresh is not _ZERO
+        ):  # marshal leaves its one digit unset, and C may copy it
+            ctypes.memset(id(fresh) + int.__basicsize__, 0, int.__itemsize__)
+        return fresh
     return marshal.loads(marshal.dumps(scalar))
 
 

@@ -1,7 +1,8 @@
-"""Making and seeding random generators. They are operations, in order with the draws."""
+"""Seeding, new generators and Python's own draws. They are operations, in order with torch's."""
 
 from __future__ import annotations
 
+import random
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.substitutes import substitute
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import TorchCall
+from thunder_compiler.ir import TorchCall, Value
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -50,3 +51,22 @@ def _make(session: Session, device: Any = "cpu") -> torch.Generator:
     value = recorder.emit(_MAKE, (device,), recorder.new_value(torch.Generator, "generator"))
     recorder.own_generators.append((generator, value))
     return generator
+
+
+def _register_draw(method: Any) -> None:
+    target = TorchCall(method.__name__, f".{method.__name__}", method)
+
+    @substitute(method)
+    def draw(session: Session, source: Any, *args: Any) -> Any:
+        """The `random` module builds all its functions on these two."""
+        ref, recorder = session.reads.ref(source), session.recorder
+        if type(source) is not random.Random or not isinstance(ref, Value):
+            raise Unsupported("the call draws from a `Random` of its own", "Make it outside.")
+        inspection.inspect(session, args)
+        number, value = method(source, *args), recorder.pass_generator(ref)
+        result = recorder.emit(target, (value, *args), recorder.new_value(type(number)))
+        return session.scalars.track(result, number, early=False)
+
+
+_register_draw(random.Random.random)
+_register_draw(random.Random.getrandbits)

@@ -12,7 +12,7 @@ from thunder_compiler.capture.recorder import root_of
 from thunder_compiler.capture.substitutes import find_attribute, substitute
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, TorchCall
-from thunder_compiler.torch_private.dispatch import TensorBase
+from thunder_compiler.torch_private.dispatch import TensorBase, tensor_text
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -28,7 +28,7 @@ _METADATA = frozenset(
 )
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag")
 _LONGEST_LIST = 1024
-_REPR = Expression("repr", "repr({0})")
+_REPR = Expression("repr", "{0}({1}, {2}, {3})")
 _TOLIST = Expression("tolist", "{0}.tolist()")
 _ELEMENT = Expression("getitem", "{0}[{1}]")
 
@@ -118,20 +118,20 @@ def _tolist(session: Session, tensor: Tensor) -> Any:
 
 @substitute(Tensor.__repr__)
 def _repr(session: Session, tensor: Tensor, **options: Any) -> str:
-    if options or (tensor.requires_grad and not session.reads.is_outside(tensor)):
-        raise Unsupported(
-            "the text of a tensor that requires gradients names its place in autograd's graph",
-            "Print `x.detach()` or `x.item()`.",
-        )
+    if options:
+        raise Unsupported("a tensor's text is asked for with other contents")
     recorder = session.recorder
     source = recorder.value_of(tensor)
-    if tensor.requires_grad or type(tensor) is not Tensor:
-        raise Unsupported("a parameter is printed", "Print `x.detach()`.")
+    if tensor.requires_grad:
+        session.reads.probe(tensor, "type({0}.grad_fn)", type(tensor.grad_fn))
+    node = tensor.grad_fn and type(tensor.grad_fn).__name__
     with recorder.paused():
         text = Tensor.__repr__(tensor)
-    return session.scalars.track(
-        recorder.emit(_REPR, (source,), recorder.new_value(str)), text, False
-    )
+        if text != tensor_text(tensor, tensor.requires_grad, node):
+            raise Unsupported("the text of a tensor cannot be made again", "Print `x.detach()`.")
+    value = recorder.new_value(str)
+    recorder.emit(_REPR, (tensor_text, source, tensor.requires_grad, node), value)
+    return session.scalars.track(value, text, early=False)
 
 
 @substitute(Tensor.__hash__)

@@ -138,7 +138,7 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
     if not session.active:
         return target.fn(*args, **kwargs)
     outer, start = (recorder.origin, recorder.items), len(recorder.ops)
-    counts = recorder.dispatched, recorder.reshaped
+    counts = recorder.dispatched, recorder.reshaped, recorder.write_count
     recorder.origin = origin = recorder.new_origin(target.name)
     items = recorder.items = []
     try:
@@ -152,6 +152,9 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
         raise
     finally:
         recorder.origin, recorder.items = outer
+    if session.active and kwargs.get("out") is not None and recorder.write_count == counts[2]:
+        session.give_up(f"under a dispatch mode, torch leaves the `out` of {target.name} unwritten")
+        return target.fn(*args, **kwargs)
     if session.active:
         with session.guarded():
             if arguments.foreign and out is not NotImplemented:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,13 @@ def twin(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
         fields = {f.name: getattr(options, f.name) for f in dataclasses.fields(options)}
         return _unpickle, (jit, module, fields | {"executors": executors})
 
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        """`type(self)(...)`, as in slicing a `Sequential`, makes a module that is not jitted."""
+        object.__setattr__(self, "__class__", cls)
+        cls.__init__(self, *args, **kwargs)
+
     members = {
+        "__init__": functools.wraps(cls.__init__)(init),
         "__call__": staticmethod(jitted),
         "__reduce_ex__": reduce,
         "__copy__": lambda self: jit(copy.copy(module), options),

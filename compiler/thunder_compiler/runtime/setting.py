@@ -1,6 +1,7 @@
 """Arranges torch's thread state around a compiled computation."""
 
 import functools
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -67,13 +68,13 @@ def _undoing_draws(run: Run, setting: Setting) -> Run:
 
     def run_undoing_draws(*inputs: Any) -> Any:
         generators = defaults + [inputs[position] for position in setting.generators]
-        states = [generator.get_state() for generator in generators]
+        states = [g.getstate() if type(g) is random.Random else g.get_state() for g in generators]
         try:
             return run(*inputs)
         except Exception as error:
             if not isinstance(error, Escaped):
                 for generator, state in zip(generators, states, strict=True):
-                    generator.set_state(state)
+                    (generator.setstate if type(state) is tuple else generator.set_state)(state)
             raise
 
     return run_undoing_draws

@@ -21,6 +21,8 @@ FUNCTION_NAMESPACES: dict[str, Any] = {
     "torch.special": _C._special,
 }
 
+# The Python functions that the dispatcher calls on its way to a mode.
+DISPATCH_FRAMES = ("__torch_dispatch__", "find_torch_dispatch_rule")
 ZEROS_WITHOUT_MEMORY = torch.ops.aten._efficientzerotensor.default
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
@@ -102,3 +104,20 @@ def running_node() -> Any:
 
 def same_generator(a: torch.Generator, b: torch.Generator) -> bool:
     return a._cdata == b._cdata  # type: ignore[attr-defined]
+
+
+def tensor_text(tensor: torch.Tensor, requires_grad: bool, node: str | None) -> str:
+    """The `repr` that the tensor would have at this place in autograd's graph."""
+    if not requires_grad:
+        return repr(tensor.detach())
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = tensor.detach().clone().requires_grad_()
+        return repr(leaf if node is None else _named_identity(node).apply(leaf))
+
+
+@functools.cache
+def _named_identity(node: str) -> Any:
+    forward = staticmethod(lambda ctx, x: x.clone())
+    function: Any = type("Identity", (torch.autograd.Function,), {"forward": forward})
+    function._backward_cls.__name__ = node
+    return function
