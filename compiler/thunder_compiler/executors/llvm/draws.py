@@ -156,7 +156,7 @@ def why_not(op: Op, target: machine.Machine) -> str | None:
 
 
 def lower(trace: Trace, executor: str, target: machine.Machine) -> Trace:
-    """Each claimed draw becomes a kernel that gives bool, and a cast that fuses with its readers."""
+    """A claimed draw becomes a kernel that gives bool, and a cast that fuses with its readers."""
     draws = {op for op in trace.ops if op.executor == executor and is_draw(op)}
     if not draws:
         return trace

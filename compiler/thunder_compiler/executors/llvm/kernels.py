@@ -116,7 +116,7 @@ def _listing(nests: Sequence[Nest], codes: Sequence[_Compiled]) -> str:
     for nest, code in zip(nests, codes, strict=True):
         plan = code.tiling
         lanes = [f"{width} of i{k}" for k, width in enumerate(plan.block.widths) if width > 1]
-        threads = "one thread" if plan.shared is None else f"threads share i{plan.shared}"
+        threads = "one thread" if code.grain >= code.tasks else f"threads share i{plan.shared}"
         lines.append(f"@nest{numbers[code]}: lanes hold {' by '.join(lanes) or 1}; {threads}")
         lines += [*str(nest).splitlines(), ""]
     summary = "".join(f"; {line}".rstrip() + "\n" for line in lines)

@@ -85,12 +85,16 @@ def _lanes_in_a_register(nest: Nest, machine: Machine) -> int:
     return machine.vector_bytes // max(floats or [dtype.itemsize for dtype in dtypes] or [4])
 
 
+def _registers(nest: Nest) -> int:
+    """Several at a time hide the latency of each step. Only long work repays compiling them all."""
+    work = total_work(nest)
+    budget = 48 if work < _THREAD_WORK else 160 if work < 100 * _THREAD_WORK else 400
+    body = sum(costs.work(node.op) for node in nest.nodes) + len(nest.loads + nest.stores)
+    return next((count for count in (4, 2) if count * body <= budget), 1)
+
+
 def _block(nest: Nest, native: int) -> Block:
-    # Several registers at a time hide the latency of each step, and take longer to compile.
-    body = sum(costs.work(node.op) for node in nest.nodes)
-    registers = 4 if body <= 128 else 2 if body <= 400 else 1
-    if total_work(nest) < _THREAD_WORK:
-        registers = min(registers, 2 if body <= 32 else 1)
+    registers = _registers(nest)
     lanes = min(native * registers, _MAX_LANES)
 
     sizes, last = nest.sizes, len(nest.sizes) - 1
@@ -170,10 +174,11 @@ def _widths(sizes: Shape, loops: list[int], lanes: int, enough: int) -> dict[int
 
 
 def _shared_loop(nest: Nest, block: Block, threads: int) -> int | None:
-    if total_work(nest) < 2 * _THREAD_WORK:
-        return None
+    """Its length is not in the code, so small nests have one too: other lengths share their code."""
     trips = {k: -(-nest.sizes[k] // block.widths[k]) for k in range(nest.outer)}
     trips = {k: n for k, n in trips.items() if k not in ordered_loops(nest)}
+    if total_work(nest) < 2 * _THREAD_WORK:
+        return next((k for k, n in trips.items() if n > 1), None)
     last = nest.outer - 1
     if last > 0 and block.widths[last] > 1 and nest.sizes[last] < 4096 and trips.get(0, 1) > 1:
         del trips[last]  # threads would each take a short stretch, again and again
