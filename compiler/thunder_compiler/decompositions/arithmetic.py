@@ -121,6 +121,7 @@ def power(b: Call, x: Operand, exponent: Operand) -> Term:
     if not isinstance(exponent, Term):
         return _fixed_power(b, base, exponent)
     expect(base.dtype.is_floating_point, "an integer is raised to a varying power")
+    expect(1 in (base.numel, exponent.numel), "torch's own is nearly as fast for many powers")
     result = base ** b.widened(b.checked(exponent))
     if exponent.is_number:  # eager takes roots for these, which differ at -0.0 and -inf
         wide = exponent.cast(torch.float64)
