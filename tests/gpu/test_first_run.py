@@ -142,17 +142,28 @@ def test_a_kernel_that_fails_later_is_replaced():
     assert executor.calls == 2
 
 
-def test_another_order_of_summation_is_no_fault():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("rows", [1, 50])
+def test_another_order_of_summation_is_no_fault(dtype, rows):
     """The exact result is zero, so all that either side gives is rounding error."""
 
     def function(x):
         return (x - x.mean(1, keepdim=True)).sum(1)
 
     executor = Faulty(lambda results, args: (function(args[0].flip(1)).view_as(results[0]),))
-    jitted = thunder.jit(function, executors=[executor])
-    for _ in range(3):
-        jitted(torch.randn(50, 3000))
-    assert executor.calls == 2
+    for _ in range(10):
+        jitted = thunder.jit(function, executors=[executor])
+        for _ in range(2):
+            jitted(torch.randn(rows, 3000, dtype=dtype))
+    assert executor.calls == 10
+
+
+def test_a_sum_that_misses_one_element_is_a_fault():
+    executor = Faulty(lambda results, args: (args[0][:, :-1].sum(1).view_as(results[0]),))
+    jitted = thunder.jit(lambda x: x.sum(1), executors=[executor])
+    with pytest.warns(ThunderWarning, match="differ from torch's"):
+        for _ in range(2):
+            jitted(torch.randn(4, 20_000))
 
 
 def test_an_index_check_stays_with_torch():

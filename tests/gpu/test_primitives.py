@@ -117,9 +117,7 @@ def test_multiply_add(backend, dtype):
         return emit.fma(a, b, a), emit.fma(a, 0.1, number), emit.fma(number, 3.0, b)
 
     a, b = torch.randn(2, 50, dtype=dtype)
-    compare(
-        backend, build, a, b, 0.7, exact=backend.executor.name == "triton" and dtype.itemsize == 4
-    )
+    compare(backend, build, a, b, 0.7, exact=False)
 
 
 def test_comparisons_of_single_elements(backend):

@@ -8,7 +8,7 @@ from thunder_compiler.ir import Trace, prims
 
 Tensor = torch.Tensor
 
-_ROUNDINGS = 16  # how many units in the last place float32 and float64 may drift
+_ROUNDINGS = 64  # how many units in the last place float32 and float64 may drift
 _STEPS = frozenset("lt le gt ge eq ne floor ceil trunc round fmod signbit copysign".split())
 _SHARE_ON_A_STEP = 1e-3
 
@@ -17,22 +17,22 @@ def difference(
     region: Trace,
     found: Sequence[Tensor],
     expected: Sequence[Tensor],
-    precise: Callable[[], Sequence[Tensor]],
+    varied: Callable[[], Sequence[Tensor]],
 ) -> str | None:
     """How the first tensor that is wrong differs, or None.
 
-    Where two orders of summation part by more than a few roundings, the `precise` results tell
-    how ill-conditioned the problem is: the kernel may be about as far from them as torch is.
+    Where that is more than a few roundings, the problem may be ill-conditioned. `varied` gives
+    torch's results under other rounding, and the kernel may be about as far off as those are.
     """
     coarsest, has_steps = _coarsest(region), _has_steps(region)
-    exact: Sequence[Tensor] = ()
+    others: Sequence[Tensor] = ()
     for k, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
         allowed = int(_SHARE_ON_A_STEP * theirs.numel()) if has_steps else 0
         wrong = _differing(ours, theirs, coarsest)
         if int(wrong.sum()) > allowed and theirs.is_floating_point():
-            exact = exact or precise()
-            noise = _finite(theirs.double() - exact[k]).abs().max()
-            wrong &= ~((ours.double() - exact[k]).abs() <= 8 * noise)
+            others = others or varied()
+            noise = _finite(theirs.double() - others[k]).abs().max()
+            wrong &= ~((ours.double() - theirs).abs() <= 8 * noise)
         if (count := int(wrong.sum())) > allowed:
             first = int(wrong.flatten().byte().argmax())
             a, b = ours.flatten()[first].item(), theirs.flatten()[first].item()

@@ -70,8 +70,8 @@ class Supervised:
             finally:
                 _store(targets, before)
 
-        def on_torch(precise: bool) -> Tensors:
-            return trial(lambda *given: reference.run(region, *given, precise=precise))
+        def on_torch(varied: bool) -> Tensors:
+            return trial(lambda *given: reference.run(region, *given, varied=varied))
 
         try:
             before += [target.clone() for target in targets]

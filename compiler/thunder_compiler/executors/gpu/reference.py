@@ -11,12 +11,15 @@ from thunder_compiler.ir import Kind, Op, Trace, Value, effects, map_values, pri
 Tensor = torch.Tensor
 
 
-def run(region: Trace, *args: Any, precise: bool = False) -> tuple[Tensor, ...]:
-    """With `precise`, float32 arithmetic is done, and its results returned, in float64."""
+def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
+    """`varied` rounds in another way, to show how much the results depend on rounding.
+
+    It computes float32 in float64, and moves each sum by what another order of additions could.
+    """
     known = dict(zip(region.inputs, args, strict=True))
     last_use = {value: op for op in region.ops for value in op.inputs}
     kept, views = set(region.outputs), set(region.inputs)
-    for op in region.ops:
+    for position, op in enumerate(region.ops):
         operands, options = map_values(known.__getitem__, (op.args, op.kwargs))
         if effects.is_view(op):
             views.update(op.outputs)
@@ -24,7 +27,12 @@ def run(region: Trace, *args: Any, precise: bool = False) -> tuple[Tensor, ...]:
         elif op.target is prims.write:
             prims.write(operands[0], operands[1].clone() if op.args[1] in views else operands[1])
         else:
-            for value, tensor in _pairs(op.result, _compute(op, operands, options, precise)):
+            found = _compute(op, operands, options, varied)
+            if varied and op.target is prims.sum and found.is_floating_point():
+                # Each sum by an amount of its own, so that two shifts do not cancel.
+                error = torch.finfo(op.result.tensor.dtype).eps * (1 + position * 0.618 % 1)
+                found = found + error * prims.sum(operands[0].abs(), operands[1])
+            for value, tensor in _pairs(op.result, found):
                 known[value] = with_strides(tensor, value.tensor)
         for value in op.inputs:
             if last_use[value] is op and value not in kept:
@@ -45,7 +53,7 @@ def _pairs(result: Any, found: Any) -> list[tuple[Value, Tensor]]:
     return [] if result is None else [(result, found)]
 
 
-def _compute(op: Op, operands: Any, options: dict[str, Any], precise: bool) -> Any:
+def _compute(op: Op, operands: Any, options: dict[str, Any], widen: bool) -> Any:
     # Unlike the primitives' `torch.tensor`, `torch.full` does not make the host wait for a GPU.
     if op.target is prims.full:
         shape, number, dtype, device = operands
@@ -59,7 +67,7 @@ def _compute(op: Op, operands: Any, options: dict[str, Any], precise: bool) -> A
             else torch.full((), convert(x, like.dtype), dtype=like.dtype, device=like.device)
             for x in operands
         ]
-    if precise and kind in (None, Kind.POINTWISE, Kind.REDUCE):
+    if widen and kind in (None, Kind.POINTWISE, Kind.REDUCE):
         operands, options = _widened(operands), {key: _widened(x) for key, x in options.items()}
     return op.target(*operands, **options)
 

@@ -16,13 +16,11 @@ def spread(nest: Nest, processors: int, device: torch.device) -> tuple[list[Nest
     chunk = chunk_for(nest, processors)
     if chunk is None or nest.rows * nest.row_length < _WORTH_LAUNCHES:
         return [nest], []
-    if not has_second_sweep(nest):
-        return split_reduction(nest, chunk)
-    sweeps, temporaries = _one_sweep_each(nest, device)
+    sweeps, temporaries = _one_sweep_each(nest, device) if has_second_sweep(nest) else ([nest], [])
     nests = []
     for sweep in sweeps:
         parts, partials = split_reduction(sweep, chunk) if sweep.inner else ([sweep], [])
-        nests += parts
+        nests += [part for part in parts if part.nodes]
         temporaries += partials
     return nests, temporaries
 
