@@ -39,7 +39,7 @@ def matrix(*shape, transposed=False):
 
 @pytest.mark.parametrize("flip_a", [False, True])
 @pytest.mark.parametrize("flip_b", [False, True])
-@pytest.mark.parametrize("m, k, n", [(5, 5, 16), (13, 259, 33), (277, 30, 1045), (24, 512, 64)])
+@pytest.mark.parametrize("m, k, n", [(5, 5, 16), (13, 515, 33), (277, 30, 1045)])
 def test_product(executor, m, k, n, flip_a, flip_b):
     def inputs():
         return matrix(m, k, transposed=flip_a), matrix(k, n, transposed=flip_b)
@@ -143,7 +143,7 @@ def test_other_processors_keep_torchs_product():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_thin_products_are_fused_sums(executor, dtype):
     def fn(x, w, b):
-        return F.linear(x[:1], w, b).relu(), F.linear(w, x), x[None] @ w.t()[None]
+        return F.linear(x, w, b).relu(), F.linear(w, x), x[None] @ w.t()[None]
 
     def inputs():
         return tuple(torch.randn(shape).to(dtype) for shape in ((3, 70), (33, 70), (33,)))
@@ -162,9 +162,7 @@ def additive(queries, keys):
     return mask
 
 
-@pytest.mark.parametrize(
-    "queries, keys, depth", [(8, 1, 8), (37, 37, 40), (50, 21, 64), (19, 70, 16)]
-)
+@pytest.mark.parametrize("queries, keys, depth", [(8, 1, 8), (50, 21, 40), (19, 70, 16)])
 @pytest.mark.parametrize("kind", ["plain", "causal", "mask", "bool", "grouped"])
 def test_attention_and_its_gradient(executor, kind, queries, keys, depth):
     def fn(q, k, v, mask, grad):

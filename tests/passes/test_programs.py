@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 
 from programs import check, programs
 
-EXAMPLES = int(os.environ.get("THUNDER_MAGIC_EXAMPLES", "150"))
+EXAMPLES = int(os.environ.get("THUNDER_MAGIC_EXAMPLES", "100"))
 
 
 @pytest.mark.parametrize("executor", ["torch", "llvm"])

@@ -6,7 +6,7 @@ import torch
 
 from thunder_compiler import decompositions
 from thunder_compiler.executors.base import Executor
-from thunder_compiler.executors.llvm import kernels, machine, operations, products
+from thunder_compiler.executors.llvm import draws, kernels, machine, operations, products
 from thunder_compiler.fusion import regions
 from thunder_compiler.ir import Kind, Op, Primitive, Trace
 from thunder_compiler.torch_private import native
@@ -33,6 +33,8 @@ class LlvmExecutor(Executor):
         return None
 
     def decline(self, op: Op) -> str | None:
+        if draws.is_draw(op):
+            return draws.why_not(op, self.target)
         if products.is_product(op):
             return products.why_not(op, self.target)
         if not isinstance(op.target, Primitive):
@@ -52,6 +54,7 @@ class LlvmExecutor(Executor):
 
     def lower(self, trace: Trace) -> Trace:
         names = (f"llvm_{number}" for number in itertools.count())
+        trace = draws.lower(trace, self.name, self.target)
         trace = products.lower(trace, self.name, self.target)
         return regions.fuse(trace, self.name, lambda r: kernels.build(r, next(names), self.target))
 

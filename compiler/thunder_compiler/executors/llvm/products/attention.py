@@ -150,8 +150,7 @@ class _Attention:
         w, p, b = self.w, self.p, self.w.builder
         scores, q = self.strips[:2]
         self._panel("q", q, p.depth)
-        with w.loop(0, p.depth) as i:
-            self._line(q, i).store(b.fmul(self._load(q, i), self.scale))
+        self._rescale(q, self.scale)
         masked, hidden = p.has_mask >= 1, w.number(-math.inf, self.width)
         limit = w.choose(p.is_causal >= 1, (self.query + self.count).at_most(p.keys), p.keys)
         with b.if_then(masked):
@@ -167,6 +166,15 @@ class _Attention:
             self._line(scores, i).store(b.select(sees, self._load(scores, i), hidden))
         return limit
 
+    def _rescale(self, strip: Address, factor: Any) -> None:
+        """Also sets the flag if a product is not finite."""
+        b, probe = self.w.builder, [zeros(self.width)]
+        with self.w.loop(0, self.p.depth, 1, probe) as i:
+            scaled = b.fmul(self._load(strip, i), factor)
+            self._line(strip, i).store(scaled)
+            probe[0] = b.fadd(probe[0], b.fsub(scaled, scaled))
+        self.w.flag_if_nan(self.flag, probe[0])
+
     def _pad(self, strip: Address, limit: Index) -> None:
         for i in range(self.rows):
             self._line(strip, limit + i).store(zeros(self.width))
@@ -177,12 +185,7 @@ class _Attention:
         with w.loop(0, p.depth, self.rows) as i:
             a, out = self.matrices[1] + i * p.key_pitch, self._line(sums, i)
             w.call(self.tiles[1], a, weights, limit, out, self.width, self.nothing, 0)
-        probe = [zeros(self.width)]
-        with w.loop(0, p.depth, 1, probe) as i:
-            scaled = b.fmul(self._load(sums, i), factor)
-            self._line(sums, i).store(scaled)
-            probe[0] = b.fadd(probe[0], b.fsub(scaled, scaled))
-        w.flag_if_nan(self.flag, probe[0])
+        self._rescale(sums, factor)
         target, row = self._at(name)
         with w.loop(0, self.count, 4) as j, w.loop(0, p.depth, 8) as i:
             lines = [self._line(sums, i + n) + j for n in range(8)]

@@ -35,7 +35,7 @@ def is_thin(op: Op) -> bool:
     a, b = (value.tensor for value in op.args[-2:])
     rows, columns = a.shape[-2], b.shape[-1]
     along_k = a.strides[-1] == b.strides[-2] == 1
-    return (min(rows, columns) <= 4 and along_k) or (rows == 1 and a.dtype is not torch.float32)
+    return 1 < min(rows, columns) <= 4 and along_k
 
 
 def why_not(op: Op, target: Machine) -> str | None:
