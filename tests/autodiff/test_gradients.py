@@ -192,6 +192,7 @@ def test_a_changing_number_reaches_the_backward(jit):
         lambda x, n: torch.add(x, x.sin(), alpha=n),
         lambda x, n: F.leaky_relu(x, n),
         lambda x, n: n / x,
+        lambda x, n: torch.div(n, x),
         lambda x, n: (x + 1).mul_(n),
         lambda x, n: (y := x + 1, y[1:].div_(n))[0],
         lambda x, n: x * (x.detach().sum().item() * n),

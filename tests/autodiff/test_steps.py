@@ -240,3 +240,43 @@ def test_a_step_that_raises_changes_no_weight(jit):
     for label in (0, 1, 2, 7, 1):
         yield outcome(step, torch.randn(6, 4), torch.full((6,), label))
         yield model[0].weight, model[0].weight.grad
+
+
+@scenario(misses=1)
+def test_an_update_that_assigns_to_data(jit):
+    w = leaf(4)
+
+    @jit
+    def step(x, rate):
+        before = w.data
+        for _ in range(2):
+            (x @ w).square().mean().backward()
+            w.data = w.data - rate * w.grad
+            w.grad = None
+        return before, (x @ w).sin().sum()
+
+    for rate in (0.1, 0.09, 0.08):
+        held = w.detach()
+        before, loss = step(torch.randn(5, 4), rate)
+        yield w, held, before.data_ptr() == held.data_ptr(), torch.autograd.grad(loss, w)
+
+
+@scenario()
+def test_a_changing_number_reaches_a_second_derivative(jit):
+    fn = jit(lambda x, s: torch.autograd.grad((x * s).sin().sum(), x, create_graph=True)[0])
+    for number in (0.3, 0.3, 0.7, 0.7):
+        x = leaf(4)
+        yield torch.autograd.grad(fn(x, number).square().sum(), x)
+
+
+@scenario()
+def test_one_tensor_for_two_arguments(jit):
+    @jit
+    def slope(a, b, spare):
+        return torch.autograd.grad((a * b.sin()).sum(), (a, spare), allow_unused=True)
+
+    accumulate = jit(lambda a, b: (a * b.sin()).sum().backward())
+    for same in (False, False, True, True):
+        a, b = leaf(3), leaf(3)
+        yield slope(a, a if same else b, leaf(3)), slope(a, b, b if same else leaf(3))
+        yield accumulate(a, a if same else b), a.grad

@@ -65,6 +65,8 @@ def _leaves_reached(session: Session, graph: Graph, edges: list[Edge], wanted: A
     positions = sorted({port.slot for port in ports if port.node == INPUT})
     reached = [recorder.input_tensors[recorder.inputs[i]] for i in positions]
     outside = [x for x in wanted if reads.is_outside(x)]
+    for tensor in (*reached, *outside):
+        reads.note_identity(tensor)  # were two of them one tensor, their gradients would add up
     for tensor in reached:
         name = recorder.value_of(tensor).name
         reads.probe(tensor, autograd.HOOKS_ON, autograd.hooks_on(tensor))

@@ -27,6 +27,7 @@ from thunder_compiler.capture.training.state import link_of
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Value
 from thunder_compiler.torch_private import autograd
+from thunder_compiler.torch_private.ambient import in_functorch
 from thunder_compiler.torch_private.distributed import is_own_node, spec_of
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ _OURS = "_thunder"  # the attribute of a ctx that holds what cannot be read back
 def _apply(session: Session, cls: type[Function], *args: Any, **kwargs: Any) -> Any:
     if getattr(cls, "boxed_grads_call", False) or kwargs:
         raise Unsupported(f"{cls.__name__} takes keywords or boxed gradients")
+    if in_functorch():
+        raise Unsupported(f"{cls.__name__} is applied under a torch.func transform")
     if any(spec_of(x) for x in args if isinstance(x, Tensor)):
         raise Unsupported(f"{cls.__name__} is given a DTensor", "Pass it `x.to_local()`.")
     recorder = session.recorder

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_compiler.capture.current import observed
+from thunder_compiler.capture.recorder import root_of
 from thunder_compiler.capture.substitutes import substitute, tensor_attribute
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import autograd
+from thunder_compiler.torch_private.distributed import spec_of
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -72,13 +74,21 @@ def _get_data(session: Session, tensor: Tensor, name: str) -> Tensor:
 
 @tensor_attribute("data", write=True)
 def _set_data(session: Session, tensor: Tensor, name: str, new: Any) -> None:
-    """`x.data -= y` ends by assigning the tensor's own memory to it."""
     recorder = session.recorder
-    if not isinstance(new, Tensor) or recorder.value_of(new) is not recorder.value_of(tensor):
+    old = recorder.value_of(tensor)
+    value = recorder.value_of(new) if isinstance(new, Tensor) else None
+    if value is old:  # `x.data -= y` ends by assigning the tensor's own memory to it
+        return
+    if value is None or value.type != old.type or type(new) is not Tensor or spec_of(tensor):
         raise Unsupported(
-            "the call gives a tensor other memory by assigning to its .data",
-            "Write into it instead, as in `x.data.copy_(new)`.",
+            "the call gives a tensor another shape, dtype or layout by assigning to its .data",
+            "Do that outside the function.",
         )
+    if root_of(old) in recorder.written:
+        raise Unsupported("a tensor is written in place, and then given other memory")
+    tensor.data = new
+    recorder.bind(tensor, value)
+    session.writes.attribute(tensor, name, new)
 
 
 @tensor_attribute("requires_grad", write=True)
