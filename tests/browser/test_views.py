@@ -166,6 +166,11 @@ def test_measure(block):
     expect(measure).to_contain_text("agrees with eager")
 
 
+def test_a_line_magic_that_measures_opens_at_its_result(lab, cell):
+    measured = lab.add("%thunder verify x.sin() * 2")
+    expect(measured.get_by_role("tabpanel", name="Measure")).to_contain_text("agrees with eager")
+
+
 def test_it_follows_the_theme(lab, block):
     def brightness(property):
         colour = block.evaluate(f"node => getComputedStyle(node).{property}")

@@ -75,7 +75,7 @@ def test_executors(terminal):
         ("--strict", "two percent signs"),
         ("bench", "takes a call"),
         ("bench f", "takes a call"),
-        ("verify x(1)", "cannot be called"),
+        ("verify x(1)", "x is not a function"),
         ("export", "nothing is jitted yet"),
         ("export out.html f", "f is not jitted"),
         ("export folder/out.txt", "ends in .html"),
@@ -99,6 +99,13 @@ def test_bench_and_verify_take_a_call(terminal):
     assert "llvm" in output and "32,768" in output
     assert "agrees with eager" in terminal.run("%thunder verify --executors llvm f(x, scale=1)")
     assert record_of(terminal.names["f"]) is None
+
+
+def test_any_other_expression_is_measured_as_a_whole(terminal):
+    terminal.run("layer = nn.Linear(64, 8)")
+    output = terminal.run("%thunder verify layer(x).tanh().sum().backward()")
+    assert "agrees with eager (4 comparisons)" in output and "not compiled" not in output
+    assert terminal.value("layer.weight.grad is None")
 
 
 def test_the_cell_options_measure_the_cells_calls(terminal):

@@ -53,8 +53,14 @@ def test_bench_finds_the_kernels_of_modules_and_methods():
 
 
 def test_bench_times_the_kernels_of_the_backward():
-    f = thunder.jit(gate)
-    thunder.bench(f, torch.randn(64, 256, requires_grad=True), torch.randn(64, 256))
+    @thunder.jit
+    def f(table, rows, scale):  # Its two segments save a number, indices and a result.
+        hidden = (nn.functional.embedding(rows, table) * scale).tanh()
+        return hidden, hidden.gather(0, rows[:, None]).exp()
+
+    arguments = torch.randn(3, 256, requires_grad=True), torch.tensor([2, 0, 1, 1] * 16)
+    f(*arguments, 0.25)
+    thunder.bench(f, *arguments, 0.5)
     steps = reporter_of(record_of(f)).timing["steps"]
     assert {step["phase"] for step in steps} == {"forward", "backward"}
 
@@ -156,6 +162,14 @@ def test_verify_names_the_pass_that_is_wrong():
     verification = thunder.verify(f, torch.randn(8, 8), torch.randn(8, 8))
     assert not verification and "DIFFERS" in repr(verification)
     assert "drop_the_factor" in verification.culprit.replace(" ", "_")
+
+
+def test_verify_finds_a_wrong_kernel_in_the_backward():
+    wrong = thunder.Executor("wrong")
+    wrong.register(torch.ops.aten.sigmoid_backward, lambda grad, y: grad * (y - y * y) * (y < 0.9))
+    f = thunder.jit(lambda x: (x + 9).sigmoid() * 1e4, executors=[wrong])
+    culprit = thunder.verify(f, torch.randn(8, 8, requires_grad=True)).culprit
+    assert "backward pass 'lower wrong'" in culprit
 
 
 def test_verify_names_the_kernel_that_is_wrong():

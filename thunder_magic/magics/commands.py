@@ -65,6 +65,13 @@ def _parse(source: str) -> ast.expr | None:
         return None
 
 
+def _is_name(node: ast.expr | None) -> bool:
+    """Whether it is a variable, or an attribute or an item of one."""
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return _is_name(node.value)
+    return isinstance(node, ast.Name)
+
+
 class Commands:
     def __init__(self, shell: InteractiveShell, session: Session) -> None:
         self.shell = shell
@@ -111,7 +118,7 @@ class Commands:
 
     def _look_up(self, name: str) -> Any:
         node = _parse(name)
-        if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        if node is None or not _is_name(node):
             raise UsageError(
                 f"%thunder: expected a name, not {name}. To measure a call, use %thunder bench "
                 "f(x) or %thunder verify f(x). The cell magic has two percent signs."
@@ -180,16 +187,9 @@ class Commands:
         subject, options = _split(line)
         settings = arguments.parse("%thunder", options, self.shell.user_ns)
         node = _parse(subject)
-        if not isinstance(node, ast.Call):
+        if node is None or _is_name(node):
             raise UsageError(f"%thunder {command} takes a call, as in %thunder {command} f(x)")
-        callee = self._look_up(ast.unparse(node.func))
-        if not callable(callee):
-            raise UsageError(f"%thunder {command}: {ast.unparse(node.func)} cannot be called")
-        collect = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
-        args, kwargs = self._evaluate(ast.Call(collect, node.args, node.keywords))
-        if settings.jit or not record_of(callee):
-            callee = jit(callee, **settings.jit)
-        call = Call.now(callee, args, kwargs, ast.unparse(node))
+        call = self._call(node, settings.jit)
         if command == "bench":
             lines = text.timing(time_call(call), steps=True)
         else:
@@ -198,6 +198,20 @@ class Commands:
             print("\n".join(lines))
         else:
             self._session.screen.show([call.record], measured="\n".join(lines))
+
+    def _call(self, node: ast.expr, options: dict[str, Any]) -> Call:
+        """The call of a named function. Any other expression is jitted as a whole."""
+        source = ast.unparse(node)
+        if not (isinstance(node, ast.Call) and _is_name(node.func)):
+            function = self._evaluate(ast.parse(f"lambda: ({source})", mode="eval").body)
+            function.__qualname__ = source
+            return Call.now(jit(function, **options), (), {}, source)
+        callee = self._look_up(ast.unparse(node.func))
+        if inspect.isclass(callee) or not callable(callee):
+            raise UsageError(f"%thunder: {ast.unparse(node.func)} is not a function or a module")
+        collect = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
+        args, kwargs = self._evaluate(ast.Call(collect, node.args, node.keywords))
+        return Call.now(jit(callee, **options) if options else callee, args, kwargs, source)
 
     def _export(self, line: str) -> None:
         try:

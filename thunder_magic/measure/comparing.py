@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 
 # An element may be off by `relative` times the sum of its own size and the typical size in its
@@ -16,6 +17,8 @@ _BFLOAT16 = (5e-2, 1e-3)
 def leaves(path: str, thing: Any, seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """The tensors and plain values in a result, by their paths."""
     seen = set() if seen is None else seen
+    if isinstance(thing, numpy.ndarray | numpy.generic) and thing.dtype.kind in "biufc":
+        thing = torch.tensor(numpy.array(thing), device="cpu")
     if isinstance(thing, torch.Tensor | str | int | float | complex | None):
         yield path, thing
         return

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from thunder_compiler.autodiff.join import Joined
 from thunder_compiler.ir import Expression, Op, Program, TensorType, Trace, Value
 
 _CALL = Expression("probe", "{0}({1}, {2})")
@@ -46,16 +47,23 @@ class Replay:
     def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
         self._known: dict[Value, Any] = {}
         self._generator = torch.Generator().manual_seed(0)
-        last = program.traces[-1]
         for trace in program.traces:
             self._known.update(zip(trace.inputs, inputs, strict=False))
-        if program.backward_traces:
-            results = self.run(last)[0]
-            # Passes rename results, and the backward knows what is saved by its earlier names.
-            for trace in program.traces:
-                if trace.inputs == last.inputs and len(trace.outputs) == len(results):
-                    for value, result in zip(trace.outputs, results, strict=True):
-                        self._known.setdefault(value, result)
+        if program.backward_traces and isinstance(program.run, Joined):
+            self._note_saved(program, program.run)
+
+    def _note_saved(self, program: Program, joined: Joined) -> None:
+        """The backward trace takes, for each segment from the last, what is saved and the seeds."""
+        results, inputs = self.run(program.traces[-1])
+        forward = [*inputs, *results]
+        wanted = iter(program.backward_traces[-1].inputs)
+        for segment, backward in reversed(joined.backwards.items()):
+            positions = list(backward.tensors)
+            for where, position in backward.numbers:
+                positions.insert(where, position)
+            self._known.update((next(wanted), forward[position]) for position in positions)
+            for _ in segment.seeds:
+                next(wanted)
 
     def inputs(self, trace: Trace) -> list[Any]:
         """Fresh copies. The gradients that arrive at a backward trace are made up."""

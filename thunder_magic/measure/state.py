@@ -88,7 +88,7 @@ class Snapshot:
             path, thing = queue.popleft()
             if type(thing) in _ATOMS or id(thing) in seen:
                 continue
-            if type(thing).__module__.partition(".")[0] not in _SHARED or callable(thing):
+            if str(type(thing).__module__).partition(".")[0] not in _SHARED or callable(thing):
                 seen[id(thing)] = thing
                 yield path, thing
                 queue.extend(_members(path, thing))

@@ -79,7 +79,7 @@ def time_call(call: Call) -> Timing:
         steps = list(_steps(call)) if compiled else []
     note = "" if compiled else f"The call is not compiled as a whole, because {call.why_eager()}."
     if any(step["phase"] == "backward" for step in steps):
-        note = "These are times of the forward. To time backward() too, call it in the function."
+        note = "These are times of the forward. To time backward() too, make it part of the call."
     timing = Timing(call=call.text, eager=eager, compiled=ours, steps=steps, note=note)
     reporter_of(call.record).timing = timing
     return timing

@@ -2,8 +2,9 @@
 
 import collections
 import difflib
+import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from thunder_magic.report.model import Claim, Details, Line, Pass, Summary, Timing, Verdict
 
@@ -61,11 +62,6 @@ def agreement(verdict: Verdict) -> str:
     return f"{verdict['call']}: DIFFERS from eager in {wrong} of {len(comparisons)} comparisons"
 
 
-def source_of(details: Details, claim: Claim) -> Line | None:
-    stack = details["stacks"][claim["stack"]]
-    return details["lines"][stack[-1]] if stack else None
-
-
 def refusals(claim: Claim) -> str:
     return "; ".join(f"{executor}: {reason}" for executor, reason in claim["declined"].items())
 
@@ -77,26 +73,29 @@ def grouped_claims(details: Details) -> list[tuple[str, str, int, str]]:
     return sorted(rows, key=lambda row: row[0])
 
 
-def _printed(details: Details, number: int, depth: int) -> Iterator[str]:
-    row = details["rows"][number]
-    text = f"    # {'  ' * depth}{row.text.strip()}" if depth else row.text
-    remarks = [row.remark, f"on {row.executor}" if row.executor and not depth else ""]
-    yield text + ("  # " + "; ".join(filter(None, remarks)) if any(remarks) else "")
-    for part in row.parts:
-        yield from _printed(details, part, depth + 1)
+def _printed(
+    details: Details, numbers: Sequence[int], parts: bool, depth: int = 0
+) -> Iterator[str]:
+    for row in (details["rows"][number] for number in numbers):
+        text = f"    # {'  ' * depth}{row.text.strip()}" if depth else row.text
+        remarks = [row.remark, f"on {row.executor}" if row.executor and not depth else ""]
+        yield text + ("  # " + "; ".join(filter(None, remarks)) if any(remarks) else "")
+        if parts:
+            yield from _printed(details, row.parts, parts, depth + 1)
 
 
 def changes(details: Details, before: Pass, after: Pass, limit: int) -> list[str]:
-    """The first lines of a unified diff. It is empty if the pass changed nothing."""
+    """The first lines of a unified diff. It shows decompositions if nothing else has changed."""
     old, new = before["rows"], after["rows"]
     if old == new:
         return []
     pairs = enumerate(zip(old, new, strict=False))
     start = max(next((n for n, (a, b) in pairs if a != b), 0) - 1, 0)
-    texts = [
-        [text for row in rows[start : start + _COMPARED_ROWS] for text in _printed(details, row, 0)]
-        for rows in (old, new)
-    ]
-    diff = difflib.unified_diff(texts[0][:_COMPARED_ROWS], texts[1][:_COMPARED_ROWS], n=1)
-    lines = ["  ..." if line.startswith("@@") else line for line in list(diff)[3:]]
+    for parts in (False, True):
+        printed = (_printed(details, rows[start:], parts) for rows in (old, new))
+        a, b = (list(itertools.islice(lines, _COMPARED_ROWS)) for lines in printed)
+        if a != b:
+            break
+    diff = list(difflib.unified_diff(a, b, n=1))[3:]
+    lines = ["  ..." if line.startswith("@@") else line for line in diff]
     return lines if len(lines) <= limit else [*lines[:limit], "  ... (and more)"]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from thunder_compiler.errors import ThunderWarning
 from thunder_compiler.runtime.parts import call_module
 from thunder_compiler.runtime.record import Compilation, Fallback, Record
 from thunder_magic.report import model
@@ -37,16 +39,24 @@ class Reporter:
         self._definition = None if is_part else definition_of(record.function)
         self._own = listings_for([self._definition] if self._definition else [])
         self._tallies: dict[int, list[tuple[str, int]]] = {}
+        self._failed: set[int] = set()
 
     def describe(self, compilation: Compilation) -> None:
         """Build the details of a compilation, which runs its passes if they have not run."""
         program = compilation.program()  # A listener may describe it meanwhile.
-        if compilation.number not in self.details:
+        if compilation.number in self.details or compilation.number in self._failed:
+            return
+        try:
             details = details_of(compilation, program)
+        except Exception as error:  # This runs inside the user's calls, and after each cell.
+            self._failed.add(compilation.number)
+            problem = f"the report of {program.traces[0].name} could not be built: {error!r}"
+            warnings.warn(problem, ThunderWarning, stacklevel=1)
+            return
+        if len(program.traces) > 1:  # If not, the passes have failed.
             tally = collections.Counter(claim["executor"] for claim in details["claims"])
-            if len(program.traces) > 1:  # If not, the passes have failed.
-                self._tallies[compilation.number] = tally.most_common()
-            self.details[compilation.number] = details
+            self._tallies[compilation.number] = tally.most_common()
+        self.details[compilation.number] = details
 
     def forget_dropped(self, record: Record) -> None:
         for number in self.details.keys() - {c.number for c in list(record.compilations)}:
