@@ -1,8 +1,12 @@
 """Numbers that change from call to call, and decisions that depend on the data."""
 
+import collections
+import dataclasses
 import enum
 import math
+import operator
 import random
+import types
 
 import torch
 import torch.nn.functional as F
@@ -270,3 +274,31 @@ def test_an_impossible_view_is_caught(jit):
     f = jit(f)
     for _ in range(3):
         yield f(torch.randn(2, 3))
+
+
+@scenario()
+def test_numbers_inside_objects_that_c_code_looks_into(jit):
+    def f(x, n, recent):
+        recent.append(x)
+        spaces = types.SimpleNamespace(a=n), types.SimpleNamespace(a=1)
+        return (
+            spaces[0] == spaces[1],
+            operator.itemgetter(n)("abc"),
+            len(recent),
+            math.sqrt(x[0].abs()),
+        )
+
+    f = jit(f)
+    for n, longest in ((1, 2), (1, 2), (2, 2), (2, 3), (2, 3)):
+        yield f(torch.randn(2), n, collections.deque("ab", longest))
+
+
+@scenario(misses=2)
+def test_objects_are_sorted_by_their_own_comparison(jit):
+    @dataclasses.dataclass(order=True)
+    class Scored:
+        score: float
+
+    f = jit(lambda x, a, b: (x * sorted([Scored(a), Scored(b)])[0].score, repr(Scored(a))))
+    for a, b in ((1.0, 2.0), (0.5, 3.0), (4.0, 1.0), (5.0, 0.5)):
+        yield f(torch.randn(2), a, b)

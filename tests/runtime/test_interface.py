@@ -159,3 +159,13 @@ assert thunder.cache_hits(f) == 1 and torch.get_num_threads() == threads
 assert not {"IPython", "ipywidgets", "torch._dynamo", "sympy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("through_twin", [False, True])
+def test_jitted_module_follows_a_change_of_class(through_twin):
+    model = nn.Linear(2, 2)
+    f = thunder.jit(model)
+    nn.utils.parametrizations.weight_norm(f if through_twin else model)
+    for x in torch.randn(3, 2):
+        assert_same(f(x), nn.functional.linear(x, f.weight, model.bias))
+    assert thunder.cache_hits(f) == 2

@@ -24,16 +24,19 @@ def autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 
 
-def obstacle() -> str | None:
-    """Why no call on this thread can be compiled at the moment, if so."""
+def obstacle() -> tuple[str, str] | None:
+    """Why no call on this thread can be compiled at the moment, if so, and the remedy."""
     if ambient.dispatch_modes() or None in ambient.default_devices():
-        return "a torch dispatch mode or function mode is active"
+        return "a torch dispatch mode or function mode is active", ""
     if ambient.in_functorch():
-        return "it is called under a torch.func transform"
+        return (
+            "it is called under a torch.func transform",
+            "Jit the transformed function: `jit(vmap(f))`.",
+        )
     if ambient.is_tracing():
-        return "torch.jit is tracing"
+        return "torch.jit is tracing", ""
     if ambient.forward_ad._current_level >= 0:
-        return "forward-mode differentiation is active"
+        return "forward-mode differentiation is active", ""
     return None
 
 
@@ -90,7 +93,7 @@ class Ambient:
 
     def is_plain(self) -> bool:
         """Whether a torch call made now does the same as when the computation makes it."""
-        if ambient.any_autocast() or ambient.function_modes():
+        if ambient.any_autocast() or ambient.function_modes() or ambient.in_functorch():
             return False
         if self.attention_changed and _state() != self.start:
             return False

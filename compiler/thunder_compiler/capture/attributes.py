@@ -20,6 +20,7 @@ from thunder_compiler.capture.kinds import (
     is_builtin_class,
     mro,
 )
+from thunder_compiler.torch_private.operators import LAZY_NAMESPACES
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -76,6 +77,9 @@ def get_attribute(session: Session, owner: Any, name: str) -> Any:
         and not is_a(owner, type | types.ModuleType)
     ):
         return getattr(owner, name)  # immutable
+    if kind in LAZY_NAMESPACES:  # let it fill itself first, so that the next call finds the same
+        with session.unobserved():
+            getattr(owner, name, None)
     getter = session.lookup(kind, "__getattribute__")
     try:
         if type(getter) is types.FunctionType:

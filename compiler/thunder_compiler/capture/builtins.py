@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import operator
+import threading
 import types
 import typing
 import weakref
@@ -98,6 +99,11 @@ def _id(session: Session, thing: Any) -> int:
     return found if ref is None else session.reads.read("id({0})", (ref,), f"id({ref.name})", found)
 
 
+@substitute(threading.get_ident)
+def _thread(session: Session) -> int:
+    return session.reads.read("{0}()", (threading.get_ident,), "the thread", threading.get_ident())
+
+
 @substitute(hash)
 def _hash(session: Session, thing: Any) -> int:
     method = session.lookup(type(thing), "__hash__")
@@ -144,7 +150,7 @@ for _fn in (
     *(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__, typing.cast),
     *(type.__instancecheck__, type.__subclasscheck__, type(torch.LongTensor).__instancecheck__),
     *(slice, object, functools.partial, types.MethodType, types.SimpleNamespace),
-    *(staticmethod, classmethod, property, operator.itemgetter, operator.attrgetter),
+    *(staticmethod, classmethod, property),
 ):
     _register_unobserved(_fn)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from typing import TYPE_CHECKING, Any
 
 from thunder_compiler.capture import inspection, protocols
@@ -31,6 +32,16 @@ _DEEP_WRITES = frozenset(
         *("difference_update", "intersection_update", "symmetric_difference_update"),
     ]
 )
+
+
+class _Ranked:
+    """Makes the comparisons of a sort observed ones."""
+
+    def __init__(self, rank: Any) -> None:
+        self.rank = rank
+
+    def __lt__(self, other: _Ranked) -> bool:
+        return observed(bool)(observed(operator.lt)(self.rank, other.rank))
 
 
 def call(session: Session, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,9 +74,10 @@ def call(session: Session, method: Any, owner: Any, /, *args: Any, **kwargs: Any
         return inspection.pure(session, method, owner, *args, **kwargs)
     if session.reads.is_outside(owner):
         session.give_up(f"the call uses {method.__qualname__} on an object from outside")
-    if kwargs.get("key") is not None:
-        kwargs["key"] = inspection.inspected_results(observed(kwargs["key"]))
-        return inspection.watched(session, method, (owner, *args), kwargs)
+    if name == "sort":
+        rank = observed(kwargs.pop("key")) if kwargs.get("key") else lambda item: item
+        inspection.inspect(session, kwargs)
+        return method(owner, *args, **kwargs | {"key": lambda item: _Ranked(rank(item))})
     return inspection.pure(session, method, owner, *args, **kwargs)
 
 

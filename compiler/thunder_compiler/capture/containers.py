@@ -82,6 +82,8 @@ class Containers:
         state = self._states.get(id(thing))
         if state is None and self.reads.is_outside(thing) and (ref := self.reads.ref(thing)):
             state = self._states[id(thing)] = _State(thing, ref, builtin_base(type(thing)))
+            if state.base is collections.deque:
+                self.reads.probe(thing, "{0}.maxlen", thing.maxlen)
         return state
 
     def _key(self, key: Any) -> tuple[Any, Any]:

@@ -59,10 +59,10 @@ def inspect(session: Session, thing: Any, seen: set[int] | None = None) -> bool:
         items = [*base.__iter__(thing), *(base.values(thing) if issubclass(kind, MAPPINGS) else ())]
         session.keep(items)
         return any([inspect(session, item, seen) for item in items]) or base is not kind
-    return _inspect_object(session, thing)
+    return _inspect_object(session, thing, seen)
 
 
-def _inspect_object(session: Session, thing: Any) -> bool:
+def _inspect_object(session: Session, thing: Any, seen: set[int] | None) -> bool:
     kind = type(thing)
     if is_a(thing, FIXTURES):
         return not is_builtin_class(kind)
@@ -73,6 +73,9 @@ def _inspect_object(session: Session, thing: Any) -> bool:
         return True
     if is_a(thing, numpy.ndarray):
         session.use_array(thing)
+    elif kind is types.SimpleNamespace:
+        inspect(session, session.get_attribute(thing, "__dict__"), seen)
+        return True
     elif is_a(thing, BaseException) and not session.reads.is_outside(thing):
         inspect(session, thing.args)
     elif kind is types.MethodType:

@@ -7,6 +7,7 @@ import cmath
 import collections
 import itertools
 import math
+import operator
 import os
 import re
 import sys
@@ -37,7 +38,7 @@ _PURE_CLASSES = frozenset(
         *(*ATOMS, *VIEWS, slice, bytearray, re.Pattern, re.Match, torch.finfo, torch.iinfo),
         *(object, type, types.UnionType, types.GenericAlias, types.SimpleNamespace, types.CodeType),
         *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MappingProxyType),
-        *(property, staticmethod, classmethod),
+        *(property, staticmethod, classmethod, operator.itemgetter, operator.attrgetter),
         *(itertools.count, numpy.generic, numpy.dtype, numpy.ndarray),
     ]
 )
@@ -90,6 +91,8 @@ def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _class_method(session, fn, args, kwargs)
     if fn in ambient.CONTEXTS or (args and type(args[0]) in ambient.CONTEXTS):
         return fn(*args, **kwargs)
+    if fn is range or getattr(fn, "__self__", None) is math:
+        args = tuple([_number(session, arg) for arg in args])
     is_of_enum = (
         bool(args) and type(args[0]) is ambient.AttentionBackend and fn.__name__.startswith("__")
     )
@@ -102,6 +105,13 @@ def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     elif _is_setting(fn) and not kwargs and not inspection.inspect(session, args):
         return session.ambient.ask(fn, *args)
     return _unknown(session, fn, args, kwargs)
+
+
+def _number(session: Session, thing: Any) -> Any:
+    """C would take a tensor's one number through `__float__` or `__index__`."""
+    if type(thing) is torch.Tensor and not thing.ndim and not thing.is_complex():
+        return session.call_method(thing, "__float__" if thing.is_floating_point() else "__index__")
+    return thing
 
 
 def _is_pure_class(cls: type) -> bool:

@@ -15,6 +15,7 @@ import torch
 from thunder_compiler.capture.kinds import NUMBERS, same
 from thunder_compiler.ir import Op, Value, prims
 from thunder_compiler.torch_private import dispatch
+from thunder_compiler.torch_private.ambient import in_functorch
 from thunder_compiler.torch_private.operators import schema
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ def bind_numbers(
     """The parts with values for the numbers and `.item()`s, or None if they must be pinned."""
     if not numbers and not items:
         return parts
+    if in_functorch():  # its rules may put a number anywhere
+        return None
     if call.name == "setitem":
         return _bind_assigned(session, call, parts, numbers, items)
     name = _RENAMED.get(call.name, call.name)
@@ -64,6 +67,8 @@ def bind_numbers(
     if differentiable and (
         name.removesuffix("_") not in _DIFFERENTIABLE or call.kwargs or len(given) != 1
     ):
+        return None
+    if differentiable and not is_fill and type(target.args[0]) is not Value:
         return None
     binding = _Binding(session, target, results)
     new = binding.apply(given, named, is_fill)

@@ -254,6 +254,8 @@ class Reads:
         for owner, name in self._attributes:
             if name in self._overwritten and owner in self._refs:
                 groups.setdefault(name, []).append(self._refs[owner][0])
+        if not self._overwritten.isdisjoint(("requires_grad", "data")):
+            groups["tensors"] = [self._refs[key][0] for key in self._described if key in self._refs]
         for things in groups.values():
             self.guard_distinct(things)
 

@@ -17,6 +17,7 @@ from thunder_compiler.ir import Expression, Op, Origin, Place, TensorType, Value
 from thunder_compiler.ir.printer import identifier
 from thunder_compiler.torch_private import dispatch
 from thunder_compiler.torch_private.distributed import WRAPPERS, local_of
+from thunder_compiler.torch_private.functorch import is_wrapped
 from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ def problem_with(tensor: Tensor) -> str | None:
     """What keeps this tensor out of a trace, if anything."""
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
         return f"a tensor of the subclass {type(tensor).__name__}"
+    if is_wrapped(tensor):
+        return "a tensor of a torch.func transform, outside an operation"
     if tensor.layout is not torch.strided:
         return f"a tensor with the layout {tensor.layout}"
     if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
@@ -84,7 +87,7 @@ class Recorder:
         self.dry = False  # raise `Unsupported` from an operator, instead of giving up and going on
         self.recompute = False
         self.origins_by_node: dict[int, Origin] = {}
-        self.numbers_by_node: dict[int, tuple[Value, Any]] = {}
+        self.numbers_by_node: dict[int | None, tuple[Value, Any]] = {}
         self.items: list[tuple[Value, Any]] | None = None  # unchecked `.item()`s of this torch call
         self.dispatched = self.write_count = 0
         self.reshaped = 0  # how many times a tensor has changed shape in place
@@ -324,7 +327,7 @@ class Recorder:
         operands = tensors_in(real)
         if name.startswith("as_strided") or name == "_reshape_alias":
             self._depend_on_offset(converted[0][0], name)
-        args, kwargs = self._bind_saved_number(name, *converted)
+        args, kwargs = self._bind_saved_number(name, operands, *converted)
         scalars: list[tuple[Value, Any]] = []
         result = self._results(out, operands, [tensor for tensor, *_ in before], scalars, operator)
         origin = self.origin or self._node_origin() or self.new_origin(name)
@@ -410,11 +413,15 @@ class Recorder:
         number = self._current_node()
         return None if number is None else self.origins_by_node.get(number)
 
-    def _bind_saved_number(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _bind_saved_number(
+        self, name: str, operands: list[Tensor], args: Any, kwargs: Any
+    ) -> tuple[Any, Any]:
         """The derivative of a product or quotient with a run-time number uses that number again."""
         if self.numbers_by_node and name in ("mul", "div") and type(args[1]) in (int, float):
-            value, number = self.numbers_by_node.get(self._current_node() or -1, (None, 0))
+            value, number = self.numbers_by_node.get(self._current_node(), (None, 0))
             if value is not None and repr(float(number)) == repr(float(args[1])):
+                if torch.is_grad_enabled() and operands[0].requires_grad:  # `create_graph`
+                    self.numbers_by_node[dispatch.next_node_number() - 1] = (value, number)
                 return (args[0], value, *args[2:]), kwargs
         return args, kwargs
 

@@ -17,6 +17,8 @@ from thunder_compiler.capture.recorder import root_of, tensors_in
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Op, TorchCall, Value, effects, prims, values_in
 from thunder_compiler.torch_private import dispatch
+from thunder_compiler.torch_private.ambient import in_functorch
+from thunder_compiler.torch_private.functorch import physical
 from thunder_compiler.torch_private.operators import OpOverload, OpOverloadPacket
 
 if TYPE_CHECKING:
@@ -104,7 +106,7 @@ class _Arguments:
             return thing
         if issubclass(kind, Tensor | torch.Generator):
             self.nested_tensors |= depth > 0
-            return session.recorder.convert(thing)
+            return session.recorder.convert(physical(thing) if is_a(thing, Tensor) else thing)
         if issubclass(kind, tuple | list):
             session.containers.expand(thing)
             base = builtin_base(kind)
@@ -132,6 +134,8 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
     with session.guarded():
         if target.name in _UNSUPPORTED:
             raise Unsupported(f"{target.name} has effects that a trace cannot repeat")
+        if in_functorch() and _is_custom(target):
+            raise Unsupported(f"the rule of {target.name} for torch.func is not observed")
         literal = tuple([arguments.convert(arg) for arg in args])
         named = {key: arguments.convert(arg) for key, arg in kwargs.items()}
         _guard_hidden_reads(session, target.name, (args, kwargs))
@@ -188,7 +192,7 @@ def _expect_no_effect(session: Session, name: str, arguments: _Arguments, out: A
     if out is NotImplemented:
         return
     results = out if isinstance(out, tuple | list) else [out]
-    known = all(isinstance(x, Tensor) and session.recorder.known(x) for x in results)
+    known = all(isinstance(x, Tensor) and session.recorder.known(physical(x)) for x in results)
     if not known or (name.endswith("_") and "dropout" not in name):
         raise Unsupported(f"the capture cannot see what {name} does")
 
@@ -197,7 +201,7 @@ def _finish(
     session: Session, op: Op, arguments: _Arguments, start: int, items: Any, out: Any
 ) -> None:
     """Replace the operations from `start` on by the call, as far as a trace can repeat it."""
-    recorder, results = session.recorder, tensors_in(out)
+    recorder, results = session.recorder, [physical(x) for x in tensors_in(out)]
     values = [recorder.value_of(tensor) for tensor in results]
     parts = recorder.ops[start:]
     del recorder.ops[start:]
@@ -268,11 +272,13 @@ def _is_itself(op: Op, parts: list[Op]) -> bool:
     )
 
 
+def _is_custom(target: TorchCall) -> bool:
+    return is_a(target.fn, OpOverload | OpOverloadPacket) and not str(target.fn).startswith("aten.")
+
+
 def _hides_work(op: Op, parts: list[Op]) -> bool:
     """Whether it only allocates: then it fills the memory itself. Or it is a custom composite."""
-    if is_a(op.target.fn, OpOverload | OpOverloadPacket) and not str(op.target.fn).startswith(
-        "aten."
-    ):
+    if _is_custom(op.target):
         return not any(part.is_aten and part.name == op.name for part in parts)
     allocates = all(part.is_aten and "empty" in part.name for part in parts)
     has_elements = any(value.is_tensor and value.tensor.numel for value in _outputs(parts))

@@ -186,10 +186,7 @@ class Cache:
         problem = obstacle()
         self._begin_miss(call)
         with self._lock:
-            if problem:
-                refusal: Any = (problem, "")
-            else:
-                refusal = self._budget.refusal(key, self._count, key in self._entries)
+            refusal = problem or self._budget.refusal(key, self._count, key in self._entries)
         if refusal:
             self._note_eager(note_fallback(self.record, Fallback(refusal[0], refusal[1], calls=0)))
             return self.function(*call.args, **call.kwargs)

@@ -15,8 +15,33 @@ from thunder_compiler.options import Options
 Jit = Callable[[Any, Options], Any]
 
 
+_set_class = vars(object)["__class__"].__set__
+
+
 def twin(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
+    made: torch.nn.Module = object.__new__(_twin_class(module, jitted, jit))
+    object.__setattr__(made, "__dict__", module.__dict__)
+    return made
+
+
+def _twin_class(module: torch.nn.Module, jitted: Any, jit: Jit) -> type:
+    """Parametrizations, lazy modules and FSDP change a module's class, and the twin follows."""
     cls, options = type(module), cache_of(jitted).options
+
+    def change_class(self: Any, new: type) -> None:
+        module.__class__ = new
+        _set_class(self, _twin_class(module, jitted, jit))
+
+    def get_missing(self: Any, name: str) -> Any:
+        if type(module) is cls:
+            return cls.__getattr__(self, name)
+        change_class(self, type(module))
+        return getattr(self, name)
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        """`type(self)(...)` makes a module that is not jitted."""
+        _set_class(self, cls)
+        cls.__init__(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         named = {id(executor): executor.name for executor in known()}
@@ -24,23 +49,18 @@ def twin(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
         fields = {f.name: getattr(options, f.name) for f in dataclasses.fields(options)}
         return _unpickle, (jit, module, fields | {"executors": executors})
 
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        """`type(self)(...)`, as in slicing a `Sequential`, makes a module that is not jitted."""
-        object.__setattr__(self, "__class__", cls)
-        cls.__init__(self, *args, **kwargs)
-
     members = {
-        "__init__": functools.wraps(cls.__init__)(init),
         "__call__": staticmethod(jitted),
+        "__class__": property(lambda self: type(module), change_class),
+        "__getattr__": get_missing,
+        "__init__": functools.wraps(cls.__init__)(init),
         "__reduce_ex__": reduce,
         "__copy__": lambda self: jit(copy.copy(module), options),
         "__deepcopy__": lambda self, memo: jit(copy.deepcopy(module, memo), options),
         "_replicate_for_data_parallel": lambda self: module._replicate_for_data_parallel(),
         **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},
     }
-    made: torch.nn.Module = object.__new__(_quiet_subclass(cls, members))
-    object.__setattr__(made, "__dict__", module.__dict__)
-    return made
+    return _quiet_subclass(cls, members)
 
 
 def _quiet_subclass(cls: type, members: dict[str, Any]) -> type:

@@ -7,6 +7,7 @@ import torch
 
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
+LAZY_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace, OpOverloadPacket)
 
 
 def schema(operator: Any) -> Any:
