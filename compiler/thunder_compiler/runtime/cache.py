@@ -27,6 +27,7 @@ from thunder_compiler.runtime.record import Cause, Fallback, Record
 from thunder_compiler.runtime.tracebacks import without_our_frames
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
+_SHARED_TRACES, _MOST_PARTS, _MOST_MODULES = 4, 64, 1 << 16
 _PATIENCE = 16  # failed checks that an entry is allowed beyond four for each hit
 
 
@@ -73,7 +74,8 @@ class Cache:
         self._latest: Entry | None = None
         self._budget = Budget(options.max_traces)
         self._whole: Cache | None = None
-        self._parts: dict[tuple[type, Any], Any] = {}
+        self._parts: dict[tuple[type, Any], list[tuple[Any, Cache]]] = {}
+        self._part_of: dict[tuple[int, type, Any], Any] = {}
         self._numbers = itertools.count(1)
         self._uses = itertools.count(1)
         self._lock = threading.RLock()
@@ -291,17 +293,27 @@ class Cache:
             message = f"{self.record.name} cannot be compiled: {fallback.reason}{where}."
             raise FallbackError(f"{message} {fallback.remedy}".strip())
 
-    def _part_for(self, cls: type, forward: Any = None) -> Any:
-        """The parts of a part belong to the function that the user jitted."""
+    def _part_for(self, module: torch.nn.Module, forward: Any = None) -> Any:
+        """The parts of a part belong to the function that the user jitted.
+
+        The modules of a class share a part. But layers that differ, if only in an index or in
+        their hooks, each need a trace, so a full part is given no further module.
+        """
         if self._whole is not None:
-            return self._whole._part_for(cls, forward)
+            return self._whole._part_for(module, forward)
+        cls = type(module)
         with self._lock:
-            if (key := (cls, forward)) not in self._parts:
+            if part := self._part_of.get(key := (id(module), cls, forward)):
+                return part
+            parts = self._parts.setdefault((cls, forward), [])
+            if not parts or (parts[-1][1]._count >= _SHARED_TRACES and len(parts) < _MOST_PARTS):
                 name = f"{cls.__name__}.forward" if forward else cls.__name__
-                self._parts[key], cache = self._jit(forward or call_module, name, self.options)
-                cache._whole = self
-                self.record.parts.append(cache.record)
-            return self._parts[key]
+                parts.append(self._jit(forward or call_module, name, self.options))
+                parts[-1][1]._whole = self
+                self.record.parts.append(parts[-1][1].record)
+            if len(self._part_of) < _MOST_MODULES:
+                self._part_of[key] = parts[-1][0]
+            return parts[-1][0]
 
 
 def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:

@@ -34,10 +34,10 @@ class Router:
         if kind is types.MethodType and type(fn.__func__) is types.FunctionType:
             inner, cls = fn.__func__, type(fn.__self__)
             is_part = self._is_whole_forward(inner, cls)
-            inner = self._part_for(cls, inner) if is_part else self._follow(inner)
+            inner = self._part_for(fn.__self__, inner) if is_part else self._follow(inner)
             return types.MethodType(inner, fn.__self__)
         if issubclass(kind, torch.nn.Module) and not _is_jitted(fn):
-            return functools.partial(self._part_for(kind), fn)
+            return functools.partial(self._part_for(fn), fn)
         return fn
 
     def _is_whole_forward(self, fn: types.FunctionType, cls: type) -> bool:
