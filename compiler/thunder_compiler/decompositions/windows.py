@@ -113,12 +113,13 @@ def max_pool(b: Call, x: Term, *arguments: Any) -> tuple[Term, Term]:
     rows, columns = windows = _windows(b, 2, x, *arguments[:4])
     expect(_is_small(windows), "its window is large")
     expect(all(w.dilation == 1 or not w.padding for w in windows), "it dilates into padding")
-    taps = _taps(x, windows, -math.inf)
-    best, _ = next(taps)
-    offset = b.full(b.out.shape, 0, torch.int32)
-    for tap, (down, right) in taps:
-        wins = (tap > best) | tap.isnan()
-        best, offset = wins.where(tap, best), wins.where(down * columns.size + right, offset)
+    taps = [(tap, i * columns.size + j) for tap, (i, j) in _taps(x, windows, -math.inf)]
+    best = functools.reduce(Term.maximum, (tap for tap, _ in taps))
+    offset = b.tensor(0, torch.int32)
+    for tap, place in reversed(taps):
+        offset = tap.eq(best).where(place, offset)
+    for tap, place in taps:
+        offset = tap.isnan().where(place, offset)
     top, left = rows.starts(x), columns.starts(x)
     index = top * columns.size + left + offset.cast(torch.int64)
     if rows.padding or columns.padding:  # padding must not win a tie at -inf
