@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import thunder_magic as thunder
+from thunder_compiler.executors.llvm import executor as llvm
+from thunder_compiler.ir import Op, TensorType, Trace, Value, prims
 
 EDGES = [0.0, 1.0, 2.0, 0.5, 3.0, math.inf, math.nan, 1e-45, 1e-38, 1e-320, 2e-308, 3e38, 1.7e308]
 EDGES += [
@@ -33,6 +35,15 @@ def compiled(fn, *args):
     result = jitted(*args)
     assert {claim.executor for claim in thunder.claims(jitted)} == {"llvm"}
     return result
+
+
+def primitive(name, *tensors):
+    """One primitive as a kernel, whichever operators decompose into it."""
+    inputs = tuple(Value("x", TensorType.of(tensor)) for tensor in tensors)
+    result = Value("y", inputs[0].type)
+    op = Op(getattr(prims, name), inputs, result=result, executor="llvm")
+    (call,) = llvm.lower(Trace("f", inputs, (op,), (result,))).ops
+    return call.target.fn(*(tensors[inputs.index(value)] for value in call.args))[0]
 
 
 def edges(dtype):
@@ -66,7 +77,7 @@ def assert_within(got, exact, ulps):
 @pytest.mark.parametrize("name", ULPS)
 def test_function_is_accurate_everywhere(name, dtype):
     function, x = getattr(torch, name), everywhere(dtype)
-    assert_within(compiled(lambda x: function(x), x), in_double(function, x), ULPS[name])
+    assert_within(primitive(name, x), in_double(function, x), ULPS[name])
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -77,7 +88,7 @@ def test_binary_function_is_accurate_everywhere(function, ulps, dtype):
     y = everywhere(dtype, 5001)
     y = torch.cat([y[torch.randperm(len(y))], pairs[:, 1]])
     exact = in_double(function, x, y)
-    assert_within(compiled(lambda x, y: function(x, y), x, y), exact, ulps)
+    assert_within(primitive(function.__name__, x, y), exact, ulps)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -95,7 +106,7 @@ def test_powers_that_are_whole_numbers_are_exact(dtype):
         if abs(b) ** e < 1 / torch.finfo(dtype).eps
     ]
     x, y = torch.tensor(pairs, dtype=dtype).T.contiguous()
-    assert compiled(lambda x, y: x**y, x, y).tolist() == [b**e for b, e in pairs]
+    assert primitive("pow", x, y).tolist() == [b**e for b, e in pairs]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -16,7 +16,7 @@ from thunder_compiler.fusion.lowering import Lowering, NeedsMemory
 from thunder_compiler.fusion.merging import Unmergeable, are_apart, merge, side_by_side
 from thunder_compiler.fusion.nests import Nest
 from thunder_compiler.ir import Kind, Op, TensorType, Value, effects, prims
-from thunder_compiler.ir.collectives import Collective
+from thunder_compiler.ir.collectives import Collective, Wait
 from thunder_compiler.ir.values import dense_strides
 
 _NEIGHBOURS = 4
@@ -188,7 +188,7 @@ class Schedule:
 
 def _has_effects(op: Op) -> bool:
     """Whether it does what running the call again, eagerly, would not undo or could not repeat."""
-    if isinstance(op.target, Collective) or effects.is_writing(op):
+    if isinstance(op.target, Collective | Wait) or effects.is_writing(op):
         return True
     if op.is_aten and op.target.namespace != "aten":
         return True
