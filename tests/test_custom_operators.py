@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import agree, assert_same
 
 import thunder_magic as thunder
+from support import agree, assert_same
 
 runs = []
 

@@ -5,7 +5,6 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support import agree, assert_same
 from torch.func import (
     functional_call,
     grad,
@@ -19,6 +18,7 @@ from torch.func import (
 )
 
 import thunder_magic as thunder
+from support import agree, assert_same
 
 
 def energy(x):

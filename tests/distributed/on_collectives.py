@@ -109,6 +109,16 @@ def check_waits_move_to_the_first_use():
             assert code.index("all_reduce(") < code.index("inv") < code.index(".wait()"), text
 
 
+def check_fused_work_stays_between_a_start_and_its_wait():
+    def fn(x):
+        total = x * 2
+        dist.all_reduce(total)
+        return (x @ x.t()).softmax(1).sum() + total
+
+    order = names(agree(fn))
+    assert order.index("all_reduce") < order.index("softmax") < order.index("wait"), order
+
+
 def check_groups_and_reductions_are_guarded():
     groups = [dist.new_group([0]), dist.new_group([1])]
     own = groups[dist.get_rank()]
@@ -348,6 +358,19 @@ def check_functional_collectives():
         return functional.all_reduce(mine.cos(), "sum", world)
 
     assert names(agree(fn)).count("wait") == 3
+    if fn(data(0).requires_grad_()).grad_fn:  # they have no derivatives in torch 2.10
+        jitted = gradients(fn)
+        assert thunder.cache_hits(jitted) >= 2, thunder.explain(jitted)
+
+
+def check_a_collective_on_a_tensor_that_requires_gradients():
+    """Autograd does not see it: the gradient passes through, and a saved result is overwritten."""
+
+    def fn(x):
+        y = x.exp()
+        dist.all_reduce(y)
+        return y * x
+
     jitted = gradients(fn)
     assert thunder.cache_hits(jitted) >= 2, thunder.explain(jitted)
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
 
 import thunder_magic as thunder
 from thunder_compiler.runtime.jit import record_of
@@ -169,6 +170,49 @@ def check_fsdp_as_one_unit_and_in_mixed_precision():
     model = thunder.jit(sharded(Model(), mp_policy=policy))
     assert_close(train(model), train(sharded(Model(), mp_policy=policy)))
     assert_compiled(part(model, "FSDPBlock.forward"), hits=9)
+
+
+def check_fsdp_with_checkpoints():
+    class Inside(Block):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    class Around(Model):
+        def forward(self, tokens):
+            x = self.embed(tokens)
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=False)
+            return self.head(x)
+
+    def inside():
+        model = Model()
+        model.blocks = nn.ModuleList([Inside(), Inside()])
+        return sharded(model)
+
+    model = thunder.jit(inside())
+    assert_close(counted(train, model), counted(train, inside()))
+    assert_compiled(part(model, "FSDPInside.forward"), hits=9)
+    want = counted(train, sharded(Around()))
+    assert_close(counted(train, thunder.jit(sharded(Around()))), want)
+    model = sharded(with_jitted_blocks(Around()))
+    assert_close(counted(train, model), want)
+    assert part(model.blocks[0], "Block.forward").hits >= 4
+
+
+def check_fsdp_with_more_layers_than_a_function_has_traces():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).roll(self.index)
+
+    layers = [Layer(4, 4) for _ in range(10)]
+    for index, layer in enumerate(layers):
+        fully_shard(layer).index = index
+    model = fully_shard(nn.Sequential(*layers))
+    jitted, x = thunder.jit(model, max_traces=4), torch.randn(2, 4)
+    for _ in range(3):
+        assert_close(jitted(x), model(x))
+    parts = [part for part in record_of(jitted).parts if part.name == "FSDPLayer.forward"]
+    assert sum(part.hits for part in parts) == 20, thunder.explain(jitted)
 
 
 def check_fsdp_frees_its_gathered_weights():

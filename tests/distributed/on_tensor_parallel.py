@@ -1,6 +1,8 @@
 """DTensors, and the tensor parallelism that is built on them."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch.distributed.tensor.parallel import (
     loss_parallel,
     parallelize_module,
 )
+from torch.utils.checkpoint import checkpoint
 
 import thunder_magic as thunder
 from thunder_compiler.runtime.jit import record_of
@@ -156,6 +159,54 @@ def check_python_that_looks_at_a_dtensor():
         inputs = sample(mesh, call, Shard(0)), torch.randn(2, 3), placement
         assert_close(jitted(*inputs), fn(*inputs))
     assert thunder.cache_hits(jitted) == 4, thunder.explain(jitted)
+
+
+def check_one_rank_takes_another_branch_after_a_redistribution():
+    def fn(x, local):
+        whole = (x * 2).full_tensor()
+        y = whole.sin() if local.sum() > 0 else whole.cos()
+        return y + x.sum().full_tensor()
+
+    mesh, jitted = line(), thunder.jit(fn)
+    for call, sign in enumerate([1, 1, -1, -1, 1]):
+        inputs = sample(mesh, call, Shard(0)), torch.ones(2) * (sign if dist.get_rank() else 1)
+        assert_close(counted(jitted, *inputs), counted(fn, *inputs))
+    assert thunder.cache_hits(jitted) == 4 - dist.get_rank(), thunder.explain(jitted)
+
+
+def check_the_cache_keeps_no_dtensor_alive():
+    mesh, jitted, refs = line(), thunder.jit(lambda x: x.tanh() * 2), []
+    for call in range(3):
+        x = sample(mesh, call, Shard(0)).requires_grad_()
+        y = jitted(x)
+        y.to_local().sum().backward()
+        refs += [weakref.ref(t) for each in (x, y, x.grad) for t in (each, each._local_tensor)]
+    del x, y
+    gc.collect()
+    assert thunder.cache_hits(jitted) == 2 and all(ref() is None for ref in refs)
+
+
+def check_what_is_not_compiled_is_still_right():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * 3)
+
+    mesh = line()
+    for reason, fn in {
+        "is given a DTensor": lambda x: Doubled.apply(x).sin(),
+        "under a checkpoint": lambda x: checkpoint(lambda x: x.t() @ x, x, use_reentrant=False),
+        "Ran eagerly": lambda x: x + distribute_tensor(torch.ones(5, 4), mesh, [Shard(1)]),
+    }.items():
+        jitted = thunder.jit(fn)
+        for call in range(2):
+            seen = []
+            for run in (jitted, fn):
+                x = sample(mesh, call, Shard(0)).requires_grad_()
+                y, count = counted(run, x)
+                seen.append((y, count, counted(y.full_tensor().sum().backward)[1], x.grad))
+            assert_close(*seen)
+        text = thunder.explain(jitted)
+        assert reason in text and "failed" not in text, text
 
 
 def check_a_write_into_a_dtensor():

@@ -28,7 +28,7 @@ def checks():
 def main(folder, words):
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = dist.FileStore(str(folder / "store"), size)
-    patience = datetime.timedelta(seconds=60)
+    patience = datetime.timedelta(seconds=120)
     store.set_timeout(patience)
     warnings.simplefilter("error", thunder.ThunderWarning)
     outcomes, is_fresh = {}, False

@@ -1,8 +1,7 @@
 """Moves the wait of each collective down to its first use, so that the work between overlaps it."""
 
-from thunder_compiler.ir import Op, Trace, Value, effects
+from thunder_compiler.ir import Op, Trace, Value, effects, prims
 from thunder_compiler.ir.collectives import Wait
-from thunder_compiler.ir.mutation import OnCopy
 
 
 def delay_waits(trace: Trace) -> Trace:
@@ -36,5 +35,5 @@ def delay_waits(trace: Trace) -> Trace:
 
 
 def _only_moves(op: Op) -> bool:
-    is_copy = isinstance(op.target, OnCopy) and op.name == "copy_on_copy"
+    is_copy = op.target is prims.update or op.name == "copy_on_copy"
     return is_copy or effects.is_view(op)

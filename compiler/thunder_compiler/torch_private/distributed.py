@@ -67,7 +67,7 @@ def finished_work(operator: Any, outputs: Any, tensors: list[Tensor]) -> Any:
     """What an in-place collective returns, for one that is over."""
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(tensors)
-    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
     return (outputs, work) if len(operator._schema.returns) == 2 else work
 
 

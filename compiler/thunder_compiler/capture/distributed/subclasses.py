@@ -71,7 +71,7 @@ class Subclasses:
         args = (distributed.sharing_version, ref, recorder.arguments[-1])
         recorder.arguments[-1] = reads.emit(_UNWRAP, args, Value(value.name, value.type))
         recorder.input_tensors[value] = wrapper
-        edge = wrapper.grad_fn and (wrapper.grad_fn, wrapper.output_nr)
+        edge = None if wrapper.grad_fn is None else (wrapper.grad_fn, wrapper.output_nr)
         self.session.training.first_edges[value] = edge
         return recorder.bind(wrapper, value)
 
