@@ -48,7 +48,8 @@ export function headline(summary, status) {
           h("span.dim", {}, `${count(hits, "hit")}, ${count(misses, "miss", "misses")}`),
         ]
       : !status && h("span.dim", {}, calls ? count(calls, "call") : idle);
-  const reason = current === null && fallbacks[0]?.reason;
+  const wrapper = summary.wrapper && "a wrapper whose modules compile on their own";
+  const reason = current === null && (wrapper || fallbacks[0]?.reason);
   return [
     icon("chevron"),
     h("span.name", { title: name }, name),

@@ -20,6 +20,7 @@ const withDetails = (view) => (context) => {
   if (number !== null) return message("Waiting for the kernel to send this compilation…");
   if (summary.fallbacks.length)
     return message("There is no trace. Source says why it runs eagerly.");
+  if (summary.wrapper) return message("Its modules have the traces, each on a line of its own.");
   if (summary.inside) return message(`Its operations are in the trace of ${summary.inside}.`);
   return message("Call the function, in any cell, and its trace appears here.");
 };

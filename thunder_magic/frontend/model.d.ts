@@ -64,6 +64,7 @@ type Summary = {
   kernels: number;
   shares: [string, number][];
   inside: string;
+  wrapper: boolean;
   compilations: Compilation[];
   fallbacks: Fallback[];
   listings: Listing[];

@@ -159,6 +159,7 @@ class Summary(TypedDict):
     kernels: int
     shares: list[tuple[str, int]]  # operations by executor, most first
     inside: str  # for a function without calls of its own: the caller that it was compiled into
+    wrapper: bool  # such as DDP, which is meant to run as Python around its compiled modules
     compilations: list[Compilation]
     fallbacks: list[Fallback]
     listings: list[Listing]  # the definition, and the functions that led to each fall back

@@ -37,6 +37,8 @@ def headline(summary: Summary) -> list[str]:
     calls = summary["hits"] + summary["misses"]
     if not calls:
         return [f"compiled inside {summary['inside']}" if summary["inside"] else "not called yet"]
+    if summary["current"] is None and summary["wrapper"]:
+        return ["a wrapper whose modules compile on their own", count(calls, "call")]
     if summary["current"] is None:
         return ["runs eagerly" if summary["fallbacks"] else "not compiled", count(calls, "call")]
     total = summary["operations"]

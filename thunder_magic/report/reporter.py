@@ -73,7 +73,7 @@ class Reporter:
         last = record.last.number if record.last else None
         current = last if last in usable else max(usable, default=None)
         shares = [] if current is None else self._tallies[current]
-        fallbacks = list(record.fallbacks)
+        fallbacks = [fallback for fallback in list(record.fallbacks) if not fallback.by_design]
         sources = [self._definition] if self._definition else []
         sources += [source for fallback in fallbacks for source in fallback.stack]
         summary = model.Summary(
@@ -86,6 +86,7 @@ class Reporter:
             kernels=0 if current is None else len(details[current]["kernels"]),
             shares=shares,
             inside="" if record.misses else self._caller(callers),
+            wrapper=bool(record.fallbacks) and not fallbacks,
             compilations=[_compilation(compilation) for compilation in compilations],
             fallbacks=[_fallback(fallback) for fallback in fallbacks],
             listings=listings_for(sources) if fallbacks else self._own,
