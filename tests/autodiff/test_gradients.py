@@ -18,6 +18,7 @@ FORMULAS = {
     "dropout": lambda x, w: F.dropout(x * w, 0.3).tanh(),
     "in place": lambda x, w: (x + 1).mul_(w).relu_(),
     "in place on a view": lambda x, w: (y := x * 2, y[1:3].mul_(w[0]), y.cos())[-1],
+    "in place on a view of a view": lambda x, w: (v := (x * w)[1:].t(), v[0].mul_(3))[0].sin(),
     "indexing": lambda x, w: x[torch.tensor([0, 0, 4])] * w[:3, ::1],
     "boolean mask": lambda x, w: (x * w)[torch.arange(6) % 2 == 0].exp(),
     "part of a split": lambda x, w: (x * w).chunk(2, 1)[1].sin(),
@@ -363,3 +364,16 @@ def test_a_piece_of_a_split_refuses_writes(jit):
     for _ in range(3):
         piece = fn(x := leaf(2, 2, 2))
         yield outcome(piece.mul_, 3), torch.autograd.grad(piece.sum(), x)
+
+
+@scenario()
+def test_a_view_that_was_made_without_gradients_leads_nowhere(jit):
+    @jit
+    def f(w):
+        with torch.no_grad():
+            view = w.t()
+        return view, view[[0, 1]].sin()
+
+    for _ in range(3):
+        view, y = f(w := leaf(2, 3))
+        yield view, y, y.sum().backward(), w.grad

@@ -125,7 +125,9 @@ class Joined:
                     for port, seed in zip(step.entries, (v.tensor for v in step.seeds), strict=True)
                 )
                 payload = (call, step, everything, outputs)
-                outputs = _apply_compiled(payload, *map(at, step.exits))
+                # A node may lead nowhere, but autograd makes one only for an operand that needs it.
+                operands = [*map(at, step.exits)] or [torch.zeros((), requires_grad=True)]
+                outputs = _apply_compiled(payload, *operands)
                 for port, output in zip(step.entries, outputs, strict=True):
                     held[port] = output
                     if port in self.tape.rebased:
@@ -249,8 +251,8 @@ class Compiled(torch.autograd.Function):
         if not autograd.graph_is_kept():
             autograd.release_saved(ctx)
             ctx.call = None
-        if segment.custom is None and all(grad is None for grad in grads):
-            return (None,) * (1 + len(segment.exits))
+        if not segment.exits or (segment.custom is None and all(grad is None for grad in grads)):
+            return (None,) * len(ctx.needs_input_grad)
         watched = ambient.dispatch_modes() and call and call.inputs  # a mode sees no kernel
         if backward.run and not (torch.is_grad_enabled() or watched) and _suits(segment, grads):
             for where, number in ctx.numbers:

@@ -14,13 +14,12 @@ from thunder_compiler.autodiff.saving import describe
 from thunder_compiler.autodiff.split import Half, split
 from thunder_compiler.autodiff.tape import Segment, Tape
 from thunder_compiler.autodiff.whole_step import recompute
-from thunder_compiler.ir import Expression, Op, TorchCall, Trace, Value, effects, prims
+from thunder_compiler.ir import Expression, Op, Program, TorchCall, Trace, Value, effects, prims
 from thunder_compiler.options import Options
 from thunder_compiler.passes import pipeline
 from thunder_compiler.passes.dead_code import open_where_needed
 from thunder_compiler.passes.free import free_after_last_use
 from thunder_compiler.passes.pipeline import Progress
-from thunder_compiler.runtime.record import Program
 from thunder_compiler.torch_private import autograd
 
 _SPLIT = "save or recompute"

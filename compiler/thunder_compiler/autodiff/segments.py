@@ -4,13 +4,15 @@ Nodes share a segment when the same results depend on them. So the engine runs j
 would run: an unused result costs nothing, and leaves its inputs' gradients None.
 """
 
+import heapq
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from thunder_compiler.autodiff.graph import INPUT, Graph, Port
 from thunder_compiler.autodiff.tape import Leaf, Segment, Step, View
+from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import autograd
 
 
@@ -42,8 +44,7 @@ def group(
     views_by_node = defaultdict(list)
     for view in views.values():
         views_by_node[view.port.node].append(view)
-    order = sorted(range(len(graph.nodes)), key=lambda n: _rank(graph.nodes[n]), reverse=True)
-    for number in order:
+    for number in _in_engine_order(graph, views.values()):
         for view in views_by_node.get(number, ()):
             marks[view.parent] |= marks[view.port] | next(bits)
             ranked.append((rank(marks[view.port]), view))
@@ -75,8 +76,30 @@ def group(
     return steps
 
 
-def _rank(node: autograd.Node) -> int:
-    return -1 if autograd.is_accumulator(node) else autograd.sequence_number(node)
+def _in_engine_order(graph: Graph, views: Iterable[View]) -> Iterator[int]:
+    """The latest of the nodes whose gradients have all arrived, again and again.
+
+    Age alone is not enough: after a write, a view gets its new node only when it is next used.
+    """
+    following = [[p.node for p in row if p and p.node != INPUT] for row in graph.next_ports]
+    for view in views:
+        if view.parent.node not in (INPUT, view.port.node):
+            following[view.port.node].append(view.parent.node)
+    awaited = Counter(number for row in following for number in row)
+
+    def entry(number: int) -> tuple[int, int]:
+        return -autograd.sequence_number(graph.nodes[number]), number
+
+    ready = sorted(entry(number) for number in range(len(following)) if not awaited[number])
+    while ready:
+        _, number = heapq.heappop(ready)
+        yield number
+        for target in following[number]:
+            awaited[target] -= 1
+            if not awaited[target]:
+                heapq.heappush(ready, entry(target))
+    if any(awaited.values()):
+        raise Unsupported("the views among the results depend on each other in a circle")
 
 
 def _size(graph: Graph, port: Port) -> int:
