@@ -22,12 +22,11 @@ from thunder_compiler.runtime import events, reruns
 from thunder_compiler.runtime.budget import Budget
 from thunder_compiler.runtime.causes import find_cause
 from thunder_compiler.runtime.entry import Entry, note_fallback, warn_of_fault
-from thunder_compiler.runtime.parts import Router, call_module
+from thunder_compiler.runtime.parts import Parts, Router
 from thunder_compiler.runtime.record import Cause, Fallback, Record
 from thunder_compiler.runtime.tracebacks import without_our_frames
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
-_SHARED_TRACES, _MOST_PARTS, _MOST_MODULES = 4, 64, 1 << 16
 _PATIENCE = 16  # failed checks that an entry is allowed beyond four for each hit
 
 
@@ -68,14 +67,11 @@ class Cache:
         self.function, self.options = function, options
         self.record = Record(name, function)
         self.hot: Any = _NoEntry
-        self._jit = jit
+        self.parts = Parts(self.record, options, jit)
         self._entries: dict[Hashable, list[Entry]] = {}
-        self._count = 0
+        self.size = 0
         self._latest: Entry | None = None
         self._budget = Budget(options.max_traces)
-        self._whole: Cache | None = None
-        self._parts: dict[tuple[type, Any], list[tuple[Any, Cache]]] = {}
-        self._part_of: dict[tuple[int, type, Any], Any] = {}
         self._numbers = itertools.count(1)
         self._uses = itertools.count(1)
         self._lock = threading.RLock()
@@ -188,7 +184,7 @@ class Cache:
         problem = obstacle()
         self._begin_miss(call)
         with self._lock:
-            refusal = problem or self._budget.refusal(key, self._count, key in self._entries)
+            refusal = problem or self._budget.refusal(key, self.size, key in self._entries)
         if refusal:
             self._note_eager(note_fallback(self.record, Fallback(refusal[0], refusal[1], calls=0)))
             return self.function(*call.args, **call.kwargs)
@@ -221,7 +217,7 @@ class Cache:
 
     def _capture(self, call: Call, keep: Callable[[Capture], None]) -> Any:
         def make_router(gave_up: Any) -> Router:
-            return Router(gave_up.codes, self._part_for)
+            return Router(gave_up.codes, self.parts.part_for)
 
         name = self.record.name.rpartition(".")[2]
         return capture(self.function, name, call.args, call.kwargs, self.options, make_router, keep)
@@ -245,12 +241,12 @@ class Cache:
             else:
                 self.record.last = entry.publish(next(self._numbers), cause)
                 self.record.compilations.append(entry.compilation)
-            if self._count >= self.options.max_traces:
+            if self.size >= self.options.max_traces:
                 self._drop_oldest()
             filed = self._entries.get(key, [])
             # An entry that is built already finds the way to its sibling at less cost.
             self._entries[key] = [*filed, entry] if by_data else [entry, *filed]
-            self._count += 1
+            self.size += 1
             self._latest, entry.last_use = entry, next(self._uses)
         return entry
 
@@ -260,7 +256,7 @@ class Cache:
         self._entries[key] = [entry for entry in self._entries[key] if entry is not oldest]
         if not self._entries[key]:
             del self._entries[key]
-        self._count -= 1
+        self.size -= 1
         if self.hot is oldest:
             self.hot = _NoEntry
         if oldest.capture.computation:
@@ -275,16 +271,16 @@ class Cache:
         entry.last_use = next(self._uses)
         if not (gave_up := entry.capture.gave_up):
             return self.function(*call.args, **call.kwargs)
-        router, before = Router(gave_up.codes, self._part_for), self._misses_of_parts()
+        router = Router(gave_up.codes, self.parts.part_for)
+        if not gave_up.by_design:
+            return router.run(self.function, call.args, call.kwargs)
+        before = self.parts.counts(self.record)
         result = router.run(self.function, call.args, call.kwargs)
-        if gave_up.by_design and router.only_torch and self._misses_of_parts() == before:
+        hits, misses = self.parts.counts(self.record)
+        if router.only_torch and hits > before[0] and misses == before[1]:
             self.record.misses -= 1
             self.record.wrapped_hits += 1
         return result
-
-    def _misses_of_parts(self) -> int:
-        parts = (self._whole or self).record.parts
-        return sum(part.misses for part in parts if part is not self.record)
 
     def _note_eager(self, fallback: Fallback) -> None:
         fallback.calls += 1
@@ -292,28 +288,6 @@ class Cache:
             where = f" ({fallback.source})" if fallback.source else ""
             message = f"{self.record.name} cannot be compiled: {fallback.reason}{where}."
             raise FallbackError(f"{message} {fallback.remedy}".strip())
-
-    def _part_for(self, module: torch.nn.Module, forward: Any = None) -> Any:
-        """The parts of a part belong to the function that the user jitted.
-
-        The modules of a class share a part. But layers that differ, if only in an index or in
-        their hooks, each need a trace, so a full part is given no further module.
-        """
-        if self._whole is not None:
-            return self._whole._part_for(module, forward)
-        cls = type(module)
-        with self._lock:
-            if part := self._part_of.get(key := (id(module), cls, forward)):
-                return part
-            parts = self._parts.setdefault((cls, forward), [])
-            if not parts or (parts[-1][1]._count >= _SHARED_TRACES and len(parts) < _MOST_PARTS):
-                name = f"{cls.__name__}.forward" if forward else cls.__name__
-                parts.append(self._jit(forward or call_module, name, self.options))
-                parts[-1][1]._whole = self
-                self.record.parts.append(parts[-1][1].record)
-            if len(self._part_of) < _MOST_MODULES:
-                self._part_of[key] = parts[-1][0]
-            return parts[-1][0]
 
 
 def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:

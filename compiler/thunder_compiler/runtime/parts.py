@@ -1,6 +1,7 @@
 """Runs a function that cannot be captured whole, so that its modules are compiled on their own."""
 
 import functools
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,11 @@ import torch
 from thunder_compiler.capture import hooks
 from thunder_compiler.capture.current import cache_of, current
 from thunder_compiler.capture.kinds import find_in_class, is_a
+from thunder_compiler.options import Options
+from thunder_compiler.runtime.record import Record
 from thunder_compiler.torch_private.distributed import ddp_codes
+
+_SHARED_TRACES, _MOST_PARTS, _MOST_MODULES = 4, 64, 1 << 16
 
 Codes = frozenset[tuple[str, int]]
 
@@ -18,6 +23,41 @@ Codes = frozenset[tuple[str, int]]
 def call_module(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """One jitted copy of this serves all the modules of a class."""
     return type(self).__call__(self, *args, **kwargs)
+
+
+class Parts:
+    """The jitted functions that stand in for modules, shared by a function and all its parts.
+
+    The modules of a class share a part. But layers that differ, if only in an index or in their
+    hooks, each need a trace, so a full part is given no further module.
+    """
+
+    def __init__(self, record: Record, options: Options, jit: Callable[..., Any]) -> None:
+        self._record, self._options, self._jit = record, options, jit
+        self._by_class: dict[tuple[type, Any], list[tuple[Any, Any]]] = {}  # jitted, and its cache
+        self._by_module: dict[tuple[int, type, Any], Any] = {}
+        self._lock = threading.Lock()
+
+    def part_for(self, module: torch.nn.Module, forward: Any = None) -> Any:
+        cls = type(module)
+        if part := self._by_module.get(key := (id(module), cls, forward)):
+            return part
+        with self._lock:
+            parts = self._by_class.setdefault((cls, forward), [])
+            if not parts or (parts[-1][1].size >= _SHARED_TRACES and len(parts) < _MOST_PARTS):
+                name = f"{cls.__name__}.forward" if forward else cls.__name__
+                jitted, cache = self._jit(forward or call_module, name, self._options)
+                cache.parts = self
+                parts.append((jitted, cache))
+                self._record.parts.append(cache.record)
+            if len(self._by_module) < _MOST_MODULES:
+                self._by_module[key] = parts[-1][0]
+            return parts[-1][0]
+
+    def counts(self, but: Record) -> tuple[int, int]:
+        """The hits and the misses of all parts but one."""
+        others = [part for part in self._record.parts if part is not but]
+        return sum(part.hits for part in others), sum(part.misses for part in others)
 
 
 class Router:
