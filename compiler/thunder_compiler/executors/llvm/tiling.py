@@ -174,7 +174,7 @@ def _widths(sizes: Shape, loops: list[int], lanes: int, enough: int) -> dict[int
 
 
 def _shared_loop(nest: Nest, block: Block, threads: int) -> int | None:
-    """Its length is not in the code, so small nests have one too: other lengths share their code."""
+    """Its length is not in the code. Small nests have one too, to share code among lengths."""
     trips = {k: -(-nest.sizes[k] // block.widths[k]) for k in range(nest.outer)}
     trips = {k: n for k, n in trips.items() if k not in ordered_loops(nest)}
     if total_work(nest) < 2 * _THREAD_WORK:
