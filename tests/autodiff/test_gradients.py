@@ -19,6 +19,7 @@ FORMULAS = {
     "in place": lambda x, w: (x + 1).mul_(w).relu_(),
     "in place on a view": lambda x, w: (y := x * 2, y[1:3].mul_(w[0]), y.cos())[-1],
     "in place on a view of a view": lambda x, w: (v := (x * w)[1:].t(), v[0].mul_(3))[0].sin(),
+    "vector times matrix": lambda x, w: (x[0] @ w.T).sin() * (x * w).t_().mul_(2)[0],
     "indexing": lambda x, w: x[torch.tensor([0, 0, 4])] * w[:3, ::1],
     "boolean mask": lambda x, w: (x * w)[torch.arange(6) % 2 == 0].exp(),
     "part of a split": lambda x, w: (x * w).chunk(2, 1)[1].sin(),

@@ -37,6 +37,7 @@ class Graph:
 
     def __init__(self, roots: Iterable[Edge], inputs: Mapping[Edge, int]) -> None:
         self.nodes: list[Node] = []
+        self.owners: list[torch.Tensor] = []  # in torch 2.10 a Python node needs its tensor alive
         self._numbers: dict[Node, int] = {}
         self._inputs = inputs
         self._input_edges = {position: edge for edge, position in inputs.items()}

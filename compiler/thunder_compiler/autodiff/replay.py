@@ -41,7 +41,9 @@ class Replay:
 
     def graph(self, values: Sequence[Value]) -> Graph:
         pairs = zip(self.results(values), self._tape.ports, strict=True)
-        graph = Graph([edge_of(x) for x, port in pairs if port], self._edges)
+        roots = [x for x, port in pairs if port]
+        graph = Graph(map(edge_of, roots), self._edges)
+        graph.owners = roots
         if [node_name(node) for node in graph.nodes] != self._tape.node_names:
             raise RuntimeError(
                 "the autograd graph of this compiled call could not be rebuilt for a backward "

@@ -102,4 +102,4 @@ def _script(recorder: Recorder) -> Iterator[Noted | Applied]:
             yield applied.pop()[1]
         for op in call.leaves() if call else ():
             if op.target is not prims.advance_versions:
-                yield Noted(op, training.links.get(op, ()))
+                yield training.reshapes.get(op) or Noted(op, training.links.get(op, ()))

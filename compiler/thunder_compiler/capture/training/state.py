@@ -12,7 +12,7 @@ import torch
 from thunder_compiler.autodiff import hooks
 from thunder_compiler.autodiff.graph import Edge, Graph, edge_of
 from thunder_compiler.autodiff.split import copy_with_gaps
-from thunder_compiler.autodiff.tape import Applied, Link
+from thunder_compiler.autodiff.tape import Applied, Link, Noted
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Op, Origin, Value
@@ -49,6 +49,7 @@ class Training(contextlib.ExitStack):
         self.applied: dict[autograd.Node, tuple[int, Applied]] = {}  # with how many ops came before
         self.first_edges: dict[Value, Edge | None] = {}  # of inputs; None for leaves
         self.library_calls: dict[int, Op] = {}  # by the sequence number of the node
+        self.reshapes: dict[Op, Noted] = {}  # what autograd saw in place of a `prims.strided`
         self.regions: dict[Origin, int] = {}
         self.region: int | None = None
         self.region_numbers = itertools.count()
@@ -92,6 +93,14 @@ class Training(contextlib.ExitStack):
                     with recorder.paused():
                         if tensor.grad_fn is not None:
                             self.values_by_edge[edge_of(tensor)] = value
+
+    def note_reshape(self, operator: Any, old: Value, args: Any, kwargs: Any) -> None:
+        """An operator such as `squeeze_` has made a tensor, which was `old`, a new value."""
+        recorder, tensor = self.session.recorder, args[0]
+        new = recorder.value_of(tensor)
+        if new is not old and torch.is_grad_enabled() and tensor.requires_grad:
+            op = Op(operator, (old, *recorder.convert(args[1:])), kwargs, new)
+            self.reshapes[recorder.ops[-1]] = Noted(op, (link_of(tensor),))
 
     def value_at(self, edge: Edge) -> Value | None:
         """The value whose gradient arrives there, if that has been noted."""
