@@ -148,7 +148,7 @@ def check_fsdp_trains_like_eager():
         assert_compiled(part(model, "FSDPBlock.forward"), hits=9)
     model = sharded(with_jitted_blocks(Model()))
     assert_close(counted(train, model), want)
-    assert_compiled(part(model.blocks[0], "Block.forward"), hits=4)
+    assert_compiled(part(model.blocks[0], "FSDPBlock.forward"), hits=4)
 
 
 def check_fsdp_with_a_jitted_forward():
@@ -196,7 +196,7 @@ def check_fsdp_with_checkpoints():
     assert_close(counted(train, thunder.jit(sharded(Around()))), want)
     model = sharded(with_jitted_blocks(Around()))
     assert_close(counted(train, model), want)
-    assert part(model.blocks[0], "Block.forward").hits >= 4
+    assert part(model.blocks[0], "FSDPBlock.forward").hits >= 4
 
 
 def check_fsdp_with_more_layers_than_a_function_has_traces():
