@@ -65,7 +65,8 @@ def without_node(tmp_path_factory):
 def test_install(source, node, side_panel, archives, environment, without_node, browser, tmp_path):
     python = environment / "bin" / "python"
     path = os.environ["PATH"] if node else without_node
-    url = f"git+{CHECKOUT.as_uri()}" if source == "git" else archives[source].as_uri()
+    # An older pip takes a git URL after `@` only if it has a host.
+    url = f"git+file://localhost{CHECKOUT}" if source == "git" else archives[source].as_uri()
     run(python, "-m", "pip", "uninstall", "--yes", "thunder-magic", cwd=tmp_path)
     install = ["install", "--verbose", "--no-compile", f"thunder-magic[lab] @ {url}", TORCH]
     log = run(python, "-m", "pip", *install, cwd=tmp_path, PATH=path)
