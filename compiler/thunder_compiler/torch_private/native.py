@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-empty_cpu = torch._C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype); imports nothing
-on_same_storage = torch._C._dynamo.guards._reinterpret_tensor  # (tensor, shape, strides); no view
+_helpers: Any = torch._C._dynamo.guards  # in C++; this does not import `torch._dynamo`
+empty_cpu = _helpers._empty_strided_cpu  # (shape, strides, dtype)
+on_same_storage = _helpers._reinterpret_tensor  # (tensor, shape, strides); the result is no view
 data_ptr = torch._C.TensorBase.data_ptr
 
 
