@@ -11,6 +11,7 @@ from traitlets.config import Config
 
 from thunder_compiler.runtime.jit import record_of
 from thunder_magic import bench, verify
+from thunder_magic.doctor import find_extension
 from thunder_magic.report import text
 from thunder_magic.report.reporter import reports_of
 
@@ -84,4 +85,6 @@ def main() -> int:
     verification = verify(gpt, tokens)
     print(verification, bench(gpt, tokens), sep="\n", end="\n\n")
     print(f"To see all this in the inspector, open JupyterLab: {_how_to_open_lab()}")
+    if importlib.util.find_spec("jupyterlab") and not find_extension("thunder-magic"):
+        print("For its side panel, install Node.js 20.19 or later, and then thunder-magic again.")
     return 0 if verification else 1

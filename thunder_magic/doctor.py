@@ -94,7 +94,7 @@ def _trial() -> Iterator[Finding]:
         yield Finding("ok", device, f"compiled for {', '.join(used)}; agrees with eager")
 
 
-def _extension(name: str) -> Path | None:
+def find_extension(name: str) -> Path | None:
     from jupyter_core.paths import jupyter_path
 
     folders = (Path(folder, name) for folder in jupyter_path("labextensions"))
@@ -121,7 +121,7 @@ def _jupyter() -> Iterator[Finding]:
         ("side panel", "thunder-magic", f"{node}install thunder-magic again"),
     )
     for subject, name, remedy in extensions:
-        folder = _extension(name)
+        folder = find_extension(name)
         if folder is None:
             level: Literal["note", "problem"] = "note" if name == "thunder-magic" else "problem"
             yield Finding(level, subject, f"not installed: {remedy}")

@@ -25,8 +25,10 @@ def test_doctor_compiles_a_function(capsys):
 
 def test_doctor_gives_the_remedy_for_a_missing_side_panel(capsys, monkeypatch):
     pytest.importorskip("jupyterlab")
-    find = doctor._extension
-    monkeypatch.setattr(doctor, "_extension", lambda n: None if n == "thunder-magic" else find(n))
+    find = doctor.find_extension
+    monkeypatch.setattr(
+        doctor, "find_extension", lambda n: None if n == "thunder-magic" else find(n)
+    )
     monkeypatch.setenv("PATH", "")
     assert doctor.main() == 0
     assert re.search(r"side panel +not installed: install Node.js", capsys.readouterr().out)
