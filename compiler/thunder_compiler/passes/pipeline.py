@@ -49,13 +49,13 @@ def optimize(trace: Trace, options: Options, progress: Progress = None) -> list[
     """One new trace for each pass, from a prepared trace to the one to execute."""
     *executors, torch = options.executors
     claiming = partial(claim, executors=options.executors, strict=options.strict)
-    traces = apply([("claim", claiming)], trace, progress)
+    overlap: list[Pass] = [("delay waits", delay_waits)] if communicates(trace.ops) else []
+    traces = apply([*overlap, ("claim", claiming)], trace, progress)
     busy = {op.executor for op in traces[-1].ops}
     fusers = [e if options.check_kernels else e.unchecked() for e in executors if e.name in busy]
     lowering = partial(lower, strict=options.strict, check=_check_if_asked)
     passes: list[Pass] = [
         *((f"lower {e.name}", partial(lowering, executor=e)) for e in fusers),
-        *([("delay waits", delay_waits)] if communicates(trace.ops) else []),
         ("reuse memory", reuse_memory),
         *([("cuda graphs", partial(_cuda_graphs, torch=torch))] if options.cuda_graphs else []),
         ("lower torch", torch.lower),

@@ -35,7 +35,7 @@ def python_binding(operator: Any) -> tuple[str, Callable[..., Any]] | None:
     if stem in _IRREGULAR or not (stem in _REGULAR or traits.is_pointwise(operator)):
         return None
     function: Any = getattr(torch._C._VariableFunctions, name, None)
-    if function is not None and getattr(torch, name, None) is function:
+    if function is getattr(torch, name, None) and function is not None:
         return f"torch.{name}", function
     method = getattr(torch._C.TensorBase, name, None) if name != stem else None
     return (f".{name}", method) if method else None
