@@ -302,3 +302,14 @@ def test_objects_are_sorted_by_their_own_comparison(jit):
     f = jit(lambda x, a, b: (x * sorted([Scored(a), Scored(b)])[0].score, repr(Scored(a))))
     for a, b in ((1.0, 2.0), (0.5, 3.0), (4.0, 1.0), (5.0, 0.5)):
         yield f(torch.randn(2), a, b)
+
+
+@scenario()
+def test_integers_beyond_64_bits(jit):
+    class Key:
+        def __hash__(self):
+            return 2**62
+
+    f = jit(lambda x, n: (x + n, hash(Key())))
+    for number in (1, 2, 2**63 + 1, 2**63 + 1, 3):
+        yield outcome(f, torch.randn(3), number)

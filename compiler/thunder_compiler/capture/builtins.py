@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import operator
+import sys
 import threading
 import types
 import typing
@@ -110,7 +111,8 @@ def _hash(session: Session, thing: Any) -> int:
     if method is object.__hash__:
         session.scalars.pin(_id(session, thing))
     elif type(method) is types.FunctionType:
-        return inspection.pure(session, hash, session.call(method, thing))
+        number = protocols.index(session, session.call(method, thing))
+        return number if number != -1 and abs(number) <= sys.maxsize else hash(number)
     return hash(inspection.key(session, thing))
 
 

@@ -184,6 +184,8 @@ class _Binding:
         self.fits &= takes_values and math.isfinite(number)
         if self.fits and id(number) in scalars.tracked and "number" in self.types[name]:
             self.fits = _guard_range(self.session, number, self.dtypes)
+        if self.fits and id(number) in scalars.tracked and type(number) is int:
+            self.fits = _guard_range(self.session, number, {torch.int64})
         if not self.fits:
             return number
         self.items += item is not None
