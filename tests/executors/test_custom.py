@@ -222,7 +222,10 @@ def test_a_later_executor_takes_over_the_name():
 
 @pytest.mark.parametrize(
     ("name", "module", "remedy"),
-    [("triton", "triton", "pip install triton"), ("nvfuser", "nvfuser_direct", r"\[nvfuser\]")],
+    [
+        ("triton", "triton", "pip install triton"),
+        ("nvfuser", "nvfuser_direct", "nvfuser-cu128-torch210"),
+    ],
 )
 def test_a_missing_executor_says_what_to_install(monkeypatch, name, module, remedy):
     monkeypatch.setitem(sys.modules, module, None)

@@ -14,7 +14,7 @@ from thunder_compiler.executors.nvfuser.fusion import Fusion
 from thunder_compiler.fusion.regions import Region
 from thunder_compiler.ir import Op, Trace, Value, prims
 
-_INSTALL = 'its wheels need Python 3.12 and torch 2.10: pip install "thunder-magic[nvfuser]"'
+_INSTALL = "on Python 3.12, pip install torch==2.10.0 nvfuser-cu128-torch210"
 _HIGHEST_RANK = 8
 _OLDEST = (7, 0)
 _INEXPRESSIBLE = {

@@ -30,8 +30,8 @@ def launch(kernel: Any, programs: int, args: list[Any]) -> None:
     args = [arg if isinstance(arg, torch.Tensor) else _scalar(arg) for arg in args]
     builder = interpreter.interpreter_builder
     with _lock, np.errstate(all="ignore"):
-        mended = {"cast_impl": _rounding(builder.cast_impl), "binary_op": _typed(builder.binary_op)}
-        with mock.patch.multiple(builder, **mended):
+        cast, operate = _rounding(builder.cast_impl), _typed(builder.binary_op)
+        with mock.patch.multiple(builder, cast_impl=cast, binary_op=operate):
             kernel[(programs,)](*args)
 
 
