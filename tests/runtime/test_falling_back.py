@@ -11,6 +11,7 @@ from torch import nn
 import thunder_magic as thunder
 from scenarios import scenario
 from support import assert_same
+from thunder_compiler.ir import Op, TorchCall
 
 
 def timed(x):
@@ -177,8 +178,6 @@ def _raises(trace):
 
 
 def _breaks_at_run_time(trace):
-    from thunder_compiler.ir import Op, TorchCall
-
     first = trace.ops[0]
     broken = Op(TorchCall("broken", "", lambda x: 1 / 0), first.args[:1], {}, first.result)
     return trace.with_ops([broken, *trace.ops[1:]])
@@ -209,3 +208,17 @@ def test_traceback_has_the_users_lines_and_few_of_ours():
     frames = traceback.extract_tb(caught.value.__traceback__)
     assert frames[-1].line == "return x @ y" and caught.value.__context__ is None
     assert sum("thunder_compiler" in frame.filename for frame in frames) <= 2
+
+
+def test_running_out_of_memory_does_not_repeat_a_write():
+    def exhaust(x):
+        raise MemoryError
+
+    def transform(trace):
+        return trace.with_ops([Op(TorchCall("exhaust", "", exhaust), trace.inputs), *trace.ops])
+
+    f, counter = thunder.jit(lambda x: x.add_(1), transforms=[transform]), torch.zeros(2)
+    f(counter)
+    with pytest.raises(MemoryError):
+        f(counter)
+    assert counter.tolist() == [1, 1]

@@ -323,6 +323,8 @@ class Recorder:
                 self.write_count += 1
                 self.written.add(root_of(self.value_of(tensor)))
         if only_metadata:
+            if before:
+                self.session.training.note_reshape(operator, before[0][1], *real)
             return
         operands = tensors_in(real)
         if name.startswith("as_strided") or name == "_reshape_alias":

@@ -35,6 +35,7 @@ class Setting:
     random_devices: frozenset[torch.device] = frozenset()
     generators: tuple[int, ...] = ()  # positions among the inputs
     communicates: bool = False
+    writes_inputs: bool = False
 
 
 @dataclass
@@ -167,6 +168,7 @@ def _setting(session: Session, results: list[Any], tape: Tape | None) -> Setting
         no_default_device=ambient.default_device,
         inference=next((mode for mode in modes if mode != ambient.inference), None),
         communicates=communicates(recorder.ops),
+        writes_inputs=not recorder.written.isdisjoint(recorder.input_tensors),
         random_devices=frozenset(recorder.random_devices),
         generators=tuple(map(recorder.inputs.index, recorder.generators)),
     )

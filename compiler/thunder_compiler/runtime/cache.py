@@ -165,6 +165,8 @@ class Cache:
         """Eager decides what is raised. If nothing goes wrong there, the fault was ours."""
         if isinstance(failure, Escaped):
             raise failure.__cause__ or failure from None
+        if entry.capture.setting.writes_inputs and _is_out_of_memory(failure):
+            raise failure  # some input may be written already, so a second run would be wrong
         self._begin_miss(call)
         if isinstance(failure, CheckFailed):
             reason = "a kernel met data on which torch raises an error, such as a bad index"
@@ -296,3 +298,8 @@ def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:
         return True
     known = [*tried.checks[: failure.index], failure.found]
     return len(entry.checks) >= len(known) and all(map(same, known, entry.checks))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or "DefaultCPUAllocator" in str(error)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from thunder_compiler.torch_private.distributed import WRAPPERS
+
 _C: Any = torch._C
 TensorBase = _C.TensorBase
 storage_address: Callable[[torch.Tensor], int] = _C._storage_address
@@ -40,7 +42,8 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _is_composite(func):
+        # DTensor may shard a composite in another way than its parts.
+        if not _is_composite(func) or any(kind in WRAPPERS for kind in types):
             return self.handle(func, args, kwargs)
         # Autograd takes these apart, but it does not run in inference mode.
         self.start()
