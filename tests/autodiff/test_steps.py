@@ -253,12 +253,12 @@ def test_an_update_that_assigns_to_data(jit):
             (x @ w).square().mean().backward()
             w.data = w.data - rate * w.grad
             w.grad = None
-        return before, (x @ w).sin().sum()
+        return before, (x @ w).detach()
 
     for rate in (0.1, 0.09, 0.08):
         held = w.detach()
-        before, loss = step(torch.randn(5, 4), rate)
-        yield w, held, before.data_ptr() == held.data_ptr(), torch.autograd.grad(loss, w)
+        before, y = step(torch.randn(5, 4), rate)
+        yield w, held, before.data_ptr() == held.data_ptr(), y
 
 
 @scenario()
@@ -280,3 +280,17 @@ def test_one_tensor_for_two_arguments(jit):
         a, b = leaf(3), leaf(3)
         yield slope(a, a if same else b, leaf(3)), slope(a, b, b if same else leaf(3))
         yield accumulate(a, a if same else b), a.grad
+
+
+@scenario(falls_back="its backward runs later")
+def test_data_is_assigned_between_a_forward_and_its_backward(jit):
+    w = leaf(4)
+
+    @jit
+    def forward(x):
+        w.data = w.data * 0.5
+        return (x * w).sin().sum()
+
+    for _ in range(3):
+        x = leaf(4)
+        yield torch.autograd.grad(forward(x) + forward(x), x)

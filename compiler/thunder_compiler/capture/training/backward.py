@@ -45,6 +45,11 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
     end = len(recorder.ops)
     autograd.apart_from_engine(lambda: taping.record_all(tape.segments))
     del recorder.ops[end:]
+    if training.replaced_data and not all(segment.spent for segment in tape.segments):
+        raise Unsupported(  # eager's nodes would read whatever memory the tensor has by then
+            "the call assigns to a tensor's .data, and its backward runs later",
+            "Write into it instead, as in `x.data.copy_(new)`.",
+        )
     if not any(segment.spent for segment in tape.segments):
         tape.script = list(_script(recorder))
     sharding.finish(tape)

@@ -55,6 +55,7 @@ class Training(contextlib.ExitStack):
         self.region_numbers = itertools.count()
         self.inner_backward: set[Origin] = set()
         self.freed = False  # whether a `backward()` inside the call has freed nodes
+        self.replaced_data = False  # whether a tensor has been given other memory
         self.by_hand = False  # whether the nodes that run now are only being recorded
         self.first_graph = hooks.FirstGraph()
         self.under_hooks = autograd.saved_tensor_hooks() is not None

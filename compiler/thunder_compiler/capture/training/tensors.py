@@ -87,6 +87,7 @@ def _set_data(session: Session, tensor: Tensor, name: str, new: Any) -> None:
     if root_of(old) in recorder.written:
         raise Unsupported("a tensor is written in place, and then given other memory")
     tensor.data = new
+    session.training.replaced_data = True
     recorder.bind(tensor, value)
     session.writes.attribute(tensor, name, new)
 
