@@ -136,7 +136,7 @@ def test_a_call_that_grows_its_cache_is_timed_from_one_state():
 
 @pytest.mark.parametrize("measure", MEASURES)
 def test_a_fall_back_is_not_passed_off_as_compiled(measure):
-    assert "it falls back" in repr(measure(lambda x: x * random.random(), torch.ones(3)))
+    assert "it falls back" in repr(measure(lambda x: (x * 2).numpy(), torch.ones(3)))
 
 
 def test_verify_compares_results_writes_and_gradients():
