@@ -117,5 +117,5 @@ def cache_misses(f: Any) -> int:
 
 
 def explain(f: Any) -> str:
-    """Each compilation with the guard that caused it, and each fall back with its line and remedy."""
+    """Each compilation with its cause, and each fall back with its line and remedy."""
     return _explain.explain(_record(f))
