@@ -153,8 +153,8 @@ def _register_attention(fn: Any) -> None:
         return fn(*args)
 
 
-for _fn in ambient.ATTENTION_SWITCHES:
-    _register_attention(_fn)
+for _switch in ambient.ATTENTION_SWITCHES:
+    _register_attention(_switch)
 
 
 @substitute(ambient.dispatch_modes)

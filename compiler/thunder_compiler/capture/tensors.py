@@ -124,7 +124,7 @@ def _repr(session: Session, tensor: Tensor, **options: Any) -> str:
     source = recorder.value_of(tensor)
     if tensor.requires_grad:
         session.reads.probe(tensor, "type({0}.grad_fn)", type(tensor.grad_fn))
-    node = tensor.grad_fn and type(tensor.grad_fn).__name__
+    node = None if tensor.grad_fn is None else type(tensor.grad_fn).__name__
     with recorder.paused():
         text = Tensor.__repr__(tensor)
         if text != tensor_text(tensor, tensor.requires_grad, node):

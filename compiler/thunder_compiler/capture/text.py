@@ -48,7 +48,7 @@ def _container_text(session: Session, container: Any) -> str:
         pieces += [", ", to_text(session, item, repr)]
         if type(container) is dict:
             pieces += [": ", to_text(session, container[item], repr)]
-    start, end = repr(type(container)())
+    start, end = list(repr(type(container)()))
     comma = "," * (type(container) is tuple and len(container) == 1)
     return joined(session, (start, *pieces[1:], comma + end))
 

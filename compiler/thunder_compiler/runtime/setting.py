@@ -67,7 +67,7 @@ def _undoing_draws(run: Run, setting: Setting) -> Run:
     defaults = [_default_generator(device) for device in setting.random_devices]
 
     def run_undoing_draws(*inputs: Any) -> Any:
-        generators = defaults + [inputs[position] for position in setting.generators]
+        generators: list[Any] = defaults + [inputs[position] for position in setting.generators]
         states = [g.getstate() if type(g) is random.Random else g.get_state() for g in generators]
         try:
             return run(*inputs)

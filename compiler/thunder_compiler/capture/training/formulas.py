@@ -54,7 +54,8 @@ class Taping:
         recorder, start = self.recorder, len(self.recorder.ops)
         node = self.graph.nodes[segment.nodes[0]]
         segment.keeps = any(
-            autograd.saves_tensors(type(self.graph.nodes[n])) for n in segment.nodes
+            autograd.saves_tensors(self.graph.nodes[n].__class__)
+            for n in segment.nodes  # type: ignore[arg-type]
         )
         try:
             seeds = {port: self._seed(port) for port in segment.entries}
