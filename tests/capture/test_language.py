@@ -211,10 +211,10 @@ def test_function_with_no_source():
         lambda x: None.absent,
         lambda x: object().absent,
         lambda x: absent,  # noqa: F821
-        lambda x: 3[0],
+        lambda x: x.ndim[0],
         lambda x: len(3),
         lambda x: [a for a, b in (1, 2)],
-        lambda x: (3)(),
+        lambda x: x.ndim(),
         lambda x: bool(x),
         lambda x: [x][2],
         lambda x: {}["key"],

@@ -302,7 +302,7 @@ def test_tensors_that_require_gradients_are_printed(jit):
 
     def f(x):
         loss = (x * weight).sum()
-        print(weight, loss, x * weight, "%.1f %d" % (loss, x[0]))  # noqa: UP031
+        print(weight, loss, x * weight, "%.1f %d" % (loss.detach(), x[0]))  # noqa: UP031
         return loss
 
     f = jit(f)
