@@ -63,7 +63,6 @@ class Session:
         self.twins: dict[int, tuple[Any, Any]] = {}
         self.set_variables: Counter[Any] = Counter()
         self.shared_arrays: list[numpy.ndarray] = []
-        self.state: dict[Any, Any] = {}
         self.at_finish: list[Callable[[], None]] = []
         self._kept: list[Any] = []
         self._sources: dict[tuple[int, int], Source] = {}
