@@ -169,3 +169,9 @@ def test_jitted_module_follows_a_change_of_class(through_twin):
     for x in torch.randn(3, 2):
         assert_same(f(x), nn.functional.linear(x, f.weight, model.bias))
     assert thunder.cache_hits(f) == 2
+
+
+def test_modules_made_inside_compile_after_torch_compile_has_run():
+    layers = nn.Sequential(nn.Tanh(), nn.ReLU())
+    torch.compile(layers, backend="eager")(torch.randn(2))
+    agree(lambda x: layers[:1](x), lambda: torch.randn(2))

@@ -42,7 +42,7 @@ from thunder_compiler.capture.kinds import (
 from thunder_compiler.capture.reads import is_unbound
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Held, Value
-from thunder_compiler.torch_private.ambient import without_dynamo_wrapper
+from thunder_compiler.torch_private.ambient import is_dynamo_bookkeeping, without_dynamo_wrapper
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -128,6 +128,8 @@ def _function(session: Session, fn: types.FunctionType) -> Any:
         return functools.partial(_inline, session, fn, cache.function)
     if hidden := without_dynamo_wrapper(fn):
         return session.callee(session.reads.attribute(fn, "__wrapped__", hidden))
+    if is_dynamo_bookkeeping(fn):
+        return fn
     if fn.__code__.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
         session.give_up(f"{fn.__qualname__} is a coroutine")
         return fn

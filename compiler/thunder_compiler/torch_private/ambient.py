@@ -72,3 +72,9 @@ def without_dynamo_wrapper(fn: types.FunctionType) -> Any:
         file.endswith("torch/_dynamo/eval_frame.py") and fn.__dict__.get("_torchdynamo_disable")
     )
     return fn.__dict__.get("__wrapped__") if hides else None
+
+
+def is_dynamo_bookkeeping(fn: types.FunctionType) -> bool:
+    """Once `torch.compile` has run, every new module is reported to Dynamo through this."""
+    file = fn.__code__.co_filename.replace("\\", "/")
+    return fn.__name__ == "tag" and file.endswith("torch/_dynamo/mutation_guard.py")
