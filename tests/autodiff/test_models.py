@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 
 from scenarios import scenario
+
+hf = pytest.importorskip("transformers")
 
 
 def convolutions():

@@ -8,6 +8,8 @@ import pytest
 
 from thunder_magic.launch import RankFailed, run_cell
 
+pytest.importorskip("IPython")  # each rank runs its cell in a shell
+
 BEGIN = """%%thunder --nproc 2
 import os, signal, time, torch
 import torch.distributed as dist
