@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 from thunder_compiler.executors.base import Executor
+from thunder_compiler.executors.registry import resolve
 from thunder_compiler.ir import Trace
 from thunder_compiler.options import Options
 from thunder_compiler.runtime import explain as _explain
@@ -43,16 +44,16 @@ def jit(  # type: ignore[misc]
         max_operations: The length at which a trace is given up.
         max_traces: How many traces the function keeps.
     """
-    decorate = functools.partial(
-        _jit.jit,
-        executors=executors,
-        transforms=transforms,
-        strict=strict,
-        cuda_graphs=cuda_graphs,
-        check_kernels=check_kernels,
+    options = Options(
+        executors=resolve(executors),
+        transforms=(transforms,) if callable(transforms) else tuple(transforms),
+        strict=bool(strict),
+        cuda_graphs=bool(cuda_graphs),
+        check_kernels=bool(check_kernels),
         max_operations=max_operations,
         max_traces=max_traces,
     )
+    decorate = functools.partial(_jit.with_options, options=options)
     return decorate if fn_or_module is None else decorate(fn_or_module)
 
 

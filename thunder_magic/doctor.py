@@ -14,7 +14,8 @@ import torch
 
 from thunder_compiler.executors import registry
 from thunder_compiler.runtime.claims import claims_of
-from thunder_compiler.runtime.jit import jit, record_of
+from thunder_compiler.runtime.jit import record_of
+from thunder_magic.api import jit
 from thunder_magic.report.text import table
 
 

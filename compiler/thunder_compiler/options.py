@@ -16,3 +16,11 @@ class Options:
     check_kernels: bool = True  # compare each GPU kernel with torch on its first run
     max_operations: int = 20_000
     max_traces: int = 32
+
+    def __post_init__(self) -> None:
+        for transform in self.transforms:
+            if not callable(transform):
+                raise TypeError(f"a transform is a function from trace to trace, not {transform!r}")
+        for name in ("max_operations", "max_traces"):
+            if type(limit := getattr(self, name)) is not int or limit < 1:
+                raise ValueError(f"{name} must be a positive integer, not {limit!r}")

@@ -60,6 +60,17 @@ def train(model, steps=5, *, shared=False):
     return losses, list(model.parameters())
 
 
+def step_of(model, optimizer):
+    def step(tokens, targets):
+        optimizer.zero_grad()
+        loss = loss_of(model, tokens, targets)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
 def assert_close(got, want):
     """DTensors must also be sharded alike."""
     if isinstance(want, list | tuple):

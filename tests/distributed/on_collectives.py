@@ -350,17 +350,24 @@ def check_functions_that_communicate_keep_eagers_order():
     assert thunder.cache_hits(jitted) >= 2, thunder.explain(jitted)
 
 
-def check_functional_collectives():
-    def fn(x):
-        world = dist.group.WORLD
-        gathered = functional.all_gather_tensor(x.sin(), 0, world)
-        mine = functional.reduce_scatter_tensor(gathered * 2, "sum", 0, world)
-        return functional.all_reduce(mine.cos(), "sum", world)
+def functional_three(x):
+    world = dist.group.WORLD
+    gathered = functional.all_gather_tensor(x.sin(), 0, world)
+    mine = functional.reduce_scatter_tensor(gathered * 2, "sum", 0, world)
+    return functional.all_reduce(mine.cos(), "sum", world)
 
-    assert names(agree(fn)).count("wait") == 3
-    if fn(data(0).requires_grad_()).grad_fn:  # they have no derivatives in torch 2.10
-        jitted = gradients(fn)
-        assert thunder.cache_hits(jitted) >= 2, thunder.explain(jitted)
+
+def check_functional_collectives():
+    assert names(agree(functional_three)).count("wait") == 3
+
+
+def check_the_derivatives_of_functional_collectives():
+    # Trying is not safe: without them, eager raises on some ranks and leaves the others waiting.
+    name = "_c10d_functional::all_reduce"
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Autograd"):
+        pytest.skip("this torch has none")
+    jitted = gradients(functional_three)
+    assert thunder.cache_hits(jitted) >= 2, thunder.explain(jitted)
 
 
 def check_a_collective_on_a_tensor_that_requires_gradients():

@@ -6,7 +6,18 @@ import weakref
 
 import torch
 import torch.distributed as dist
-from common import Block, Model, assert_close, assert_compiled, batch, counted, loss_of, part, train
+from common import (
+    Block,
+    Model,
+    assert_close,
+    assert_compiled,
+    batch,
+    counted,
+    loss_of,
+    part,
+    step_of,
+    train,
+)
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -112,15 +123,7 @@ def check_a_jitted_step_around_ddp():
     def make():
         model = DDP(Model())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-        def step(tokens, targets):
-            optimizer.zero_grad()
-            loss = loss_of(model, tokens, targets)
-            loss.backward()
-            optimizer.step()
-            return loss.item()
-
-        return model, step
+        return model, step_of(model, optimizer)
 
     (ours, step), (theirs, eager) = make(), make()
     jitted = thunder.jit(step)

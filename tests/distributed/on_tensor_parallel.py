@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import Model, assert_close, assert_compiled, batch, counted, loss_of, part, train
+from common import Model, assert_close, assert_compiled, batch, counted, part, step_of, train
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -96,15 +96,7 @@ def check_a_whole_step():
     def make():
         model = parallel(Model())
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
-
-        def step(tokens, targets):
-            optimizer.zero_grad()
-            loss = loss_of(model, tokens, targets)
-            loss.backward()
-            optimizer.step()
-            return loss.item()
-
-        return model, step
+        return model, step_of(model, optimizer)
 
     (ours, step), (theirs, eager) = make(), make()
     jitted = thunder.jit(step)
@@ -248,6 +240,21 @@ def check_autograds_errors():
         y.sum().backward()
     with pytest.raises(RuntimeError, match="without jit where create_graph=True"):
         torch.autograd.grad(jitted(x).sum(), x, create_graph=True)
+
+
+def check_a_call_that_is_differentiated_twice_stays_eager():
+    def fn(x):
+        return (x * x).sin()
+
+    mesh, jitted = line(), thunder.jit(fn)
+    for call in range(4):
+        seen = []
+        for run in (jitted, fn):
+            x = sample(mesh, call, Shard(0), rows=6).requires_grad_()
+            (slope,) = torch.autograd.grad(run(x).sum(), x, create_graph=True)
+            seen.append((slope, *counted(slope.square().sum().backward), x.grad))
+        assert_close(*seen)
+    assert "Ran eagerly (3 calls): a backward with create_graph=True" in thunder.explain(jitted)
 
 
 def check_tensor_parallel_inside_fsdp():

@@ -12,6 +12,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -42,6 +43,8 @@ def main(folder, words):
         try:
             check()
             outcomes[name] = ""
+        except pytest.skip.Exception as skipped:
+            outcomes[name] = f"skipped: {skipped}"
         except BaseException:
             outcomes[name] = traceback.format_exc()
         print(f"rank {rank}: {name}: {outcomes[name] or 'passed'}", flush=True)

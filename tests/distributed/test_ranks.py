@@ -46,6 +46,8 @@ def ranks(request, tmp_path_factory):
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_two_ranks(check, ranks):
     outcomes = [outcomes.get(check, f"did not finish:\n{log[-3000:]}") for outcomes, log in ranks]
+    if all(outcome.startswith("skipped") for outcome in outcomes):
+        pytest.skip(outcomes[0])
     if any(outcomes):
         texts = [f"rank {rank}: {outcome or 'passed'}" for rank, outcome in enumerate(outcomes)]
         pytest.fail("\n".join(texts), pytrace=False)

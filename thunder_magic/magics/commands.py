@@ -12,8 +12,9 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
-from thunder_compiler.runtime.jit import jit, record_of
+from thunder_compiler.runtime.jit import record_of
 from thunder_compiler.runtime.record import Record
+from thunder_magic.api import jit
 from thunder_magic.doctor import executor_lines
 from thunder_magic.magics import arguments
 from thunder_magic.magics.definitions import jit_forward, obstacle

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.runtime.jit import jit, record_of
+from thunder_compiler.runtime.jit import record_of
+from thunder_magic.api import jit
 
 
 def obstacle(defined: Any) -> str | None:

@@ -13,8 +13,9 @@ import torch
 
 from thunder_compiler.ir import Program
 from thunder_compiler.ir.values import dtype_name
-from thunder_compiler.runtime.jit import disabled, jit, record_of
+from thunder_compiler.runtime.jit import disabled, record_of
 from thunder_compiler.runtime.record import Compilation, Record
+from thunder_magic.api import jit
 from thunder_magic.measure.state import Snapshot
 from thunder_magic.report.reporter import with_parts
 

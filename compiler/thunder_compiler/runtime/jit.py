@@ -5,47 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from thunder_compiler.capture.current import CACHE, cache_of
-from thunder_compiler.executors.base import Executor
-from thunder_compiler.executors.registry import resolve
-from thunder_compiler.ir import Trace
 from thunder_compiler.options import Options
 from thunder_compiler.runtime import modules
 from thunder_compiler.runtime.cache import Cache, Call, switch
 from thunder_compiler.runtime.record import Record
 
 
-def jit(
-    fn: Any,
-    *,
-    executors: str | Executor | Iterable[str | Executor] | None = None,
-    transforms: Iterable[Callable[[Trace], Trace]] = (),
-    strict: bool = False,
-    cuda_graphs: bool = False,
-    check_kernels: bool = True,
-    max_operations: int = Options.max_operations,
-    max_traces: int = Options.max_traces,
-) -> Any:
-    """Jitting what is jitted already starts afresh from the original, with these options."""
-    transforms = (transforms,) if callable(transforms) else tuple(transforms)
-    for transform in transforms:
-        if not callable(transform):
-            raise TypeError(f"a transform is a function from trace to trace, not {transform!r}")
-    for name, limit in (("max_operations", max_operations), ("max_traces", max_traces)):
-        if type(limit) is not int or limit < 1:
-            raise ValueError(f"{name} must be a positive integer, not {limit!r}")
-    switches = (bool(strict), bool(cuda_graphs), bool(check_kernels))
-    return with_options(
-        fn, Options(resolve(executors), transforms, *switches, max_operations, max_traces)
-    )
-
-
 def with_options(fn: Any, options: Options) -> Any:
+    """Jitting what is jitted already starts afresh from the original."""
     fn = original_of(fn)
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(with_options(fn.__func__, options))

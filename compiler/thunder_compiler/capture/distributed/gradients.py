@@ -5,6 +5,7 @@ The gradient of a DTensor has placements of its own, and they decide which colle
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -30,9 +31,23 @@ _NO_REPLAY = (
 )
 
 
+class _Use:
+    """Whether a backward with `create_graph=True` has run through a recorded call."""
+
+    is_twice = False
+
+    def notice(self, grads: Any) -> None:
+        self.is_twice |= torch.is_grad_enabled()
+
+
+# By the operations and the lines of the call. The prologues keep them alive.
+_uses: weakref.WeakValueDictionary[int, _Use] = weakref.WeakValueDictionary()
+
+
 class Gradients:
     def __init__(self, session: Session, graph: Graph, results: Mapping[Port, Any]) -> None:
         self.session, self.subclasses = session, session.distributed.subclasses
+        self._roots = {graph.nodes[port.node] for port in results if port.node != INPUT}
         self._formulas = {node for node in graph.nodes if distributed.is_own_node(node)}
         self._examples: dict[Port, Tensor] = {}  # of the gradient at each port of a wrapper
         self._wrapped = {port for port, x in results.items() if type(x) in distributed.WRAPPERS}
@@ -83,12 +98,26 @@ class Gradients:
         wrapped = [port for port in exits if self._is_wrapped_input(port)]
         if not (wrapped or self._wrapped or self._formulas or self.subclasses.has_dtensors):
             return
+        self._refuse_second_derivatives()
         tape.script, tape.no_script = None, _NO_REPLAY
         if not all(segment.recorded or segment.spent for segment in tape.segments):
             raise Unsupported("a derivative formula cannot be recorded on DTensors")
         carriers = {port: self._carrier(port) for port in wrapped}
         for segment in tape.segments:
             segment.exits = [carriers.get(port, port) for port in segment.exits]
+
+    def _refuse_second_derivatives(self) -> None:
+        """Only eager's graph has them. The real backward of this call shows if they are wanted."""
+        origins = (op.origin for op in self.session.recorder.ops if op.origin)
+        use = _uses.setdefault(hash(tuple((each.name, each.stack) for each in origins)), _Use())
+        subject = "whether the backward has create_graph=True"
+        if self.session.reads.read("{0}.is_twice", (Held("use", use),), subject, use.is_twice):
+            raise Unsupported(
+                "a backward with create_graph=True goes through DTensors or collectives",
+                "Jit only the parts that are differentiated once.",
+            )
+        for node in self._roots:
+            node.register_prehook(use.notice)
 
     def _carrier(self, port: Port) -> Port:
         """A new input of the computation, which only autograd looks at."""
