@@ -53,6 +53,8 @@ def finish(session: Session) -> None:
             raise Unsupported(
                 f"{owner.name} is written and also seen as another dtype or conjugated"
             )
+    if counts := +recorder.version_counts():
+        recorder.emit(prims.advance_versions, (list(counts.elements()),))
     written = [value for value in recorder.input_tensors if value in recorder.written]
     if not written:
         return
@@ -60,15 +62,11 @@ def finish(session: Session) -> None:
         tensor = recorder.input_tensors[value]
         session.reads.probe(tensor, "{0}.is_inference()", tensor.is_inference())
     arguments = dict(zip(recorder.inputs, recorder.arguments, strict=True))
-    if counts := +recorder.version_counts():
-        recorder.emit(prims.advance_versions, (list(counts.elements()),))
     spans = {value: value in recorder.written for value in recorder.input_tensors if _size(value)}
-    for group in _overlapping(session, list(spans)):
-        if any(spans[value] for value in group):
-            for value in group:
-                del spans[value]
-            root = _join(session, group, arguments)
-            spans[root] = True
+    for group in written_groups(session):
+        for value in group:
+            del spans[value]
+        spans[_join(session, group, arguments)] = True
     if len(spans) > 1:
         apart = Held("apart", Apart([_size(value) for value in spans], list(spans.values())))
         call = f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(spans)))})"
@@ -78,17 +76,19 @@ def finish(session: Session) -> None:
         )
 
 
-def _overlapping(session: Session, values: list[Value]) -> list[list[Value]]:
-    tensors = {value: local_of(x) for value, x in session.recorder.input_tensors.items()}
+def written_groups(session: Session) -> list[list[Value]]:
+    """The groups of inputs that overlap, and of which one is written."""
+    recorder = session.recorder
+    tensors = {value: local_of(x) for value, x in recorder.input_tensors.items() if _size(value)}
     groups: list[list[Value]] = []
     end = 0
-    for value in sorted(values, key=lambda value: tensors[value].data_ptr()):
+    for value in sorted(tensors, key=lambda value: tensors[value].data_ptr()):
         start = tensors[value].data_ptr()
         if start >= end:
             groups.append([])
         groups[-1].append(value)
         end = max(end, start + _size(value))
-    return [group for group in groups if len(group) > 1]
+    return [group for group in groups if len(group) > 1 and not recorder.written.isdisjoint(group)]
 
 
 def _join(session: Session, group: list[Value], arguments: dict[Value, Value]) -> Value:

@@ -172,6 +172,8 @@ def _update(session: Session, method: Any, name: str, owner: Any, args: Any, kwa
 
 def _sequence(session: Session, method: Any, name: str, owner: Any, args: Any, kwargs: Any) -> Any:
     if name == "__getitem__" and len(args) == 1 and type(args[0]) is not slice:
+        if (found := session.containers.moving_item(owner, args[0])) is not MISSING:
+            return found
         index = protocols.index(session, args[0])
         size = method.__objclass__.__len__(owner)
         if type(index) is int and -size <= index < size:

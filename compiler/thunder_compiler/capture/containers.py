@@ -171,6 +171,19 @@ class Containers:
             state.seen[index] = self.reads.read(path, args, state.item_name(index), found)
         return state.seen[index]
 
+    def moving_item(self, sequence: Any, index: Any) -> Any:
+        """The item of a list at a run-time index, or MISSING if the index must be pinned."""
+        state, tracked = self._state(sequence), self.session.scalars.tracked.get(id(index))
+        if not (state and tracked and tracked.early and type(sequence) is list):
+            return MISSING
+        if state.before is not None or state.expanded or type(index) is not int:
+            return MISSING
+        key = (MISSING, tracked.value)
+        if key not in state.seen and -len(sequence) <= index < len(sequence):
+            args, name = (state.ref, tracked.value), state.item_name(tracked.value)
+            state.seen[key] = self.reads.read("{0}[{1}]", args, name, sequence[index])
+        return state.seen.get(key, MISSING)
+
     def has(self, container: Any, key: Any) -> None:
         """The call asks whether a set or a mapping holds the key, which has been inspected."""
         state = self._state(container)

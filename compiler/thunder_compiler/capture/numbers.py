@@ -1,20 +1,22 @@
 """Finds where the run-time numbers of a torch call have gone among its ATen operations.
 
-Torch passes a number on as a constant. It is put back only where the call is known to hand it
-unchanged to one operator whose result's type does not depend on it. Anywhere else it is pinned.
+Torch passes a number on as a constant. It is put back only where the call is known to hand it to
+one operator. Anywhere else it is pinned. An operand of a pointwise operation costs nothing as a
+run-time value, so it always is one. Other numbers may cost a fusion, and must be *restless* first.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from thunder_compiler.capture import positions, saved_numbers
 from thunder_compiler.capture.kinds import NUMBERS, same
+from thunder_compiler.decompositions.numbers import FILLS, is_operand
 from thunder_compiler.ir import Op, Value, prims
-from thunder_compiler.torch_private import dispatch
 from thunder_compiler.torch_private.ambient import in_functorch
 from thunder_compiler.torch_private.operators import schema
 
@@ -22,73 +24,84 @@ if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
 
 aten = torch.ops.aten
+Changes = dict[Op, Op]  # the parts that take run-time numbers, and what they become
 
 # The operator that each of these calls goes to.
 _RENAMED = {
     **{"radd": "add", "iadd": "add_", "isub": "sub_", "rmul": "mul", "imul": "mul_"},
     **{"truediv": "div", "idiv": "div_", "true_divide": "div", "divide": "div", "multiply": "mul"},
     **{"subtract": "sub", "clip": "clamp", "clip_": "clamp_", "mod": "remainder"},
-    **{"where": "scalar_tensor"},
+    **{"pad": "constant_pad_nd", "batch_norm": "native_batch_norm"},
 }
-# Their last number is the value that they fill in.
-_FILLS = frozenset(["fill", "full", "full_like", "new_full", "masked_fill", "scalar_tensor"])
-_ELEMENTWISE = frozenset(["leaky_relu", "hardtanh", "elu", "softplus", "threshold", "lerp", "rsub"])
-# Their derivatives do not use the number, or use it as the forward does.
-_DIFFERENTIABLE = frozenset(["add", "sub", "rsub", "mul", "div", "masked_fill", "scalar_tensor"])
+_FREE_INTEGERS = frozenset(["roll", "tril", "triu", "randint"])  # these decide no shape by them
 _SPECIAL_POWERS = (0, 1, 2, 3, -1, -2, 0.5, -0.5)  # torch computes these in other ways
+
+
+class Given(NamedTuple):
+    """A number among a call's arguments. `item` is its value if torch took it out of a tensor."""
+
+    number: Any
+    item: Value | None = None
 
 
 def bind_numbers(
     session: Session, call: Op, parts: list[Op], numbers: list[Any], items: Any, results: Any
 ) -> list[Op] | None:
-    """The parts with values for the numbers and `.item()`s, or None if they must be pinned."""
+    """The parts with values for the numbers and `.item()`s, or None if all must be pinned."""
     if not numbers and not items:
         return parts
     if in_functorch():  # its rules may put a number anywhere
         return None
-    if call.name == "setitem":
-        return _bind_assigned(session, call, parts, numbers, items)
+    if special := _SPECIAL_CALLS.get(call.name.removesuffix("_")):
+        changes = None if items else special(session, call, parts)
+    else:
+        changes = _bind_arguments(session, call, parts, items, results)
+    if changes is None:
+        return None
+    links = session.training.links
+    links.update({new: links[old] for old, new in changes.items() if old in links})
+    return [changes.get(part, part) for part in parts]
+
+
+def _bind_arguments(
+    session: Session, call: Op, parts: list[Op], items: Any, results: list[torch.Tensor]
+) -> Changes | None:
     name = _RENAMED.get(call.name, call.name)
     targets = [part for part in parts if part.is_aten and part.name == name]
-    if not targets or (len(targets) > 1 and call.name != "where") or not _takes_numbers(targets[0]):
+    if len(targets) != 1:
         return None
-    taken = _Taken(parts, items)
-    given = taken.leaves(call.args)
-    named = {key: taken.leaves([arg]) for key, arg in call.kwargs.items()}
-    is_fill = name.removesuffix("_") in _FILLS
-    if call.name == "where":
-        return _bind_where(session, call, parts, targets, given, named, items)
-    if is_fill:  # any number before it is a size
-        for number, _ in given[:-1]:
-            session.scalars.pin(number)
+    (target,), found = targets, dict(items)
+    if any(float in map(type, part.args) for part in parts if part is not target):
+        return None
+    taken = {
+        part.args[0]: Given(found[part.result], part.result)
+        for part in parts
+        if type(part.result) is Value and part.result in found
+    }
+    given = _numbers_in(call.args, taken)
+    named = {key: _numbers_in([arg], taken) for key, arg in call.kwargs.items()}
+    if name.removesuffix("_") in FILLS:  # any number before the last is a size
+        for size in given[:-1]:
+            session.scalars.pin(size.number)
         given = given[-1:]
-    (target,) = targets
-    differentiable = torch.is_grad_enabled() and any(x.requires_grad for x in results)
-    if differentiable and (
-        name.removesuffix("_") not in _DIFFERENTIABLE or call.kwargs or len(given) != 1
-    ):
-        return None
-    if differentiable and not is_fill and type(target.args[0]) is not Value:
-        return None
-    binding = _Binding(session, target, results)
-    new = binding.apply(given, named, is_fill)
-    if new is None or binding.items != len(items):
-        return None
-    if differentiable and binding.values and results[0].grad_fn is not None:
-        if name.endswith("_") and name[:-1] in ("mul", "div"):
-            return None  # in place on a view, the node is hidden inside another
-        node = dispatch.node_number(results[0].grad_fn)
-        session.recorder.numbers_by_node[node] = (binding.values[0], given[0][0])
-    session.training.links[new] = session.training.links.get(target, ())
-    return [new if part is target else part for part in parts]
+    has_formula = target in session.training.links and (
+        not results or any(x.requires_grad for x in results)
+    )
+    binding = _Binding(session, target, has_formula)
+    new = binding.apply(given, named)
+    return {target: new} if new and binding.items == len(items) else None
 
 
-def _takes_numbers(part: Op) -> bool:
-    name = part.name.removesuffix("_")
-    if torch.Tag.nondeterministic_seeded in part.target.tags or name == "_foreach_pow":
-        return False
-    is_pointwise = torch.Tag.pointwise in part.target.tags or name in _ELEMENTWISE
-    return is_pointwise or name in _FILLS or (name.startswith("_foreach_") and "norm" not in name)
+def _numbers_in(args: Any, taken: dict[Value, Given]) -> list[Given]:
+    found: list[Given] = []
+    for arg in args:
+        if type(arg) in NUMBERS:
+            found.append(Given(arg))
+        elif type(arg) is Value and arg in taken:
+            found.append(taken[arg])
+        elif type(arg) in (tuple, list):
+            found += _numbers_in(arg, taken)
+    return found
 
 
 def _guard_range(session: Session, number: Any, dtypes: set[torch.dtype]) -> bool:
@@ -104,142 +117,165 @@ def _fits(number: float, limit: float) -> bool:
     return abs(number) <= limit
 
 
-class _Taken:
-    """Knows which of a call's tensors torch has taken as numbers."""
-
-    def __init__(self, parts: list[Op], items: list[tuple[Value, Any]]) -> None:
-        found = dict(items)
-        self.items = {
-            part.args[0]: (found[part.result], part.result)
-            for part in parts
-            if type(part.result) is Value and part.result in found
-        }
-
-    def leaves(self, args: Any) -> list[tuple[Any, Value | None]]:
-        """Each number, with its value if it came out of a tensor."""
-        found: list[tuple[Any, Value | None]] = []
-        for arg in args:
-            if type(arg) in NUMBERS:
-                found.append((arg, None))
-            elif type(arg) is Value and arg in self.items:
-                found.append(self.items[arg])
-            elif type(arg) in (tuple, list):
-                found += self.leaves(arg)
-        return found
-
-
 class _Binding:
-    def __init__(self, session: Session, target: Op, results: list[torch.Tensor]) -> None:
-        self.session, self.target = session, target
-        self.values: list[Value] = []
+    """Pairs the numbers that a call was given with those of its operator, in their order."""
+
+    def __init__(self, session: Session, target: Op, has_formula: bool = False) -> None:
+        self.session, self.target, self.has_formula = session, target, has_formula
+        self.stem = target.name.removesuffix("_")
         self.items = 0
         self.types = {spec.name: str(spec.type) for spec in schema(target.target).arguments}
         self.dtypes = {v.tensor.dtype for v in (*target.inputs, *target.outputs) if v.is_tensor}
         self.fits = self.dtypes.isdisjoint((torch.int8, torch.uint8, torch.int16))
 
-    def apply(self, given: list[Any], named: dict[str, list[Any]], is_fill: bool) -> Op | None:
+    def apply(self, given: list[Given], named: dict[str, list[Given]]) -> Op | None:
         names, target = list(self.types), self.target
         args, kwargs, queue = list(target.args), dict(target.kwargs), list(given)
         for i, name in enumerate(names[: len(args)]):
             if name in named:
                 args[i] = self._fill(args[i], name, named.pop(name), exhaust=True)
-            elif not (is_fill and name == "size"):
+            elif not (self.stem in FILLS and name == "size"):
                 args[i] = self._fill(args[i], name, queue)
         for name, leaves in named.items():
             if len(leaves) == 1 and name in self.types and names.index(name) >= len(args):
-                kwargs[name] = self._fill(
-                    kwargs.get(name, leaves[0][0]), name, leaves, exhaust=True
-                )
+                arg = kwargs.get(name, leaves[0].number)
+                kwargs[name] = self._fill(arg, name, leaves, exhaust=True)
             elif leaves:
                 return None
+        # The dispatcher leaves out the last arguments where they have their defaults.
+        for spec in schema(target.target).arguments[len(args) :]:
+            if queue and not spec.kwarg_only and type(spec.default_value) in NUMBERS:
+                is_equal = queue[0].number == spec.default_value
+                args.append(self._fill(queue[0].number if is_equal else math.nan, spec.name, queue))
+            else:
+                break
         return target.replace(args=tuple(args), kwargs=kwargs) if self.fits and not queue else None
 
-    def _fill(self, arg: Any, name: str, queue: list[Any], exhaust: bool = False) -> Any:
+    def _fill(self, arg: Any, name: str, queue: list[Given], exhaust: bool = False) -> Any:
         if type(arg) is list:
             arg = [self._fill(item, name, queue) for item in arg]
         elif type(arg) in NUMBERS:
-            number, item = queue.pop(0) if queue else (None, None)
-            self.fits &= same(number, arg)
-            arg = self._value(number, item, name) if self.fits else arg
+            given = queue.pop(0) if queue else Given(None)
+            self.fits &= same(given.number, arg)
+            arg = self._value(given, name) if self.fits else arg
         self.fits &= not (exhaust and queue)
         return arg
 
-    def _value(self, number: Any, item: Value | None, name: str) -> Any:
-        scalars = self.session.scalars
+    def _value(self, given: Given, name: str) -> Any:
+        scalars, (number, item) = self.session.scalars, given
         if item is None and id(number) not in scalars.tracked:
             return number
-        takes_values = "number" in self.types[name] or "Tensor" in self.types[name]
-        if self.target.name.startswith("pow"):
-            if (
-                item
-                or name != "exponent"
-                or number in _SPECIAL_POWERS
-                or not self._is_float(number)
-            ):
-                takes_values = False
-            else:
-                scalars.compute(
-                    "special", "{1} in {0}", operator.contains, (_SPECIAL_POWERS, number)
-                )
-        self.fits &= takes_values and math.isfinite(number)
-        if self.fits and id(number) in scalars.tracked and "number" in self.types[name]:
-            self.fits = _guard_range(self.session, number, self.dtypes)
-        if self.fits and id(number) in scalars.tracked and type(number) is int:
-            self.fits = _guard_range(self.session, number, {torch.int64})
-        if not self.fits:
+        if not (math.isfinite(number) and self._may_vary(given, name)):
+            scalars.pin(number)
             return number
         self.items += item is not None
-        self.values.append(item or scalars.operand(number))
-        return self.values[-1]
+        return item or scalars.operand(number)
 
-    def _is_float(self, number: Any) -> bool:
-        return type(number) is float and self.target.args[0].tensor.dtype.is_floating_point
+    def _may_vary(self, given: Given, name: str) -> bool:
+        session, kind, (number, item) = self.session, self.types[name], given
+        restless = item is not None or session.scalars.is_restless(number)
+        if not is_operand(self.target.target, kind):
+            is_free = self.target.target.namespace != "aten" or type(number) is float
+            if not restless or not (is_free or (self.stem in _FREE_INTEGERS and name != "size")):
+                return False
+        if self.stem == "pow" and (item or not self._is_general_power(number, name, restless)):
+            return False
+        if item is None:
+            if "number" in kind and not _guard_range(session, number, self.dtypes):
+                return False
+            if type(number) is int and not _guard_range(session, number, {torch.int64}):
+                return False
+        if not self.has_formula or saved_numbers.is_unused(self.stem, name):
+            return True
+        return item is None and session.saved_numbers.follow(self.target, number)
+
+    def _is_general_power(self, number: Any, name: str, restless: bool) -> bool:
+        """Guards that torch will not take one of its other ways."""
+        compute = self.session.scalars.compute
+        if not all(dtype.is_floating_point for dtype in self.dtypes):
+            return False
+        if name != "exponent":
+            return restless and compute("positive", "{0} > {1}", operator.gt, (number, 0))
+        if number in _SPECIAL_POWERS or not (type(number) is float or restless):
+            return False
+        return not compute("special", "{1} in {0}", operator.contains, (_SPECIAL_POWERS, number))
 
 
-def _bind_where(
-    session: Session,
-    call: Op,
-    parts: list[Op],
-    targets: list[Op],
-    given: Any,
-    named: Any,
-    items: Any,
-) -> list[Op] | None:
+def _bind_where(session: Session, call: Op, parts: list[Op]) -> Changes | None:
     """Torch first makes a tensor of each number, in an order that only their values tell."""
-    numbers = {repr(number): (number, None) for number, _ in given}
-    if len(targets) != len(numbers) or len(given) != len(numbers) or any(named.values()) or items:
+    targets = [part for part in parts if part.name == "scalar_tensor"]
+    given = _numbers_in([*call.args, *call.kwargs.values()], {})
+    by_text = {repr(each.number): each for each in given}
+    if not len(targets) == len(given) == len(by_text):
         return None
-    new = {}
+    changes = {}
     for target in targets:
-        leaf = numbers.get(repr(target.args[0]))
-        if not leaf or not (bound := _Binding(session, target, []).apply([leaf], {}, True)):
+        each = by_text.get(repr(target.args[0]))
+        if not each or not (new := _Binding(session, target).apply([each], {})):
             return None
-        new[target] = bound
-    return [new.get(part, part) for part in parts]
+        changes[target] = new
+    return changes
 
 
-def _bind_assigned(
-    session: Session, call: Op, parts: list[Op], numbers: list[Any], items: Any
-) -> list[Op] | None:
+def _bind_assigned(session: Session, number: Any, parts: list[Op]) -> Changes | None:
     """`x[index] = number` makes a tensor of the number."""
-    number = call.args[2]
     made = [p for p in parts if p.target is prims.constant and not p.result.tensor.ndim]
-    if (
-        items
-        or not any(n is number for n in numbers)
-        or len(made) != 1
-        or type(call.args[1]) is bool
-    ):
+    if len(made) != 1:
         return None
     kind = made[0].result.tensor
     if kind.dtype not in (torch.float32, torch.float64, torch.int64):
         return None
     if not _guard_range(session, number, {kind.dtype}):
         return None
-    for other in numbers:
-        if other is not number or sum(n is number for n in numbers) > 1:
-            session.scalars.pin(other)
     options = {"dtype": kind.dtype, "device": kind.device}
-    operand = session.scalars.operand(number)
-    new = made[0].replace(target=aten.scalar_tensor.default, args=(operand,), kwargs=options)
-    return [new if part is made[0] else part for part in parts]
+    args = (session.scalars.operand(number),)
+    return {made[0]: made[0].replace(target=aten.scalar_tensor.default, args=args, kwargs=options)}
+
+
+def _bind_indexing(session: Session, call: Op, parts: list[Op]) -> Changes | None:
+    changes = session.positions.bind(call, parts)
+    if changes is not None and call.name == "setitem":
+        number = call.args[2]
+        if id(number) in session.scalars.tracked and type(number) in NUMBERS:
+            is_plain = bool not in map(type, session.positions.entries(call))
+            assigned = _bind_assigned(session, number, parts) if is_plain else None
+            changes |= assigned or {}
+            if assigned is None:
+                session.scalars.pin(number)
+    return changes
+
+
+def _bind_dropout(session: Session, call: Op, parts: list[Op]) -> Changes | None:
+    """Torch draws with the chance to keep an element, and then divides by that."""
+    scalars, rate = session.scalars, call.args[1] if len(call.args) == 3 else None
+    targets = [part for part in parts if part.name in ("bernoulli_", "div_")]
+    if type(rate) is not float or not scalars.is_restless(rate) or len(targets) != 2:
+        return None
+    if not scalars.compute("is_chance", "0 < {0} < 1", lambda rate: 0 < rate < 1, (rate,)):
+        return None
+    chance = scalars.compute("sub", "{0} - {1}", operator.sub, (1, rate))
+    return {part: part.replace(args=(part.args[0], scalars.operand(chance))) for part in targets}
+
+
+def _bind_arange(session: Session, call: Op, parts: list[Op]) -> Changes | None:
+    """Whole numbers from a run-time start, as long as there are equally many."""
+    scalars, bounds = session.scalars, call.args
+    is_whole = len(parts) == 1 and len(bounds) > 1 and all(type(x) is int for x in bounds)
+    if not is_whole or _numbers_in(call.kwargs.values(), {}) or parts[0].args != bounds:
+        return None
+    kind = parts[0].result.tensor
+    if not all(id(x) in scalars.tracked for x in bounds[:2]) or kind.dtype.itemsize < 4:
+        return None
+    if not all(_guard_range(session, x, {torch.int32}) for x in bounds[:2]):
+        return None
+    session.scalars.pin(step := (*bounds, 1)[2])
+    test = "len(range({0}, {1}, {2})) == {3}"
+    scalars.compute("same_length", test, lambda *_: True, (*bounds[:2], step, kind.numel))
+    return {parts[0]: parts[0].replace(args=tuple(map(scalars.operand, bounds)))}
+
+
+_SPECIAL_CALLS = {
+    **dict.fromkeys(positions.CALLS, _bind_indexing),
+    **dict.fromkeys(["dropout", "feature_dropout"], _bind_dropout),
+    **{"where": _bind_where, "arange": _bind_arange, "range": lambda *_: None},
+}

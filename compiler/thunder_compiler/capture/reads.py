@@ -42,6 +42,7 @@ class Reads:
         self.session = session
         self.ops: list[Op] = []
         self.identities: dict[int, Any] = {}  # outside objects that were hashed or compared
+        self.in_arguments = True  # until the function itself begins
         self._refs: dict[int, tuple[Any, Ref]] = {}
         self._copies: dict[int, tuple[Any, Any, Value]] = {}  # id -> copy, original, value
         self._described: dict[int, Value] = {}
@@ -140,7 +141,7 @@ class Reads:
             "type({0}) is {1}", (value, kind), f"the type of {value.name}", "type({0})", kind
         )
         if kind in NUMBERS:
-            return self.session.scalars.track(value, found, early=True)
+            return self.session.scalars.read(value, found, is_argument=self.in_arguments)
         if kind is tuple and (len(found) <= _SMALL_TUPLE or not track):
             return self._adopt_tuple(value, found, track)
         if kind is slice:

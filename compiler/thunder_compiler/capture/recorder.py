@@ -30,6 +30,7 @@ _SHAPE = Expression("shape", "tuple({0}.shape)")
 _LAYOUT = Expression("layout", "(tuple({0}.shape), {0}.stride(), {0}.dtype)")
 # The sizes of their results depend on the data, though no tag says so.
 _UNTAGGED = frozenset(["_pack_padded_sequence", "_embedding_bag", "_embedding_bag_forward_only"])
+_WINDOW_NODES = ("CopySlices", "AsStridedBackward0")  # of views that were written
 _MATERIALIZED = {dispatch.ZEROS_WITHOUT_MEMORY: aten.zeros.default}
 
 
@@ -87,7 +88,6 @@ class Recorder:
         self.dry = False  # raise `Unsupported` from an operator, instead of giving up and going on
         self.recompute = False
         self.origins_by_node: dict[int, Origin] = {}
-        self.numbers_by_node: dict[int | None, tuple[Value, Any]] = {}
         self.items: list[tuple[Value, Any]] | None = None  # unchecked `.item()`s of this torch call
         self.dispatched = self.write_count = 0
         self.reshaped = 0  # how many times a tensor has changed shape in place
@@ -199,6 +199,7 @@ class Recorder:
         if problem := problem_with(tensor):
             raise Unsupported(f"the computation holds {problem}")
         neighbours = self._memory.get(dispatch.storage_address(tensor), [])
+        self.session.positions.fixed_roots.update(map(root_of, neighbours[:1]))
         wanted = (TensorType.of(tensor), tensor.storage_offset())
         for value in neighbours:
             offset = self._offsets[root_of(value)] + (value.place.offset if value.place else 0)
@@ -329,14 +330,19 @@ class Recorder:
         operands = tensors_in(real)
         if name.startswith("as_strided") or name == "_reshape_alias":
             self._depend_on_offset(converted[0][0], name)
-        args, kwargs = self._bind_saved_number(name, operands, *converted)
         scalars: list[tuple[Value, Any]] = []
         result = self._results(out, operands, [tensor for tensor, *_ in before], scalars, operator)
-        origin = self.origin or self._node_origin() or self.new_origin(name)
-        op = Op(_MATERIALIZED.get(operator, operator), args, kwargs, result, origin)
+        args, kwargs = converted
+        op = Op(_MATERIALIZED.get(operator, operator), args, kwargs, result, self.origin)
+        if (node := self.node if self.node is not None else dispatch.running_node()) is not None:
+            self._note_node(node, op, operands)
+        op.origin = op.origin or self.new_origin(name)
         self.ops.append(op)
-        self.origins_by_node.setdefault(dispatch.next_node_number() - 1, origin)
+        latest = dispatch.next_node_number() - 1
+        self.origins_by_node.setdefault(latest, op.origin)
         self.session.training.note(op, operands)
+        if op in self.session.training.links:
+            self.session.saved_numbers.nodes[op] = latest
         if torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace != "aten":
             self.random_devices.update(t.device for t in tensors_in((operands, out)))
         if name == "_local_scalar_dense" and self.items is not None:
@@ -403,29 +409,21 @@ class Recorder:
     def guard_offset(self, value: Value) -> None:
         """The call depends on where in its storage this tensor starts."""
         root = root_of(value)
-        tensor = self.input_tensors.get(self.reinterpreted.get(root, root))
+        root = self.reinterpreted.get(root, root)
+        self.session.positions.fixed_roots.add(root)
+        tensor = self.input_tensors.get(root)
         if tensor is not None:
             self.session.reads.probe(tensor, "{0}.storage_offset()", tensor.storage_offset())
 
-    def _current_node(self) -> int | None:
-        node = self.node if self.node is not None else dispatch.running_node()
-        return None if node is None else dispatch.node_number(node)
-
-    def _node_origin(self) -> Origin | None:
-        number = self._current_node()
-        return None if number is None else self.origins_by_node.get(number)
-
-    def _bind_saved_number(
-        self, name: str, operands: list[Tensor], args: Any, kwargs: Any
-    ) -> tuple[Any, Any]:
-        """The derivative of a product or quotient with a run-time number uses that number again."""
-        if self.numbers_by_node and name in ("mul", "div") and type(args[1]) in (int, float):
-            value, number = self.numbers_by_node.get(self._current_node(), (None, 0))
-            if value is not None and repr(float(number)) == repr(float(args[1])):
-                if torch.is_grad_enabled() and operands[0].requires_grad:  # `create_graph`
-                    self.numbers_by_node[dispatch.next_node_number() - 1] = (value, number)
-                return (args[0], value, *args[2:]), kwargs
-        return args, kwargs
+    def _note_node(self, node: Any, op: Op, operands: list[Tensor]) -> None:
+        """The operation runs in an autograd node, which may have saved run-time numbers."""
+        number = dispatch.node_number(node)
+        self.session.positions.by_windows |= node.name().endswith(_WINDOW_NODES)
+        if self.items is None:  # and not in a torch call, as a hook makes one
+            has_node = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+            bind_saved = self.session.saved_numbers.bind
+            op.args, op.kwargs = bind_saved(number, op.target, op.args, op.kwargs, has_node)
+        op.origin = op.origin or self.origins_by_node.get(number)
 
     def _check_dynamic(self, op: Op, operands: list[Tensor], writes: bool) -> None:
         """Add a check for each result whose shape the data may decide."""

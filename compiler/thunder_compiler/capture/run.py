@@ -63,10 +63,14 @@ def capture(
     options: Options,
     make_router: Callable[[GaveUp], Any],
     keep: Callable[[Capture], None],
+    history: dict[str, Any],
 ) -> Any:
-    """Call `fn` and return its result. `keep` gets the capture, unless `fn` raised during it."""
+    """Call `fn` and return its result. `keep` gets the capture, unless `fn` raised during it.
+
+    `history` lasts from one recording of a function to the next, and shows which numbers change.
+    """
     started = time.perf_counter()
-    session = Session(options, make_router)
+    session = Session(options, make_router, history)
     inputs = (Value("args", tuple), Value("kwargs", dict))
     outer, session.root = current.router, sys._getframe()
     made = None
@@ -75,6 +79,7 @@ def capture(
         with session.training:
             session.recorder.watcher.start()
             args, kwargs = _read_arguments(session, fn, inputs, args, kwargs)
+            session.reads.in_arguments = False
             session.ambient.guard()
             session.reads.hold(fn, "self" if isinstance(fn, torch.nn.Module) else name)
             result = session.callee(fn)(*args, **kwargs)
@@ -132,6 +137,8 @@ def _finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any)
     session.distributed.finish()
     rebuilder = session.writes.finish(result)
     tape = record_backward(recorder, rebuilder.real_results)
+    session.saved_numbers.finish()
+    session.positions.finish(rebuilder.real_results)
     aliasing.finish(session)
     session.containers.finish()
     session.reads.finish()

@@ -22,11 +22,15 @@ _ZERO = 0
 
 
 class Tracked(NamedTuple):
-    """`early` values are known to the prologue; the others come from the data."""
+    """`early` values are known to the prologue; the others come from the data.
+
+    A `restless` one is likely to change: it has done so before, or is an argument or from the data.
+    """
 
     copy: Any
     value: Value
     early: bool
+    restless: bool = False
 
 
 def _fresh(scalar: Any) -> Any:
@@ -46,17 +50,27 @@ def _fresh(scalar: Any) -> Any:
 
 
 class Scalars:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, history: dict[str, Any]) -> None:
         self.session = session
+        self._history = history  # what earlier recordings have read, by name; None if it changed
         self.tracked: dict[int, Tracked] = {}
         self._originals: dict[int, tuple[Any, Any]] = {}
 
-    def track(self, value: Value, scalar: Any, early: bool) -> Any:
+    def read(self, value: Value, number: Any, is_argument: bool) -> Any:
+        """Track a number from outside."""
+        if self._history.setdefault(value.name, number) != number:
+            self._history[value.name] = None
+        return self.track(value, number, True, is_argument or self._history[value.name] is None)
+
+    def is_restless(self, number: Any) -> bool:
+        return id(number) in self.tracked and self.tracked[id(number)].restless
+
+    def track(self, value: Value, scalar: Any, early: bool, restless: bool = True) -> Any:
         copy = _fresh(scalar) if type(scalar) in SCALARS else scalar
         if copy is scalar or copy is _fresh(scalar):
             self._pin(Tracked(scalar, value, early))
             return scalar
-        self.tracked[id(copy)] = Tracked(copy, value, early)
+        self.tracked[id(copy)] = Tracked(copy, value, early, restless)
         self._originals[id(copy)] = (copy, scalar)
         return copy
 
@@ -127,7 +141,7 @@ class Scalars:
             )
         if name in ("pow", "min", "max"):  # the values decide the type
             self._pin_type(value, type(result), early)
-        return self.track(value, result, early)
+        return self.track(value, result, early, any(tracked.restless for tracked in used))
 
     def _operands(self, args: Any, early: bool) -> Any:
         if type(args) in (tuple, list):

@@ -20,9 +20,11 @@ from thunder_compiler.capture.containers import Containers
 from thunder_compiler.capture.current import current
 from thunder_compiler.capture.distributed import Distributed
 from thunder_compiler.capture.kinds import DESCRIPTORS, is_a
+from thunder_compiler.capture.positions import Positions
 from thunder_compiler.capture.reads import Reads
 from thunder_compiler.capture.recorder import Recorder
 from thunder_compiler.capture.rewrite import is_rewritten
+from thunder_compiler.capture.saved_numbers import SavedNumbers
 from thunder_compiler.capture.scalars import Scalars
 from thunder_compiler.capture.training import Training
 from thunder_compiler.capture.writes import Writes
@@ -49,12 +51,14 @@ class GaveUp:
 
 
 class Session:
-    def __init__(self, options: Options, make_router: Callable[[GaveUp], Any]) -> None:
+    def __init__(
+        self, options: Options, make_router: Callable[[GaveUp], Any], history: dict[str, Any]
+    ) -> None:
         self.options = options
         self.active = True
         self.gave_up: GaveUp | None = None
         self.root: types.FrameType | None = None
-        self._make_router = make_router
+        self._make_router, self._history = make_router, history
         self._operations = 0
         self._steps = _FREE_STEPS
         self._make_parts()
@@ -68,7 +72,9 @@ class Session:
         self._sources: dict[tuple[int, int], Source] = {}
         self._jitted_calls: Counter[Any] = Counter()
         self.reads = Reads(self)
-        self.scalars = Scalars(self)
+        self.scalars = Scalars(self, self._history)
+        self.positions = Positions(self)
+        self.saved_numbers = SavedNumbers(self)
         self.containers = Containers(self)
         self.classes = attributes.Classes(self)
         self.lookup = self.classes.lookup

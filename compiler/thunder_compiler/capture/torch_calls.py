@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from thunder_compiler.capture import inspection
+from thunder_compiler.capture import inspection, positions
 from thunder_compiler.capture.kinds import ATOMS, NUMBERS, builtin_base, is_a
 from thunder_compiler.capture.numbers import bind_numbers
 from thunder_compiler.capture.protocols import OPERATORS
 from thunder_compiler.capture.recorder import root_of, tensors_in
+from thunder_compiler.decompositions.numbers import has_opaque_number
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Op, TorchCall, Value, effects, prims, values_in
 from thunder_compiler.torch_private import dispatch
@@ -130,6 +131,8 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
     if target.name in _METADATA or (target.name == "type" and len(args) + len(kwargs) == 1):
         inspection.inspect(session, (args, kwargs))
         return target.fn(*args, **kwargs)
+    if target.name in positions.CALLS:
+        args = positions.with_integers(session, target.name, args)
     recorder, arguments = session.recorder, _Arguments(session)
     with session.guarded():
         if target.name in _UNSUPPORTED:
@@ -228,10 +231,16 @@ def _finish(
         inspection.inspect(session, arguments.numbers)
     else:
         op, parts = _with_numbers(session, op, arguments.numbers), bound
+        if arguments.numbers:  # a part may take one that the call does not, such as `1 - p`
+            numbers = {value for part in parts for value in part.inputs if value.type in NUMBERS}
+            replayable &= numbers <= made.union(op.inputs)
     if parts and replayable and not (items or checks or _is_itself(op, parts)):
         recorder.ops.append(op.replace(parts=tuple(parts)))
     else:
         _append_checked(session, parts, items if bound is None else [])
+    if arguments.numbers and not checks and op.name not in positions.CALLS:
+        if any(part.is_aten and has_opaque_number(part) for part in parts):
+            recorder.check_layouts([value for value in values if value in made])
 
 
 def _hidden(op: Op, parts: list[Op], arguments: _Arguments) -> str:

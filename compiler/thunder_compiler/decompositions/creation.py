@@ -31,7 +31,8 @@ rule("scalar_tensor")(lambda b, value, *options: _filled(b, value, options))
 @rule("arange.start_step")
 def arange(b: Call, start: Any, end: Any, step: Any, *options: Any) -> Term:
     _check_options(options)
-    expect(not any(isinstance(x, Term) for x in (start, end, step)), "its length may vary")
+    if isinstance(start, Term):  # the capture has guarded the length
+        return b.iota(b.out.numel) * step + start
     whole = isinstance(start, int) and isinstance(step, int)
     expect(whole or b.out.dtype.is_floating_point, "it has fractional steps")
     if b.out.dtype in SIXTEEN_BIT:
@@ -54,10 +55,14 @@ def eye(b: Call, *arguments: Any) -> Term:
     return b.iota(rows, 0, 2).eq(b.iota(columns, 1, 2))
 
 
-def _above_diagonal(b: Call, diagonal: int) -> Term:
+def _above_diagonal(b: Call, diagonal: Operand) -> Term:
     """How far each element of a matrix lies above the given diagonal."""
     rows, columns = b.out.shape[-2:]
-    return b.iota(columns, 1, 2) - (b.iota(rows, 0, 2) + max(-rows, min(diagonal, columns)))
+    if isinstance(diagonal, Term):
+        diagonal = diagonal.minimum(columns).maximum(-rows)
+    else:
+        diagonal = max(-rows, min(diagonal, columns))
+    return b.iota(columns, 1, 2) - (b.iota(rows, 0, 2) + diagonal)
 
 
 rule("tril")(lambda b, x, diagonal: (_above_diagonal(b, diagonal) <= 0).where(x, 0))

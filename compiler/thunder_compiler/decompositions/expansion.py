@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunder_compiler.decompositions.numbers import has_opaque_number
 from thunder_compiler.decompositions.table import RULES, Call, Rule, expect
 from thunder_compiler.ir import Kind, Op, Primitive, TensorType, Value, map_values, prims, values_in
 from thunder_compiler.ir.builder import Inexpressible, Term
@@ -80,6 +81,7 @@ def _expand(op: Op, rule: Rule) -> Expansion:
     inputs = values_in((args, kwargs))
     arguments = list(bind(op.target, args, kwargs).values())
     _check_operands(op, arguments)
+    expect(not has_opaque_number(op), "a number in it is known only at run time")
     is_empty = any(value.is_tensor and not value.tensor.numel for value in inputs)
     expect(rule.takes_empty or not is_empty, "an operand is empty")
     call = Call([value.tensor for value in op.outputs])

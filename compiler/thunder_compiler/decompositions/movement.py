@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from thunder_compiler.decompositions.table import Call, axis_of, expect, rule
 from thunder_compiler.decompositions.views import bounds
@@ -132,13 +133,28 @@ def select_scatter(b: Call, x: Term, new: Term, dim: int, index: int) -> Term:
     return slice_scatter(b, x, new.unsqueeze(axis_of(x, dim)), dim, index, index + 1, 1)
 
 
+def _placed(b: Call, piece: Term, axis: int, start: Term, step: int) -> Term:
+    """Zeros, with the piece at a run-time start that may count from the end."""
+    size = b.out.shape[axis]
+    position = b.iota(size, axis, piece.ndim) - (start < 0).where(start + size, start).maximum(0)
+    index = position.trunc_div(step)
+    inside = (position >= 0) & (index < piece.shape[axis]) & (index * step).eq(position)
+    return inside.where(piece if piece.shape[axis] == 1 else piece.gather(axis, index), 0)
+
+
 @rule("slice_backward")
-def slice_backward(b: Call, grad: Term, shape: Sequence[int], *window: int) -> Term:
-    return slice_scatter(b, b.full(shape, 0, grad.dtype), grad, *window)
+def slice_backward(
+    b: Call, grad: Term, shape: Sequence[int], dim: int, start: Any, stop: Any, step: int
+) -> Term:
+    if isinstance(start, Term):
+        return _placed(b, grad, dim % len(shape), start, step)
+    return slice_scatter(b, b.full(shape, 0, grad.dtype), grad, dim, start, stop, step)
 
 
 @rule("select_backward")
-def select_backward(b: Call, grad: Term, shape: Sequence[int], dim: int, index: int) -> Term:
+def select_backward(b: Call, grad: Term, shape: Sequence[int], dim: int, index: Any) -> Term:
+    if isinstance(index, Term):
+        return _placed(b, grad.unsqueeze(dim % len(shape)), dim % len(shape), index, 1)
     return select_scatter(b, b.full(shape, 0, grad.dtype), grad, dim, index)
 
 

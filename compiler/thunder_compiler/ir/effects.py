@@ -102,7 +102,7 @@ def _effects(op: Op) -> int:
         return _joined(op.parts)
     if isinstance(target, Expression):
         # Python's arithmetic raises on a zero divisor and on overflow.
-        return 0 if target.name == "constant" else _FALLIBLE
+        return 0 if target.name in ("constant", "offset") else _FALLIBLE
     return _RANDOM | _FALLIBLE
 
 
@@ -116,6 +116,8 @@ def _joined(ops: Iterable[Op]) -> int:
 def _operator_effects(operator: Any, op: Op) -> int:
     effects = _declared_effects(operator)
     if effects & _RANDOM:
+        if any(value.type in (int, float) for value in op.inputs):
+            effects |= _FALLIBLE  # a run-time bound or chance may be out of range
         return effects & ~_RANDOM if _draws_nothing(operator, op) else effects
     if operator_name(operator).removesuffix("_") in _DIVISIONS:
         tensors = [value.tensor for value in op.outputs or op.inputs if value.is_tensor]

@@ -83,6 +83,16 @@ class TensorType:
         """Whether the elements neither overlap nor leave gaps, in some order of the axes."""
         return self._strides_match(dense_strides(self.shape, self.order))
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether two elements may lie at one address."""
+        reach = 1
+        for axis in reversed(self.order):
+            if self.shape[axis] > 1 and self.strides[axis] < reach:
+                return self.numel > 0
+            reach += (self.shape[axis] - 1) * self.strides[axis]
+        return False
+
     def _strides_match(self, strides: Shape) -> bool:
         rows = zip(self.shape, self.strides, strides, strict=True)
         return 0 in self.shape or all(n == 1 or ours == theirs for n, ours, theirs in rows)

@@ -71,6 +71,8 @@ class _Claimer:
     def _is_better_in_place(self, op: Op) -> bool:
         """A kernel can store into the trace's own tensors, but not early into an input."""
         if op.target is prims.update:
+            if type(op.args[3]) is Value:  # a kernel's offsets are fixed
+                return True
             return op.args[0] in self.stored and op.args[0].tensor.nbytes > _CHEAP_COPY
         return op.target is prims.write and op.args[1] in self.stored
 

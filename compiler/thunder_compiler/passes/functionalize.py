@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Op, Origin, TensorType, Trace, Value, effects, map_values, prims
+from thunder_compiler.ir import Expression, Op, Origin, Trace, Value, effects, map_values, prims
 from thunder_compiler.ir.values import Place
 from thunder_compiler.passes import foreach
 from thunder_compiler.passes.dead_code import open_where_needed
@@ -47,16 +47,6 @@ def _root(value: Value) -> Value:
 
 def _offset(value: Value) -> int:
     return value.place.offset if value.place else 0
-
-
-def _overlaps(type: TensorType) -> bool:
-    """Whether two elements may lie at one address."""
-    reach = 1
-    for axis in reversed(type.order):
-        if type.shape[axis] > 1 and type.strides[axis] < reach:
-            return type.numel > 0
-        reach += (type.shape[axis] - 1) * type.strides[axis]
-    return False
 
 
 class _State:
@@ -169,7 +159,7 @@ class _State:
     def _is_plain(self, view: Value) -> bool:
         """Whether each element of the view is another element of its root, unchanged."""
         dtype = view.tensor.dtype
-        if dtype.is_complex or _overlaps(view.tensor):
+        if dtype.is_complex or view.tensor.overlaps:
             return False
         steps = self._steps(view)
         return all(s.args[0].tensor.dtype == dtype and s.name != "_neg_view" for s in steps)
@@ -187,7 +177,7 @@ class _State:
     def _mutate(self, op: Op, written: list[Value]) -> None:
         roots = [_root(value) for value in written]
         for root in roots:
-            if _overlaps(root.tensor):
+            if root.tensor.overlaps:
                 raise Unsupported(
                     f"{root.name!r} is written in place, and its elements share memory",
                     "pass a clone of it",
@@ -195,7 +185,7 @@ class _State:
         first = written[0]
         if len(written) == 1 and is_elementwise(op):
             if op.name == "copy_" and _same_window(*op.args[:2]) and self._is_plain(first):
-                if self._is_plain(op.args[1]):
+                if self._is_plain(op.args[1]) and self._moves(first) == self._moves(op.args[1]):
                     return  # the second half of `x[i] += y`
             if not self._covers(first) and self._is_plain(first):
                 self._mutate_window(op, first)
@@ -217,6 +207,26 @@ class _State:
     def _path(self, view: Value) -> tuple[Op, ...]:
         return tuple(self._steps(view))[::-1]
 
+    def _moves(self, view: Value) -> list[tuple[Value, str, int]]:
+        """Each run-time index that leads to a view, with its share of the offset: now, and then."""
+        moves = []
+        for step in self._steps(view):
+            if len(step.inputs) > 1:
+                base, axis, index = step.args[:3]
+                size, stride = base.tensor.shape[axis], base.tensor.strides[axis]
+                start = f"{{0}} % {size}" if step.name == "select" else f"range({size})[{{0}}:][0]"
+                moves.append((index, f"{start} * {stride}", _offset(step.result) - _offset(base)))
+        return moves
+
+    def _position(self, view: Value) -> int | Value:
+        moves = self._moves(view)
+        offset: int | Value = _offset(view) - sum(recorded for *_, recorded in moves)
+        for index, share, _ in moves:
+            before, offset = offset, Value("offset", int)
+            target = Expression("offset", share + " + {1}")
+            self.ops.append(Op(target, (index, before), {}, offset, self.origin))
+        return offset
+
     def _mutate_window(self, op: Op, view: Value) -> None:
         """Compute the new elements of a part of a root, and put them into a copy of the root."""
         root, type = _root(view), view.tensor
@@ -231,9 +241,8 @@ class _State:
             (slot,) = _written_slots(op)
             self.ops.append(on_copy(op, [self.read(v) for v in op.inputs], {slot: ()}, {slot: new}))
         base = self.read(root)
-        self._record(
-            root, self._emit(prims.update, root.name, base, new, type.strides, _offset(view))
-        )
+        offset = self._position(view)
+        self._record(root, self._emit(prims.update, root.name, base, new, type.strides, offset))
         if type.is_dense and not plain_copy:
             self.current[root][view] = new
 

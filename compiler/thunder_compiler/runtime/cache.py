@@ -72,6 +72,7 @@ class Cache:
         self.size = 0
         self._latest: Entry | None = None
         self._budget = Budget(options.max_traces)
+        self._history: dict[str, Any] = {}
         self._numbers = itertools.count(1)
         self._uses = itertools.count(1)
         self._lock = threading.RLock()
@@ -222,7 +223,8 @@ class Cache:
             return Router(gave_up.codes, self.parts.part_for)
 
         name = self.record.name.rpartition(".")[2]
-        return capture(self.function, name, call.args, call.kwargs, self.options, make_router, keep)
+        settings = (self.options, make_router, keep, self._history)
+        return capture(self.function, name, call.args, call.kwargs, *settings)
 
     def _add(self, made: Capture, key: Hashable, cause: Cause | None, by_data: bool) -> Entry:
         entry = Entry(made, self.record, self.options)

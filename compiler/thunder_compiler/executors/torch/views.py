@@ -47,7 +47,7 @@ def _offsets(op: Op) -> dict[Value, int]:
         target = leaf.target
         if not (isinstance(target, Primitive) and target.kind is Kind.VIEW):
             return {}
-        if leaf.args[0] not in offsets:
+        if leaf.args[0] not in offsets or len(leaf.inputs) > 1:  # a run-time offset
             return {}
         offset = offsets[leaf.args[0]]
         if target is prims.slice:

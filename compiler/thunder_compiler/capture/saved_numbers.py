@@ -1,0 +1,126 @@
+"""Follows a run-time number into the derivative formula of the operation that took it.
+
+The formula has the number as a constant, or a simple form of it. Those are found by their values,
+so a number that a formula might also hold for other reasons is pinned.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from thunder_compiler.capture.kinds import NUMBERS
+from thunder_compiler.ir import Op, Value
+from thunder_compiler.torch_private import dispatch
+from thunder_compiler.torch_private.operators import bind, operator_name, schema
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+_CONSTANTS = (0, 1, -1, 2, 0.5)  # formulas hold these, and skip steps for them
+_UNUSED = frozenset(
+    [
+        *((name, "other") for name in ("add", "sub", "rsub", "remainder", "fmod")),
+        *((name, "value") for name in ("fill", "masked_fill", "constant_pad_nd", "index_fill")),
+        *(("nan_to_num", name) for name in ("nan", "posinf", "neginf")),
+        *(("scatter", "value"), ("native_batch_norm", "momentum")),
+    ]
+)
+_LINEAR = frozenset(["mul", "div"])  # the formula is the same operation, and has no other number
+Form = tuple[str, Callable[[Any], Any]]
+_FORMS: dict[str, list[Form]] = {
+    **{name: [] for name in ("add", "sub", "rsub", "addcmul", "addcdiv", "addmm", "baddbmm")},
+    **{name: [] for name in ("clamp", "clamp_min", "clamp_max", "hardtanh", "threshold")},
+    **{name: [] for name in ("leaky_relu", "elu", "softplus", "softshrink", "hardshrink")},
+    **{name: [] for name in ("smooth_l1_loss", "huber_loss")},
+    "lerp": [("1 - {0}", lambda weight: 1 - weight)],
+    "pow": [("{0} - 1", lambda exponent: exponent - 1)],
+}
+
+
+def is_unused(name: str, argument: str) -> bool:
+    return (name, argument) in _UNUSED
+
+
+@dataclass
+class _Saved:
+    """What one autograd node holds."""
+
+    numbers: list[Any] = field(default_factory=list)
+    others: list[Any] = field(default_factory=list)  # all the numbers of its operation
+    by_value: dict[str, Value] = field(default_factory=dict)
+    by_position: dict[int, Value] = field(default_factory=dict)  # of `select_backward` and its kin
+
+
+class SavedNumbers:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.nodes: dict[Op, int] = {}  # the autograd node that each operation has made
+        self.by_node: dict[int, _Saved] = {}
+        self._doubtful: list[Any] = []
+
+    def follow(self, op: Op, number: Any) -> bool:
+        """Whether the formula of this operation can be given the run-time number."""
+        scalars, stem = self.session.scalars, op.name.removesuffix("_")
+        if stem != op.name and (op.args[0].place or stem not in (*_LINEAR, "add", "sub")):
+            return False  # the node is hidden inside another, or has a formula of its own
+        forms = [number]
+        if stem not in _LINEAR:
+            if stem not in _FORMS or number in _CONSTANTS or not scalars.is_restless(number):
+                return False
+            if type(op.args[0]) is not Value:  # the base of a power
+                forms.append(scalars.compute("log", "{1}({0})", math.log, (number,), math.log))
+            else:
+                forms += [scalars.compute(stem, *form, (number,)) for form in _FORMS[stem]]
+        saved = self.by_node.setdefault(self.nodes[op], _Saved())
+        saved.others = [
+            x for x in bind(op.target, op.args, op.kwargs).values() if type(x) in NUMBERS
+        ]
+        found = {repr(float(form)): form for form in forms}
+        derived_are_clear = all(x not in (*_CONSTANTS, *saved.others) for x in forms[1:])
+        if not derived_are_clear or saved.others.count(number) > 1:
+            return False
+        saved.numbers.append(number)
+        saved.by_value |= {text: scalars.operand(form) for text, form in found.items()}
+        return True
+
+    def follow_position(self, op: Op, numbers: list[Any], values: dict[int, Value]) -> None:
+        """The backward of a view has its arguments, after the shape of its base."""
+        shifted = {position + 1: value for position, value in values.items()}
+        self.by_node[self.nodes[op]] = _Saved(numbers, by_position=shifted)
+
+    def bind(self, node: int, operator: Any, args: Any, kwargs: Any, has_node: bool) -> Any:
+        """The arguments of an operator that runs in this node, with its run-time numbers."""
+        saved = self.by_node.get(node)
+        name, specs = operator_name(operator), schema(operator).arguments
+        if saved is None or name in ("add", "add_"):  # the sum of the gradients that have arrived
+            return args, kwargs
+        if saved.by_position:
+            new = tuple(saved.by_position.get(i, arg) for i, arg in enumerate(args))
+            if name not in ("select_backward", "slice_backward") or len(args) != len(specs):
+                self._doubtful += saved.numbers
+                return args, kwargs
+        else:
+            kinds = {spec.name: str(spec.type) for spec in specs}
+            new = tuple(self._put(saved, *pair) for pair in zip(args, kinds.values(), strict=False))
+            kwargs = {key: self._put(saved, arg, kinds[key]) for key, arg in kwargs.items()}
+        if has_node and name in _LINEAR:  # `create_graph`: this operator has a formula too
+            self.by_node[dispatch.next_node_number() - 1] = saved
+        elif has_node:
+            self._doubtful += saved.numbers
+        return new, kwargs
+
+    def _put(self, saved: _Saved, arg: Any, kind: str) -> Any:
+        if type(arg) not in NUMBERS or "int" in kind:
+            return arg
+        if value := saved.by_value.get(repr(float(arg))):
+            return value
+        if arg not in (*_CONSTANTS, *saved.others):  # it may be a form that is not listed
+            self._doubtful += saved.numbers
+        return arg
+
+    def finish(self) -> None:
+        for number in self._doubtful:
+            self.session.scalars.pin(number)

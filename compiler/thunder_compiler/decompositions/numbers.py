@@ -1,0 +1,40 @@
+"""Where the rules take a run-time number. With one anywhere else, torch runs the operator."""
+
+from typing import Any
+
+from thunder_compiler.ir import Op, Value, values_in
+from thunder_compiler.torch_private import traits
+from thunder_compiler.torch_private.operators import bind, operator_name, schema
+
+# Their last number is the value that they fill in.
+FILLS = frozenset(["fill", "full", "full_like", "new_full", "masked_fill", "scalar_tensor"])
+_ELEMENTWISE = frozenset(["leaky_relu", "hardtanh", "elu", "softplus", "threshold", "lerp", "rsub"])
+_OTHERS = frozenset(
+    ["arange", "constant_pad_nd", "nan_to_num", "select_backward", "slice_backward", "tril", "triu"]
+)
+
+
+def is_operand(operator: Any, kind: str) -> bool:
+    """Whether an argument of this type in the schema is an operand of each element, or a fill."""
+    name = operator_name(operator).removesuffix("_")
+    if operator.namespace != "aten" or traits.is_seeded(operator) or name == "_foreach_pow":
+        return False
+    by_element = traits.is_pointwise(operator) or name.removesuffix("_backward") in _ELEMENTWISE
+    by_tensor = name.startswith("_foreach_") and "norm" not in name
+    return (by_element or by_tensor or name in FILLS) and ("number" in kind or "Tensor" in kind)
+
+
+def has_opaque_number(op: Op) -> bool:
+    """Whether an ATen operation takes a run-time number that no rule expects."""
+    if op.name in _OTHERS or not any(map(_is_number, op.inputs)):
+        return False
+    arguments = bind(op.target, op.args, op.kwargs)
+    return any(
+        any(map(_is_number, values_in(arguments[spec.name])))
+        for spec in schema(op.target).arguments
+        if not is_operand(op.target, str(spec.type))
+    )
+
+
+def _is_number(value: Value) -> bool:
+    return value.type in (int, float, bool)
