@@ -5,10 +5,13 @@ import dataclasses
 import multiprocessing
 import os
 import stat
+import threading
 
 import pytest
+import torch
 
-from thunder_compiler.executors.llvm import cache, machine
+from thunder_compiler.executors.llvm import cache, libraries, machine
+from thunder_compiler.executors.llvm.jobs import Job
 
 
 @pytest.fixture
@@ -19,15 +22,13 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    seen, compile_ = [], machine.Machine.object_code
-    monkeypatch.setattr(
-        machine.Machine, "object_code", lambda self, ir: seen.append(ir) or compile_(self, ir)
-    )
+    seen, begin = [], libraries.begin
+    monkeypatch.setattr(libraries, "begin", lambda ir, target: seen.append(ir) or begin(ir, target))
     return seen
 
 
 def answer(number, target=None):
-    library = machine.load(f"define i64 @f() {{ ret i64 {number} }}", ["f"], machine=target)
+    library = libraries.load(f"define i64 @f() {{ ret i64 {number} }}", ["f"], machine=target)
     return ctypes.CFUNCTYPE(ctypes.c_int64)(library["f"])()
 
 
@@ -101,4 +102,24 @@ def test_two_processes_only_ever_see_whole_entries(folder):
 
 def test_faulty_ir_raises():
     with pytest.raises(RuntimeError, match="dominate"):
-        machine.load("define i64 @f() { %a = add i64 %b, 1 %b = add i64 %a, 1 ret i64 %a }", ["f"])
+        libraries.load(
+            "define i64 @f() { %a = add i64 %b, 1 %b = add i64 %a, 1 ret i64 %a }", ["f"]
+        )
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_modules_compile_side_by_side_and_leave_no_thread(folder, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    numbers = range(100 * threads, 100 * threads + 20)
+    begun = [libraries.load(f"define i64 @f() {{ ret i64 {n} }}", ["f"]) for n in numbers]
+    found = [ctypes.CFUNCTYPE(ctypes.c_int64)(library["f"])() for library in reversed(begun)]
+    assert found == list(reversed(numbers))
+    for thread in threading.enumerate():
+        if thread.name == "thunder compiler":
+            thread.join(60)
+            assert not thread.is_alive()
+
+
+def test_a_job_that_fails_raises_where_its_result_is_needed():
+    with pytest.raises(ZeroDivisionError):
+        Job(lambda: 1 / 0).result()

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import thunder_magic as thunder
 from support import agree
-from thunder_compiler.executors.llvm import LlvmExecutor, codegen, kernels, machine
+from thunder_compiler.executors.llvm import LlvmExecutor, codegen, kernels, libraries, machine
 from thunder_compiler.executors.llvm.machine import Machine
 
 randn = torch.randn
@@ -104,11 +104,11 @@ def test_compiles_to_vector_code_for(target, wide_operation, monkeypatch):
     listings = []
 
     def load(ir, *_, **__):
-        listings.append(target.assembly(ir))
+        listings.append(libraries.begin(ir, target, as_text=True)().decode())
         return {"nest": 0}
 
     kernels.launcher([], [], 0, [])  # the launcher itself is compiled for this processor
-    monkeypatch.setattr(machine, "load", load)
+    monkeypatch.setattr(libraries, "load", load)
     for name, (fn, make_inputs) in CASES.items():
         listings.clear()
         monkeypatch.setattr(kernels, "_compiled", {})
@@ -186,9 +186,9 @@ def test_repeated_layers_share_their_code(monkeypatch):
 
 def test_code_is_freed_with_its_function():
     kernels.launcher([], [], 0, [])  # which stays
-    before = set(machine._loaded)
+    before = set(libraries._loaded)
     jitted = agree(lambda x: x.tanh() * 1.2345, lambda: randn(13))
-    mine = [weakref.ref(v) for key, v in machine._loaded.items() if key not in before]
+    mine = [weakref.ref(v) for key, v in libraries._loaded.items() if key not in before]
     del jitted
     gc.collect()
     assert [library() for library in mine] == [None]
@@ -198,7 +198,7 @@ def test_code_shows_the_loops_and_the_ir():
     (kernel,) = fusions(agree(lambda scores: scores.softmax(1), lambda: randn(5, 70)))
     assert "for i1 in range(70):  # row" in kernel.code()
     assert "scores[70*i0 + i1]" in kernel.code()
-    assert machine.host().object_code(kernel.code())
+    assert libraries.begin(kernel.code(), machine.host())()
 
 
 def test_calls_from_several_threads():

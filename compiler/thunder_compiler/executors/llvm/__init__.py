@@ -7,8 +7,9 @@ import torch
 from thunder_compiler import decompositions
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.executors.llvm import draws, kernels, machine, operations, products
+from thunder_compiler.executors.llvm.launcher import Unlinked
 from thunder_compiler.fusion import regions
-from thunder_compiler.ir import Kind, Op, Primitive, Trace
+from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace
 from thunder_compiler.torch_private import native
 
 
@@ -56,7 +57,11 @@ class LlvmExecutor(Executor):
         names = (f"llvm_{number}" for number in itertools.count())
         trace = draws.lower(trace, self.name, self.target)
         trace = products.lower(trace, self.name, self.target)
-        return regions.fuse(trace, self.name, lambda r: kernels.build(r, next(names), self.target))
+        trace = regions.fuse(trace, self.name, lambda r: kernels.build(r, next(names), self.target))
+        for op in trace.ops:
+            if isinstance(op.target, Kernel) and isinstance(op.target.fn, Unlinked):
+                op.target.fn = op.target.fn.link()
+        return trace
 
 
 executor = LlvmExecutor()

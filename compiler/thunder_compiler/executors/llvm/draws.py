@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import numpy
 import torch
 
-from thunder_compiler.executors.llvm import machine
+from thunder_compiler.executors.llvm import libraries, machine
 from thunder_compiler.ir import Kernel, Op, TensorType, Trace, Value, prims
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.torch_private import mersenne
@@ -101,7 +101,7 @@ done:
 
 class _Drawer:
     def __init__(self, target: machine.Machine) -> None:
-        self._library = machine.load(_IR, ["extend", "compare"], machine=target)
+        self._library = libraries.load(_IR, ["extend", "compare"], machine=target)
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
         self._extend = ctypes.PYFUNCTYPE(None, pointer, integer)(self._library["extend"])
         prototype = ctypes.PYFUNCTYPE(None, pointer, integer, integer, pointer)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.executors import memory
-from thunder_compiler.executors.llvm import codegen, machine, staging, tiling
+from thunder_compiler.executors.llvm import codegen, libraries, machine, staging, tiling
 from thunder_compiler.executors.llvm.launcher import Maker, Step, launcher
 from thunder_compiler.fusion.nests import Access, Nest
 from thunder_compiler.fusion.regions import Region
@@ -26,7 +26,7 @@ class _Compiled:
 
     def __init__(self, nest: Nest, target: machine.Machine, *choices: Any) -> None:
         self.tiling = tiling.tile(nest, target, *choices)
-        self.library = machine.load(codegen.render(self.tiling), ["nest"], machine=target)
+        self.library = libraries.load(codegen.render(self.tiling), ["nest"], machine=target)
         self.tasks, self.grain = self.tiling.tasks, self.tiling.grain
         self.work = tiling.total_work(nest)
 
@@ -61,7 +61,7 @@ def build(region: Region, name: str, target: machine.Machine) -> Kernel:
         if code is None:
             code = _compiled[key] = _Compiled(general, target, threads, streamed)
         operands = [(places[v][0], places[v][1] + shift) for v, shift in shifts.items()]
-        steps.append(Step(code.library["nest"], code.tasks, code.grain, operands))
+        steps.append(Step(code.library, "nest", code.tasks, code.grain, operands))
         codes.append(code)
 
     makers: list[Maker | int] = [memory.maker(value.tensor) for value in tensors]

@@ -21,7 +21,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from thunder_compiler.errors import CheckFailed
-from thunder_compiler.executors.llvm import machine
+from thunder_compiler.executors.llvm import libraries
 from thunder_compiler.torch_private import native
 
 _METH_FASTCALL = 0x80
@@ -240,13 +240,26 @@ error:
 class Step(NamedTuple):
     """One call of `function(begin, end, operands)`, whose operands are (slot, byte offset)."""
 
-    function: int
+    library: libraries.Library
+    function: str
     tasks: int
     grain: int
     operands: Sequence[tuple[int, int]]
 
 
 Maker = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+class Unlinked(NamedTuple):
+    """Stands for a function whose code is still being compiled. `link` waits, and gives it."""
+
+    link: Callable[[], Callable[..., Any]]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.link()(*args)
+
+    def then(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Unlinked:
+        return Unlinked(lambda: wrap(self.link()))
 
 
 class _MethodDef(ctypes.Structure):
@@ -266,7 +279,7 @@ def launcher(
     scratch_bytes: int = 0,
     is_long: bool = True,
     keep: Any = None,
-) -> Callable[..., Any]:
+) -> Unlinked:
     """`inputs` has None for a tensor, and the type of a number. `keep` lives as long as the result.
 
     A step may have no more operands than there are slots, plus one for each 64 bytes of scratch.
@@ -276,22 +289,33 @@ def launcher(
     words += [0 if kind is None else 1 if kind is float else 2 for kind in inputs]
     for tensor in tensors:
         words += [0, tensor] if isinstance(tensor, int) else map(id, tensor)
-    for step in steps:
-        words += [step.function, step.tasks, step.grain, len(step.operands)]
-        words += [word for operand in step.operands for word in operand]
-    definition, new_builtin = _builtin()
-    return new_builtin(definition, (array.array("q", words).tobytes(), tuple(tensors), keep), None)
+    _library()
+
+    def link() -> Any:
+        plan = array.array("q", words)
+        for step in steps:
+            plan.extend([step.library[step.function], step.tasks, step.grain, len(step.operands)])
+            plan.extend([word for operand in step.operands for word in operand])
+        definition, new_builtin = _builtin()
+        return new_builtin(definition, (plan.tobytes(), tuple(tensors), steps, keep), None)
+
+    return Unlinked(link)
 
 
 @functools.cache
-def _builtin() -> tuple[Any, Any]:
+def _library() -> libraries.Library:
     # In the text above, `%x = load T, %array[k]` stands for an address and a load from it.
     ir = re.sub(
         r"(%\w+) = load (\w+), (%\w+)\[(.+)\]",
         r"\1.at = getelementptr i64, ptr \3, i64 \4\n  \1 = load \2, ptr \1.at",
         _IR,
     )
-    library = machine.load(ir, ["launch"], re.findall(r"declare \w+ @(\w+)", ir))
+    return libraries.load(ir, ["launch"], re.findall(r"declare \w+ @(\w+)", ir))
+
+
+@functools.cache
+def _builtin() -> tuple[Any, Any]:
+    library = _library()
     definition = _MethodDef(b"kernel", library["launch"], _METH_FASTCALL, None)
     for immortal in (library, definition):  # builtins read these until the interpreter is gone
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))

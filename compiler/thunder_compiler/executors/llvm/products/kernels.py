@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_compiler.executors import memory
-from thunder_compiler.executors.llvm import machine
-from thunder_compiler.executors.llvm.launcher import Step, launcher
+from thunder_compiler.executors.llvm import libraries, machine
+from thunder_compiler.executors.llvm.launcher import Step, Unlinked, launcher
 from thunder_compiler.executors.llvm.products import attention, gemm, plans, winograd
 from thunder_compiler.executors.llvm.products.packing import Layout
 from thunder_compiler.executors.llvm.products.tiles import Geometry
@@ -19,7 +19,7 @@ _SHARED_WORK = 1 << 19  # multiplications that pay for waking the other threads
 
 
 class Routine(NamedTuple):
-    fn: Callable[..., Any]
+    fn: Unlinked
     results: Sequence[TensorType]
     code: Callable[[], str]
 
@@ -31,11 +31,11 @@ def _geometry(target: machine.Machine) -> Geometry:
 @functools.cache
 def _compiled(
     target: machine.Machine, generate: Callable[..., Any], *variant: Any
-) -> tuple[machine.Library, str]:
+) -> tuple[libraries.Library, str]:
     """Once for all sizes."""
     code = str(generate(_geometry(target), *variant))
     exports = ["prepare", "work"] if generate is winograd.generate else ["work"]
-    return machine.load(code, exports, machine=target), code
+    return libraries.load(code, exports, machine=target), code
 
 
 def _routine(
@@ -54,7 +54,7 @@ def _routine(
     is_long = any(step.grain < step.tasks for step in steps) or torch.get_num_threads() == 1
     # The launcher's own 64 bytes of scratch let a step name a slot twice.
     launch = launcher([int, *[None] * inputs], makers, len(results), steps, 64, is_long, words)
-    fn = functools.partial(launch, words.buffer_info()[0])
+    fn = launch.then(lambda linked: functools.partial(linked, words.buffer_info()[0]))
     return Routine(fn, results, lambda: f"; {plan}\n{code}")
 
 
@@ -87,7 +87,7 @@ def product(
     b_layout = Layout.TABLED if tables else _layout(b.strides[-1] != 1)
     library, code = _compiled(target, gemm.generate, _layout(a.strides[-1] == 1), b_layout)
     slots = _slots(0, 1, 2, 3, 0) if start is None else _slots(0, 1, 2, 4, 3)
-    step = Step(library["work"], plan.tasks, 1 if threads > 1 else plan.tasks, slots)
+    step = Step(library, "work", plan.tasks, 1 if threads > 1 else plan.tasks, slots)
     tail = [*tables, *[0] * geometry.width]
     return _routine(plan, tail, 2 if start is None else 3, [result], 0, [step], code)
 
@@ -99,7 +99,7 @@ def convolution(
     threads = _threads(result.numel * x.shape[1] * 4)
     plan = plans.winograd_plan(x.shape, result.shape, padding, _geometry(target), threads)
     library, code = _compiled(target, winograd.generate)
-    steps = [Step(library[phase], threads, 1, _slots(*range(5))) for phase in ("prepare", "work")]
+    steps = [Step(library, phase, threads, 1, _slots(*range(5))) for phase in ("prepare", "work")]
     scratch = plan.shared_size + threads * plan.private_size
     return _routine(plan, (), 2, [result], scratch, steps, code)
 
@@ -118,6 +118,6 @@ def attend(
     plan = plans.attention_plan(q, k, options, backward, _geometry(target), threads)
     library, code = _compiled(target, attention.generate, backward)
     strides = [stride for t in types for stride in ((0,) * missing + t.strides)[:3]]
-    step = Step(library["work"], plan.workers, 1, _slots(*range(len(types) + 2)))
+    step = Step(library, "work", plan.workers, 1, _slots(*range(len(types) + 2)))
     scratch = plan.workers * plan.private_size
     return _routine(plan, strides, len(operands), results, scratch, [step], code)

@@ -85,7 +85,8 @@ class _Lowering:
         if checks:
             sources = tuple(dict.fromkeys(self.op.inputs))
             original = Trace("exactly", sources, (self.op,), self.op.outputs)
-            fn, args = _or_exactly(routine, len(args), original), args + sources
+            fn = fn.then(functools.partial(_or_exactly, routine.results, len(args), original))
+            args += sources
         kernel = Kernel(self.name(), fn, routine.code, "llvm", "a product is a kernel of its own")
         results = tuple(Value(self.op.outputs[0].name, type) for type in routine.results)
         parts = self.op.parts or (self.op,)
@@ -193,15 +194,17 @@ def _offsets(shape: Shape, strides: Shape) -> list[int]:
     return offsets
 
 
-def _or_exactly(routine: kernels.Routine, count: int, original: Trace) -> Callable[..., Any]:
+def _or_exactly(
+    types: Sequence[TensorType], count: int, original: Trace, launch: Callable[..., Any]
+) -> Callable[..., Any]:
     """Takes the routine's operands, and then the inputs of the original operation."""
-    launch, exact = routine.fn, functools.cache(original.to_function)
+    exact = functools.cache(original.to_function)
 
     def run(*args: torch.Tensor) -> Sequence[torch.Tensor]:
         try:
             return launch(*args[:count])
         except CheckFailed:
-            results = [args[0].new_empty_strided(t.shape, t.strides) for t in routine.results]
+            results = [args[0].new_empty_strided(t.shape, t.strides) for t in types]
             for result, found in zip(results, exact()(*args[count:]), strict=False):
                 result.copy_(found)
             return results

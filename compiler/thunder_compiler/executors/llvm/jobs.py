@@ -1,0 +1,42 @@
+"""Work that spare threads begin while the caller goes on. The threads end when none is left."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+_MAX_THREADS = 8
+_NAME = "thunder compiler"
+_waiting: deque["Job[object]"] = deque()
+
+
+class Job(Generic[Result]):
+    """Whoever needs the result first does the work, so nothing depends on the threads."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self._work: Callable[[], Result] | None = work
+        self._lock = threading.Lock()
+        threads = min(torch.get_num_threads(), _MAX_THREADS)
+        if threads > 1:
+            _waiting.append(self)  # type: ignore[arg-type]
+            if sum(thread.name == _NAME for thread in threading.enumerate()) < threads:
+                with contextlib.suppress(RuntimeError):  # the system gives no more threads
+                    threading.Thread(target=_work, name=_NAME).start()
+
+    def result(self) -> Result:
+        with self._lock:
+            if self._work is not None:
+                self._result, self._work = self._work(), None
+        return self._result
+
+
+def _work() -> None:
+    with contextlib.suppress(IndexError):
+        while job := _waiting.popleft():
+            with contextlib.suppress(Exception):  # it comes again, for whoever needs the result
+                job.result()
