@@ -54,6 +54,10 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def load_ipython_extension(shell: Any) -> None:
     from thunder_magic import magics
 

@@ -1,19 +1,36 @@
 """`jit`, and the functions that tell what became of a jitted function."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.executors.registry import resolve
-from thunder_compiler.ir import Trace
+from thunder_compiler.ir import Kernel, Source, Trace
 from thunder_compiler.options import Options
 from thunder_compiler.runtime import explain as _explain
 from thunder_compiler.runtime import jit as _jit
-from thunder_compiler.runtime.claims import Claim, claims_of
+from thunder_compiler.runtime.claims import claims_of
 from thunder_compiler.runtime.record import Compilation, Record
 
 Jittable = TypeVar("Jittable", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`fusion` names the kernel that holds the operation. `declined` maps executors to reasons."""
+
+    op: str
+    executor: str
+    fusion: str | None
+    declined: Mapping[str, str]
+    source: Source | None = field(repr=False)
+    _kernel: Kernel | None = field(repr=False, compare=False)
+
+    def code(self) -> str | None:
+        """The code of the kernel that holds the operation, or None where torch is called."""
+        return self._kernel.code() if self._kernel else None
 
 
 @overload
@@ -98,13 +115,11 @@ def last_epilogue_traces(f: Any) -> list[Trace]:
 
 
 def claims(f: Any) -> list[Claim]:
-    """Who runs each operation of the latest compiled call, forward and then backward.
-
-    A claim has `op`, `executor`, `fusion`, `declined` (executor name -> reason) and `source`.
-    """
+    """Who runs each operation of the latest compiled call, forward and then backward."""
     program = _last(f).program()
     histories = (program.traces, program.backward_traces)
-    return [claim for traces in histories if len(traces) > 1 for claim in claims_of(traces)]
+    found = (claim for traces in histories if len(traces) > 1 for claim in claims_of(traces))
+    return [Claim(c.op, c.executor, c.fusion, c.declined, c.source, c.kernel) for c in found]
 
 
 def cache_hits(f: Any) -> int:

@@ -13,9 +13,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from thunder_compiler.executors import registry
-from thunder_compiler.runtime.claims import claims_of
-from thunder_compiler.runtime.jit import record_of
-from thunder_magic.api import jit
+from thunder_magic.api import claims, jit
 from thunder_magic.report.text import table
 
 
@@ -89,9 +87,7 @@ def _trial() -> Iterator[Finding]:
         except Exception as error:
             yield Finding("problem", device, f"{error!r}. Please report this, with this output.")
             continue
-        record = record_of(jitted)
-        assert record is not None and record.last is not None
-        used = sorted({claim.executor for claim in claims_of(record.last.program().traces)})
+        used = sorted({claim.executor for claim in claims(jitted)})
         yield Finding("ok", device, f"compiled for {', '.join(used)}; agrees with eager")
 
 

@@ -1,11 +1,14 @@
 """Each view of the panel under a cell."""
 
 import re
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+import thunder_magic as thunder
 from browser.lab import inspector, view
+from thunder_magic.report.model import VERSION
 
 CELLS = [
     "import time, torch, torch.nn.functional as F, thunder_magic as thunder\n"
@@ -250,4 +253,28 @@ def test_markup_stays_text_in_the_panel_and_in_an_exported_page(lab, browser):
         expect(view(marked, "Graph").locator(".tm-box").first).to_be_visible()
         assert marked.page.evaluate("window.hacked") is None
     assert set(requests) == {"file", "blob"}
+    page.close()
+
+
+def test_a_stored_report_opens_in_every_view(browser, tmp_path):
+    stored = Path(__file__).parents[1] / "stored" / f"report-{VERSION}.json"
+    file = thunder.export(tmp_path / "page.html", thunder.jit(lambda: None))
+    html = re.sub(
+        '(?<=id="report">).*?(?=</script>)', lambda _: stored.read_text(), file.read_text()
+    )
+    file.write_text(html)
+    page, errors = browser.new_page(), []
+    page.on("pageerror", lambda error: errors.append(error.message))
+    page.goto(file.as_uri())
+    for name, text in {
+        "Source": "x.sigmoid()",
+        "Passes": "def gate(",
+        "Claims": "sigmoid",
+        "Graph": "llvm_0",
+        "History": "f64[16, 8]",
+        "Measure": "agrees with eager",
+    }.items():
+        expect(view(inspector(page, "gate"), name)).to_contain_text(text, ignore_case=True)
+    expect(view(inspector(page, "stamped"), "Source")).to_contain_text("not known to be pure")
+    assert not errors
     page.close()

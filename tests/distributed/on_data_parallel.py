@@ -12,6 +12,7 @@ from common import (
     assert_close,
     assert_compiled,
     batch,
+    collectives_so_far,
     counted,
     loss_of,
     part,
@@ -53,6 +54,7 @@ def check_a_wrapper_is_no_failure_to_compile():
     nested = thunder.jit(sharded(Model()), strict=True)
     train(nested)
     assert thunder.cache_hits(nested) == 0  # the model's own `forward` runs as Python
+    assert "so only they have hits" in thunder.explain(nested)
 
 
 def check_ddp_no_sync():
@@ -152,6 +154,18 @@ def check_fsdp_trains_like_eager():
     model = sharded(with_jitted_blocks(Model()))
     assert_close(counted(train, model), want)
     assert_compiled(part(model.blocks[0], "FSDPBlock.forward"), hits=4)
+
+
+def check_fsdp_communicates_during_the_backward():
+    model, started = thunder.jit(sharded(Model())), []
+    for step in range(3):
+        loss = loss_of(model, *batch(step))
+        started.clear()
+        for node in nodes_of(loss):
+            if "Compiled" in node.name():
+                node.register_prehook(lambda _: started.append(collectives_so_far()))
+        loss.backward()
+    assert len(set(started)) >= 4, started  # the head, each block and the embedding
 
 
 def check_fsdp_with_a_jitted_forward():

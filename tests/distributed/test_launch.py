@@ -2,7 +2,9 @@
 
 import os
 import re
+import subprocess
 import sys
+import time
 
 import pytest
 
@@ -20,12 +22,19 @@ dist.barrier()
 """
 
 
-def assert_all_ended(output):
+def is_running(process):
+    """One that has ended may stay listed for as long as it has no parent to collect it."""
+    state = subprocess.run(["ps", "-o", "stat=", "-p", process], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+def assert_all_ended(output, within=0):
     processes = re.findall(r"\[rank \d\] process (\d+)", output)
     assert len(processes) == 2
-    for process in processes:
-        with pytest.raises(ProcessLookupError):
-            os.kill(int(process), 0)
+    deadline = time.monotonic() + within
+    while any(map(is_running, processes)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def test_each_rank_prints_and_reports(capsys):
@@ -92,3 +101,14 @@ time.sleep(600)
     with pytest.raises(KeyboardInterrupt):
         run_cell(2, BEGIN + cell)
     assert_all_ended(output.text)
+
+
+def test_the_ranks_end_when_the_kernel_dies(tmp_path):
+    script = f"from thunder_magic.launch import run_cell; run_cell(2, {BEGIN + 'time.sleep(90)'!r})"
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    command = [sys.executable, "-c", script]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as kernel:
+        lines = (line for line in kernel.stdout if "] process" in line)
+        output = next(lines) + next(lines)
+        kernel.kill()
+    assert_all_ended(output, within=60)

@@ -24,7 +24,7 @@ def test_it_takes_a_region_through_decompositions():
     y, rows, first = jitted(x, weight)
     assert rows.data_ptr() == y[:, 1:].data_ptr() and first.data_ptr() == x.data_ptr()
     script = {"__name__": "script"}
-    exec(claims["type"].kernel.code(), script)
+    exec(claims["type"].code(), script)
     torch.testing.assert_close(script["region"](x, weight)[0], y)
 
 

@@ -97,8 +97,8 @@ def test_a_wrong_kernel_is_replaced(spoil, message):
         call_beside_eager(jitted)
     assert len(caught) == 1 and executor.calls == 1
     assert "total" in str(caught[0].message)  # the user's line
-    (kernel,) = {claim.kernel for claim in thunder.claims(jitted) if claim.fusion}
-    assert kernel.code().startswith("# torch runs in place of this")
+    (code,) = {claim.code() for claim in thunder.claims(jitted) if claim.fusion}
+    assert code.startswith("# torch runs in place of this")
 
 
 def test_the_reproducer_runs_and_shows_the_fault():

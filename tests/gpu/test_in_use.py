@@ -35,7 +35,7 @@ def whole(backend, *shape):
 def test_the_shown_code_is_a_script_that_needs_nothing_of_ours(backend, capsys, tmp_path):
     x, y = whole(backend, 5, 40), whole(backend, 40)
     jitted = jit_and_compare(backend, function, x, y)
-    (code,) = {claim.kernel.code() for claim in thunder.claims(jitted) if claim.fusion}
+    (code,) = {claim.code() for claim in thunder.claims(jitted) if claim.fusion}
     assert "thunder" not in code
     path = tmp_path / "script.py"
     path.write_text(code)

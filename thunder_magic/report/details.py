@@ -35,6 +35,7 @@ class _PhasePrinter:
         self._tables = tables
         self._printer = Printer()
         self._printed: dict[ir.Op, int] = {}
+        self._statements: dict[tuple[int, ...], tuple[str, str]] = {}
         self._stacks: dict[ir.Origin | None, int] = {None: 0}
         self._types: dict[object, str] = {}
 
@@ -56,9 +57,7 @@ class _PhasePrinter:
         )
 
     def _type(self, value: ir.Value) -> str:
-        if value.type not in self._types:
-            self._types[value.type] = value.type_text
-        return self._types[value.type]
+        return self._types.get(value.type) or self._types.setdefault(value.type, value.type_text)
 
     def _names(self, values: Iterable[ir.Value]) -> list[str]:
         return list(dict.fromkeys(map(self._printer.text, values)))
@@ -68,17 +67,25 @@ class _PhasePrinter:
         if row is None:
             if op.origin and op.origin not in self._stacks:
                 self._stacks[op.origin] = self._tables.stacks[op.origin.stack]
-            text = self._printer.indent + self._printer.statement(op)
-            if isinstance(op.target, ir.Guard):
-                remark = op.target.subject
-            else:
-                remark = "; ".join([self._type(value) for value in op.outputs if value.is_tensor])
+            text, remark = self._statement(op)
+            text = self._printer.indent + text
             parts = tuple(map(self._row, op.parts))
             printed = Row(text, remark, op.executor or "", self._stacks[op.origin], parts)
             row = self._printed[op] = self._tables.rows[printed]
         if isinstance(op.target, ir.Scope):
             self._printer.indent += "    "
         return row
+
+    def _statement(self, op: ir.Op) -> tuple[str, str]:
+        """The text and the remark, which stay when a pass only changes parts or the executor."""
+        key = (id(op.target), id(op.args), id(op.kwargs), id(op.result))
+        if key not in self._statements:
+            if isinstance(op.target, ir.Guard):
+                remark = op.target.subject
+            else:
+                remark = "; ".join([self._type(value) for value in op.outputs if value.is_tensor])
+            self._statements[key] = self._printer.statement(op), remark
+        return self._statements[key]
 
     def _node(self, op: ir.Op) -> Node:
         fused = isinstance(op.target, ir.Kernel) and op.target.is_fusion

@@ -21,6 +21,8 @@ def _lines(record: Record) -> Iterator[str]:
         yield f"{record.name} has not been called on its own yet."
         return
     yield f"{record.name}: {_count(record.hits, 'hit')}, {_count(record.misses, 'miss', 'misses')}"
+    if record.misses > 1 and not record.hits and any(f.by_design for f in record.fallbacks):
+        yield "  Python runs between its modules in each call, so only they have hits."
     if record.last:
         record.last.program()
     for compilation in record.compilations:

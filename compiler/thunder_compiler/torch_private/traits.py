@@ -46,11 +46,11 @@ def _signature(operator: Any) -> list[tuple[str, str]]:
     return [(spec.name, str(spec.type)) for spec in operator._schema.arguments if not spec.is_out]
 
 
-def _sibling(operator: Any, name: str, mutable: bool) -> Any:
+def _pure_sibling(operator: Any, name: str) -> Any:
     packet = getattr(torch.ops.aten, name, None)
     for overload in packet.overloads() if packet and operator.namespace == "aten" else ():
         other = getattr(packet, overload)
-        if other._schema.is_mutable == mutable and not out_arguments(other):
+        if not other._schema.is_mutable:
             if _signature(other) == _signature(operator):
                 return other
     return None
@@ -61,13 +61,7 @@ def functional_variant(operator: Any) -> Any:
     """`add.Tensor` for `add_.Tensor` and for `add.out`, or None."""
     if not operator._schema.is_mutable:
         return None
-    return _sibling(operator, operator_name(operator).removesuffix("_"), mutable=False)
-
-
-@functools.cache
-def in_place_variant(operator: Any) -> Any:
-    """`add_.Tensor` for `add.Tensor`, or None."""
-    return _sibling(operator, operator_name(operator) + "_", mutable=True)
+    return _pure_sibling(operator, operator_name(operator).removesuffix("_"))
 
 
 @contextlib.contextmanager
