@@ -1,9 +1,8 @@
-"""Turns the operators that the dispatcher runs into operations, and tensors into values."""
+"""The operations of one call, and the value that each of its tensors stands for."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import weakref
 from collections import Counter
@@ -18,7 +17,7 @@ from thunder_compiler.ir.printer import identifier
 from thunder_compiler.torch_private import dispatch
 from thunder_compiler.torch_private.distributed import WRAPPERS, local_of
 from thunder_compiler.torch_private.functorch import is_wrapped
-from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
+from thunder_compiler.torch_private.operators import operator_name
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
@@ -28,10 +27,6 @@ Tensor = torch.Tensor
 
 _SHAPE = Expression("shape", "tuple({0}.shape)")
 _LAYOUT = Expression("layout", "(tuple({0}.shape), {0}.stride(), {0}.dtype)")
-# The sizes of their results depend on the data, though no tag says so.
-_UNTAGGED = frozenset(["_pack_padded_sequence", "_embedding_bag", "_embedding_bag_forward_only"])
-_WINDOW_NODES = ("CopySlices", "AsStridedBackward0")  # of views that were written
-_MATERIALIZED = {dispatch.ZEROS_WITHOUT_MEMORY: aten.zeros.default}
 
 
 def tensors_in(tree: Any, found: list[Tensor] | None = None) -> list[Tensor]:
@@ -91,7 +86,6 @@ class Recorder:
         self.items: list[tuple[Value, Any]] | None = None  # unchecked `.item()`s of this torch call
         self.dispatched = self.write_count = 0
         self.reshaped = 0  # how many times a tensor has changed shape in place
-        self.watcher = dispatch.Watcher(self._handle)
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._memory: dict[int, list[Value]] = {}  # storage -> the values that lie in it
         self._offsets: dict[Value, int] = {}  # root -> its storage offset
@@ -109,6 +103,10 @@ class Recorder:
             yield
         finally:
             self._paused -= 1
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._paused)
 
     def new_value(self, type: TensorType | type, name: str = "") -> Value:
         value = Value(name or f"t{next(self._numbers)}", type)
@@ -207,7 +205,7 @@ class Recorder:
                 return self.bind(tensor, value)
         if not neighbours:
             raise Unsupported("a tensor came from a place that the capture cannot see")
-        return self._window(tensor, neighbours[0])
+        return self.window(tensor, neighbours[0])
 
     def view(self, tensor: Tensor, source: Value) -> Value:
         root, neighbours = root_of(source), self._memory[dispatch.storage_address(tensor)]
@@ -226,7 +224,7 @@ class Recorder:
         neighbours.append(value)
         return value
 
-    def _window(self, tensor: Tensor, source: Value) -> Value:
+    def window(self, tensor: Tensor, source: Value) -> Value:
         value = self.view(tensor, source)
         if value.place is None:
             raise Unsupported("a tensor's memory is seen as another dtype without an operator")
@@ -251,160 +249,17 @@ class Recorder:
             raise Unsupported(f"an operator takes a {kind.__name__}")
         return tree
 
+    def watch_version(self, root: Value) -> None:
+        """An operator is about to change this memory."""
+        if root in self.input_tensors:
+            self._versions_before[root] = dispatch.version(self.input_tensors[root])
+
     def version_counts(self) -> Counter[Value]:
         """By how much the call has advanced the version of each input."""
         for value, before in self._versions_before.items():
             self._versions[value] += dispatch.version(self.input_tensors[value]) - before
         self._versions_before.clear()
         return self._versions
-
-    def _handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._paused or not self.session.active or operator.namespace == "profiler":
-            return dispatch.run_unrecorded(operator, args, kwargs)
-        if self.session.distributed.concerns(operator, args, kwargs):
-            return self.session.distributed.handle(operator, args, kwargs)
-        finish = None
-        with self.session.guarded(self.dry):
-            finish = self._prepare(operator, args, kwargs)
-        try:
-            out = dispatch.run_unrecorded(operator, args, kwargs)
-        except Exception as error:
-            # Whether a view can be taken follows from the guards, so the same happens every time.
-            if not self.dry and not operator.is_view:
-                reason = f"{operator_name(operator)} raised {type(error).__name__}"
-                self.session.give_up(reason, lasting=False)
-            raise
-        if finish:
-            with self.session.guarded(self.dry):
-                finish(out)
-        return out
-
-    def _prepare(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Note what the operator may change, and return what records it once it has run."""
-        self.dispatched += 1
-        if self._versions_before:
-            self.version_counts()  # torch advances a version after the operator has returned
-        if _is_about_shapes(args, kwargs):
-            return None
-        if operator is aten.lift_fresh.default and not self.known(args[0]):
-            return self._constant
-        if operator is aten.detach.default and not (self.origin and self.origin.name == "detach"):
-            source = self.value_of(args[0])  # autograd's own bookkeeping
-            return lambda out: self.bind(out, source)
-        self.session.count_operation()
-        converted = self.convert((args, kwargs))
-        written = []
-        if names := written_arguments(operator, args, kwargs):
-            bound = bind(operator, args, kwargs)
-            written = tensors_in([bound[name] for name in names])
-        before = [(t, self.value_of(t), _whereabouts(t)) for t in written]
-        for _, value, _ in before:
-            if (root := root_of(value)) in self.input_tensors:
-                self._versions_before[root] = dispatch.version(self.input_tensors[root])
-        return functools.partial(self._record, operator, (args, kwargs), converted, before)
-
-    def _constant(self, tensor: Tensor) -> None:
-        with torch.inference_mode(False):
-            data = tensor.detach().clone()
-        if data.stride() != tensor.stride():
-            raise Unsupported("a tensor was made from an array that has gaps")
-        held = self.emit(prims.constant, (data,), self.new_value(TensorType.of(data)))
-        self.emit(aten.clone.default, (held,), self.define(tensor))
-
-    def _record(
-        self, operator: Any, real: Any, converted: Any, before: list[Any], out: Any
-    ) -> None:
-        name = operator_name(operator)
-        only_metadata = torch.Tag.inplace_view in operator.tags or name in ("resize_as_", "set_")
-        for tensor, value, whereabouts in before:
-            if _whereabouts(tensor) != whereabouts:
-                self._reshape(tensor, value, whereabouts, name, only_metadata)
-                converted = self.convert(real)
-            if not only_metadata:
-                self.write_count += 1
-                self.written.add(root_of(self.value_of(tensor)))
-        if only_metadata:
-            if before:
-                self.session.training.note_reshape(operator, before[0][1], *real)
-            return
-        operands = tensors_in(real)
-        if name.startswith("as_strided") or name == "_reshape_alias":
-            self._depend_on_offset(converted[0][0], name)
-        scalars: list[tuple[Value, Any]] = []
-        result = self._results(out, operands, [tensor for tensor, *_ in before], scalars, operator)
-        args, kwargs = converted
-        op = Op(_MATERIALIZED.get(operator, operator), args, kwargs, result, self.origin)
-        if (node := self.node if self.node is not None else dispatch.running_node()) is not None:
-            self._note_node(node, op, operands)
-        op.origin = op.origin or self.new_origin(name)
-        self.ops.append(op)
-        latest = dispatch.next_node_number() - 1
-        self.origins_by_node.setdefault(latest, op.origin)
-        self.session.training.note(op, operands)
-        if op in self.session.training.links:
-            self.session.saved_numbers.nodes[op] = latest
-        if torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace != "aten":
-            self.random_devices.update(t.device for t in tensors_in((operands, out)))
-        if name == "_local_scalar_dense" and self.items is not None:
-            self.items += scalars
-        else:
-            for value, found in scalars:
-                self.check(value, found)
-        self._check_dynamic(op, operands, bool(before))
-
-    def _results(
-        self, out: Any, operands: list[Tensor], written: list[Tensor], scalars: list[Any], op: Any
-    ) -> Any:
-        if out is None:
-            return None
-        if isinstance(out, tuple | list):
-            items = [self._results(item, operands, written, scalars, op) for item in out]
-            return items if isinstance(out, list) else tuple(items)
-        if isinstance(out, int | float | complex):
-            scalars.append((self.new_value(type(out)), out))
-            return scalars[-1][0]
-        if not isinstance(out, Tensor):
-            raise Unsupported(f"{operator_name(op)} gives a {type(out).__name__}")
-        if any(out is tensor for tensor in (*written, *operands)):
-            return None
-        if problem := problem_with(out):
-            raise Unsupported(f"{operator_name(op)} gives {problem}")
-        address = dispatch.storage_address(out)
-        for operand in operands:
-            if dispatch.storage_address(operand) == address:
-                return self.view(out, self.value_of(operand))
-        return self.define(out)
-
-    def _reshape(
-        self, tensor: Tensor, old: Value, was: Any, name: str, only_metadata: bool
-    ) -> None:
-        """The tensor object stays, but from now on it stands for another value."""
-        if self.session.reads.is_outside(tensor):
-            raise Unsupported(
-                f"{name} changes the shape or the memory of {old.name} in place",
-                "Use the form of the operation that returns a new tensor.",
-            )
-        self.reshaped += 1
-        if not old.tensor.numel and not old.place and name != "set_":
-            if only_metadata and not name.startswith("resize") and not tensor.numel():
-                self._window(tensor, old)
-                return
-            new = self.define(tensor)
-            layout = (list(new.tensor.shape), list(new.tensor.strides))
-            self.emit(
-                aten.empty_strided.default, layout, new, dtype=tensor.dtype, device=tensor.device
-            )
-        elif dispatch.storage_address(tensor) == was[0]:
-            self._window(tensor, old)
-        else:
-            raise Unsupported(f"{name} gives a tensor other memory")
-
-    def _depend_on_offset(self, source: Value, name: str) -> None:
-        root = root_of(source)
-        if name != "_reshape_alias":
-            if not root.tensor.is_dense:
-                raise Unsupported(f"{name} may see memory between the elements of {root.name}")
-            self.guard_offset(source)
 
     def guard_offset(self, value: Value) -> None:
         """The call depends on where in its storage this tensor starts."""
@@ -415,41 +270,8 @@ class Recorder:
         if tensor is not None:
             self.session.reads.probe(tensor, "{0}.storage_offset()", tensor.storage_offset())
 
-    def _note_node(self, node: Any, op: Op, operands: list[Tensor]) -> None:
-        """The operation runs in an autograd node, which may have saved run-time numbers."""
-        number = dispatch.node_number(node)
-        self.session.positions.by_windows |= node.name().endswith(_WINDOW_NODES)
-        if self.items is None:  # and not in a torch call, as a hook makes one
-            has_node = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-            bind_saved = self.session.saved_numbers.bind
-            op.args, op.kwargs = bind_saved(number, op.target, op.args, op.kwargs, has_node)
-        op.origin = op.origin or self.origins_by_node.get(number)
-
-    def _check_dynamic(self, op: Op, operands: list[Tensor], writes: bool) -> None:
-        """Add a check for each result whose shape the data may decide."""
-        custom = op.target.namespace != "aten"
-        dynamic = torch.Tag.dynamic_output_shape in op.target.tags or op.name in _UNTAGGED
-        if op.name == "index":
-            dynamic = any(t.dtype in (torch.bool, torch.uint8) for t in operands[1:])
-        if dynamic and writes:
-            raise Unsupported(f"the data decides the shape that {op.name} gives its `out`")
-        if custom or dynamic:
-            self.check_layouts(op.outputs, only_shapes=not custom)
-
     def check_layouts(self, values: list[Value], only_shapes: bool = False) -> None:
         for value in values:
             if isinstance(kind := value.type, TensorType):
                 found = kind.shape if only_shapes else (kind.shape, kind.strides, kind.dtype)
                 self.check_expression(_SHAPE if only_shapes else _LAYOUT, (value,), found)
-
-
-def _is_about_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Torch works out some shapes on meta tensors. Any other use of those ends the capture."""
-    if (device := kwargs.get("device")) is not None:
-        return device.type == "meta"
-    return bool(args) and type(args[0]) is Tensor and args[0].is_meta
-
-
-def _whereabouts(tensor: Tensor) -> tuple[Any, ...]:
-    address = dispatch.storage_address(tensor)
-    return address, tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -77,7 +77,7 @@ def capture(
     try:
         current.session = session
         with session.training:
-            session.recorder.watcher.start()
+            session.watcher.start()
             args, kwargs = _read_arguments(session, fn, inputs, args, kwargs)
             session.reads.in_arguments = False
             session.ambient.guard()
@@ -89,7 +89,7 @@ def capture(
         return result
     finally:
         current.session, current.router, session.active = None, outer, False
-        session.recorder.watcher.stop()
+        session.watcher.stop()
         if session.gave_up:
             session.containers.finish()
             made = Capture(

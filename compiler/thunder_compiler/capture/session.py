@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import traceback
 import types
@@ -14,7 +15,7 @@ from typing import Any
 import numpy
 import torch
 
-from thunder_compiler.capture import attributes, calls, hooks
+from thunder_compiler.capture import attributes, calls, hooks, operators
 from thunder_compiler.capture.ambient import Ambient
 from thunder_compiler.capture.containers import Containers
 from thunder_compiler.capture.current import current
@@ -31,7 +32,7 @@ from thunder_compiler.capture.writes import Writes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Source
 from thunder_compiler.options import Options
-from thunder_compiler.torch_private.dispatch import run_unrecorded
+from thunder_compiler.torch_private.dispatch import Watcher, run_unrecorded
 
 _FREE_STEPS, _STEPS_PER_OPERATION = 200_000, 200
 _LONGEST_LOOP, _LONGEST_TRAINING_LOOP = 48, 4
@@ -62,6 +63,7 @@ class Session:
         self._operations = 0
         self._steps = _FREE_STEPS
         self._make_parts()
+        self.watcher = Watcher(functools.partial(operators.handle, self.recorder))
 
     def _make_parts(self) -> None:
         self.twins: dict[int, tuple[Any, Any]] = {}
@@ -86,7 +88,7 @@ class Session:
 
     def close(self) -> None:
         """Let go of the user's objects now, without waiting for the garbage collector."""
-        self.recorder.watcher.handle = run_unrecorded
+        self.watcher.handle = run_unrecorded
         self._make_parts()
         self.root = None
 
@@ -109,7 +111,7 @@ class Session:
 
     def _hand_over(self, gave_up: GaveUp) -> None:
         """Let the rest of the call run plainly. Inside an operator the watcher cannot stop yet."""
-        route, watcher = self._make_router(gave_up), self.recorder.watcher
+        route, watcher = self._make_router(gave_up), self.watcher
 
         def stop_then_route(fn: Any) -> Any:
             if watcher.stop():
