@@ -18,6 +18,7 @@ import ctypes
 import functools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from thunder_compiler.errors import CheckFailed
@@ -250,7 +251,8 @@ class Step(NamedTuple):
 Maker = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
-class Unlinked(NamedTuple):
+@dataclass(frozen=True)
+class Unlinked:
     """Stands for a function whose code is still being compiled. `link` waits, and gives it."""
 
     link: Callable[[], Callable[..., Any]]

@@ -14,6 +14,8 @@ from thunder_compiler.ir import Value
 
 _ROW_CHUNK = 1 << 13
 _COLUMN_CHUNK = 48
+_ROWS_AT_ONCE = 4
+_UNROLLED_NODES = 96
 _WIDE = 256  # columns
 _TRANSPOSE_BLOCK = 64
 
@@ -29,7 +31,7 @@ def staged(region: Region) -> tuple[list[Nest], list[Value]]:
         if both is None:
             nests += previous
         previous = both or stages
-    return nests + previous, temporaries
+    return [part for nest in nests + previous for part in _several_rows(nest)], temporaries
 
 
 def _stages(nest: Nest, temporaries: list[Value]) -> list[Nest]:
@@ -77,6 +79,19 @@ def _accumulating(nest: Nest) -> Nest:
             op, operands = operations.COMBINERS[op], [so_far, *operands]
         moved.append(add(op, dtype, *operands, detail=detail))
     return Nest(nest.sizes, 0, tuple(nodes.nodes))
+
+
+def _several_rows(nest: Nest) -> list[Nest]:
+    """An accumulating nest takes several rows at a time, so that it stores each result less."""
+    loop = max(tiling.ordered_loops(nest), default=None)
+    count = min(_ROWS_AT_ONCE, _UNROLLED_NODES // len(nest.nodes))
+    if loop is None or nest.inner or not 1 < count <= nest.sizes[loop]:
+        return [nest]
+    size, loops = nest.sizes[loop], nest.loops()
+    loops[loop] = Loop(size // count, loop, count)
+    rows = [nest.part(loop, first, size).with_loops(loops, 0) for first in range(count)]
+    rest = [nest.part(loop, size - size % count, size)] * bool(size % count)
+    return [merging.joined(rows), *rest]
 
 
 def _in_one_pass(first: list[Nest], second: list[Nest]) -> list[Nest] | None:
