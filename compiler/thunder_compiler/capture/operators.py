@@ -9,7 +9,7 @@ import torch
 
 from thunder_compiler.capture.recorder import Recorder, problem_with, root_of, tensors_in
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Op, TensorType, Value, prims
+from thunder_compiler.ir import Op, TensorType, Value, effects, prims
 from thunder_compiler.torch_private import dispatch
 from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
 
@@ -114,7 +114,7 @@ def _record(
     recorder.session.training.note(op, operands)
     if op in recorder.session.training.links:
         recorder.session.saved_numbers.nodes[op] = latest
-    if torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace != "aten":
+    if effects.is_random(op):
         recorder.random_devices.update(t.device for t in tensors_in((operands, out)))
     if name == "_local_scalar_dense" and recorder.items is not None:
         recorder.items += scalars

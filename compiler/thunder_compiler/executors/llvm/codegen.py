@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from thunder_compiler.executors.llvm import elementary, lanes, operations
+from thunder_compiler.executors.llvm import elementary, lanes, operations, prefetching
 from thunder_compiler.executors.llvm.reductions import Totals
 from thunder_compiler.executors.llvm.sweeps import Sweep, plan_sweeps
 from thunder_compiler.executors.llvm.tiles import Block, Tile
@@ -22,8 +22,6 @@ from thunder_compiler.fusion.nests import Access, Node
 
 _STACK_BYTES = 1 << 18  # for what a sweep keeps; threads may have no more than twice that
 _LINE = 64
-_PREFETCH_FROM = 1 << 21  # bytes in a tensor
-_PREFETCH_DISTANCE = 2048  # the processor's own prefetching stops at the end of each page
 _NARROW = 1 << 30
 _COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 
@@ -66,6 +64,8 @@ class _Renderer:
             for sweep in self.sweeps
             for k in sweep.keeps
         }
+        self.shares = prefetching.shares(tiling, self.sweeps[:-1])
+        self.fetched = {share.load for shares in self.shares for share in shares}
         self.pointers: dict[int, str] = {}
         self.has_streamed = False
         self.tidy = _tidy_nans(nest.nodes)
@@ -115,18 +115,20 @@ class _Renderer:
 
     def _row(self, scope: _Scope, _: list[Vector]) -> list[Vector]:
         *sweeps, last = self.sweeps
-        for sweep in sweeps:
-            self._sweep(scope, sweep)
+        for sweep, shares in zip(sweeps, self.shares, strict=True):
+            self._sweep(scope, sweep, shares)
         self._compute(scope, last.computes)
         self._effects(scope, last.effects)
         return []
 
-    def _sweep(self, scope: _Scope, sweep: Sweep) -> None:
+    def _sweep(self, scope: _Scope, sweep: Sweep, shares: list[prefetching.Share]) -> None:
         nodes = self.nest.nodes
         reductions = [nodes[k] for k in sweep.reductions]
         totals = Totals(self.code, reductions, scope.block, self.row_trips)
 
         def body(inside: _Scope, carried: list[Vector]) -> list[Vector]:
+            for share in shares:
+                self._fetch(inside, share)
             for k in sweep.recalls:
                 if k not in inside.values:
                     block = inside.block.along(self.varying[k])
@@ -145,6 +147,15 @@ class _Renderer:
         for k, tile in zip(sweep.reductions, totals.finish(carried, self.row_loops), strict=True):
             block = scope.block.along(self.varying[k])
             scope.values[k] = Tile(tile.over(block).rounded_up(), block)
+
+    def _fetch(self, scope: _Scope, share: prefetching.Share) -> None:
+        code, (load, start, part) = self.code, share
+        scaled = code.let(f"mul i64 {scope.counters[self.nest.outer]}, {part}")
+        place = code.let(f"lshr i64 {scaled}, {prefetching.SHARE_BITS}")
+        row = self._pointer(scope, load._replace(detail=start))
+        at = code.let(f"getelementptr {operations.memory_type(load.dtype)}, ptr {row}, i64 {place}")
+        size = scope.block.lanes * load.dtype.itemsize * part >> prefetching.SHARE_BITS
+        lanes.prefetch(code, at, 0, max(size, 1))
 
     def _kept(self, scope: _Scope, position: int) -> str:
         """Where a node's value is kept. Each trip through the row has room for one whole tile."""
@@ -223,9 +234,11 @@ class _Renderer:
                 return lanes.gather(element, pointer, places)
             amount = code.let(f"extractelement {moved.vector}, i32 0")
             pointer = code.let(f"getelementptr {element}, ptr {pointer}, i64 {amount}")
-        elif node.detail.count(self.nest.sizes) * node.dtype.itemsize >= _PREFETCH_FROM:
+        elif prefetching.is_large(self.nest, node) and node not in self.fetched:
             if self._is_sequential(scope, node.detail, offsets):
-                lanes.prefetch(code, pointer, _PREFETCH_DISTANCE, block.lanes * node.dtype.itemsize)
+                lanes.prefetch(
+                    code, pointer, prefetching.DISTANCE, block.lanes * node.dtype.itemsize
+                )
         return lanes.load(code, element, pointer, offsets)
 
     def _effects(self, scope: _Scope, positions: list[int]) -> None:
