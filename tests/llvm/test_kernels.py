@@ -12,7 +12,14 @@ import torch.nn.functional as F
 
 import thunder_magic as thunder
 from support import agree
-from thunder_compiler.executors.llvm import LlvmExecutor, codegen, kernels, libraries, machine
+from thunder_compiler.executors.llvm import (
+    LlvmExecutor,
+    codegen,
+    kernels,
+    libraries,
+    machine,
+    staging,
+)
 from thunder_compiler.executors.llvm.machine import Machine
 
 randn = torch.randn
@@ -153,9 +160,16 @@ def test_stores_past_the_cache_are_right_at_any_alignment(monkeypatch):
 
 
 @pytest.mark.parametrize(("shape", "passes"), [((320, 300), 1), ((320, 320), 1), ((331, 300), 3)])
-def test_sums_over_columns_join_a_sweep_over_rows_where_chunks_are_even(shape, passes):
+def test_sums_over_columns_join_a_sweep_over_rows_where_chunks_are_even(shape, passes, monkeypatch):
+    monkeypatch.setattr(staging, "_ROWS_AT_ONCE", 1)  # so that each pass has one load
     jitted = agree(lambda x: ((x * 2).sum(0), x - x.sum(1, keepdim=True)), lambda: whole(*shape))
     assert sum(kernel.code().count(" = x[") for kernel in fusions(jitted)) == passes
+
+
+@pytest.mark.parametrize("shape", [(480, 300), (331, 257), (7, 3, 37, 260)])
+def test_sums_over_columns_take_several_rows_at_a_time(shape):
+    axes = tuple(range(len(shape) - 1))
+    agree(lambda x: (x.sum(axes), (x + 1).amax(axes), x * 2), lambda: whole(*shape))
 
 
 def test_a_product_is_rounded_before_it_is_added():

@@ -20,7 +20,8 @@ def double():
 
 
 def allocator(megabytes):
-    return memory.allocator(TensorType.dense([megabytes << 20], torch.uint8, torch.device("cpu")))
+    make, args = memory.maker(TensorType.dense([megabytes << 20], torch.uint8, torch.device("cpu")))
+    return lambda: make(*args)
 
 
 def test_dropped_memory_is_used_again(double):
@@ -28,6 +29,23 @@ def test_dropped_memory_is_used_again(double):
     memory.empty_pool()
     assert len({double(x).data_ptr() for _ in range(5)}) == 1
     assert memory.pooled_bytes() == x.nbytes
+
+
+def test_a_temporary_takes_a_larger_idle_block(double):
+    jitted = agree(lambda x: (x * 3).cumsum(0)[:9] + 1, lambda: torch.rand(SIZE - 9))
+    memory.empty_pool()
+    double(torch.ones(SIZE))
+    jitted(torch.ones(SIZE - 9))
+    assert memory.pooled_bytes() == 4 * SIZE
+
+
+@pytest.mark.parametrize(
+    "finish", [lambda y: y, lambda y: y[2:].unsqueeze(0), torch.Tensor.lgamma_]
+)
+def test_a_result_has_no_more_memory_than_in_eager(double, finish):
+    jitted = agree(lambda x: finish(x * 3 + 3), lambda: torch.rand(SIZE - 9))
+    double(torch.ones(SIZE))
+    assert jitted(torch.ones(SIZE - 9)).untyped_storage().nbytes() == 4 * (SIZE - 9)
 
 
 HOLDERS = {

@@ -1,7 +1,8 @@
 """New CPU tensors for kernels to fill, without the page faults of fresh memory.
 
 A large tensor's storage is an ordinary one, to which the pool keeps a reference. Once that is the
-only reference, and the storage is as it was made, it is handed out again.
+only reference, and the storage is as it was made, it is handed out again. A tensor that dies with
+the call may take a larger block than it needs.
 """
 
 from __future__ import annotations
@@ -19,20 +20,24 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.ir import Shape, TensorType
+from thunder_compiler.ir import Op, Primitive, Shape, TensorType, Trace, Value, effects, prims
+from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.torch_private import native
 
 MAX_BYTES = 512 << 20  # in use or idle
 _MIN_BYTES = 1 << 20  # the C library recycles smaller blocks well
 _SPARE_BYTES = 32 << 20  # with less, the layers of a small model evict each other on every call
 _HUGE_PAGE = 2 << 20
+_LOOSEST_FIT = 4  # how many times its size a tensor's block may be
 
 _lock = threading.RLock()
 _clock = itertools.count()
 _shelves: weakref.WeakValueDictionary[Any, _Shelf] = weakref.WeakValueDictionary()
 
 
-def maker(tensor: TensorType) -> tuple[Callable[..., torch.Tensor], tuple[Any, ...]]:
+def maker(
+    tensor: TensorType, escapes: bool = True
+) -> tuple[Callable[..., torch.Tensor], tuple[Any, ...]]:
     """A function and its arguments, which give an uninitialized tensor of this type.
 
     The pool keeps memory of this size only for as long as some such function lives.
@@ -44,12 +49,26 @@ def maker(tensor: TensorType) -> tuple[Callable[..., torch.Tensor], tuple[Any, .
         shelf = _shelves.get(key)
         if shelf is None:
             shelf = _shelves[key] = _Shelf(*key)
-    return shelf.take, (tensor.shape, tensor.strides)
+    return shelf.take if escapes else shelf.take_any, (tensor.shape, tensor.strides)
 
 
-def allocator(tensor: TensorType) -> Callable[[], torch.Tensor]:
-    function, args = maker(tensor)
-    return functools.partial(function, *args)
+def escaping(trace: Trace, executor: str) -> Callable[[Value], bool]:
+    """Tells whether a tensor's memory may outlive the call, and so must have exactly its size."""
+    root = effects.Storages(trace.ops).root
+    handed = (op.inputs for op in trace.ops if op.executor != executor and not _only_reads(op))
+    roots = set(map(root, itertools.chain(trace.outputs, *handed)))
+    return lambda value: root(value) in roots
+
+
+def _only_reads(op: Op) -> bool:
+    """Whether it is torch's own code, and will not be made to write its result over an operand."""
+    if op.executor not in ("torch", None) or isinstance(op.target, OnCopy):
+        return False
+    if op.is_aten:
+        return bool(op.target.namespace == "aten")
+    if isinstance(op.target, Primitive):
+        return op.target is not prims.update
+    return bool(op.parts) and all(map(_only_reads, op.parts))
 
 
 def empty_pool() -> None:
@@ -106,6 +125,21 @@ class _Shelf:
                 block.taken = next(_clock)
                 self.blocks.insert(0, block)
             return native.on_same_storage(block.tensor, shape, strides)
+
+    def take_any(self, shape: Shape, strides: Shape) -> torch.Tensor:
+        """From the smallest idle block that is large enough."""
+        with _lock:
+            best = self
+            if not self._has_idle():
+                limit = _LOOSEST_FIT * self.size
+                for other in _shelves.values():
+                    fits = self.size < other.size <= limit and other.dtype is self.dtype
+                    if fits and other._has_idle():
+                        best, limit = other, other.size
+            return best.take(shape, strides)
+
+    def _has_idle(self) -> bool:
+        return any(map(_Block.is_idle, self.blocks))
 
     def _idle_block(self) -> _Block | None:
         for position, block in enumerate(self.blocks):

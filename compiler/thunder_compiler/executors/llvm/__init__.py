@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from thunder_compiler import decompositions
+from thunder_compiler.executors import memory
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.executors.llvm import draws, kernels, machine, operations, products
 from thunder_compiler.executors.llvm.launcher import Unlinked
@@ -58,9 +59,11 @@ class LlvmExecutor(Executor):
         trace = draws.lower(trace, self.name, self.target)
         trace = products.lower(trace, self.name, self.target)
         trace = regions.fuse(trace, self.name, lambda r: kernels.build(r, next(names), self.target))
+        escapes = memory.escaping(trace, self.name)
         for op in trace.ops:
             if isinstance(op.target, Kernel) and isinstance(op.target.fn, Unlinked):
-                op.target.fn = op.target.fn.link()
+                internal = {k for k, value in enumerate(op.outputs) if not escapes(value)}
+                op.target.fn = op.target.fn.link(internal)
         return trace
 
 

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.executors import memory
 from thunder_compiler.executors.llvm import codegen, libraries, machine, staging, tiling
-from thunder_compiler.executors.llvm.launcher import Maker, Step, launcher
+from thunder_compiler.executors.llvm.launcher import Step, launcher
 from thunder_compiler.fusion.nests import Access, Nest
 from thunder_compiler.fusion.regions import Region
 from thunder_compiler.ir import Kernel, Value
@@ -64,10 +63,10 @@ def build(region: Region, name: str, target: machine.Machine) -> Kernel:
         steps.append(Step(code.library, "nest", code.tasks, code.grain, operands))
         codes.append(code)
 
-    makers: list[Maker | int] = [memory.maker(value.tensor) for value in tensors]
+    types = [value.tensor for value in tensors]
     kinds: list[Any] = [None if value.is_tensor else value.type for value in region.inputs]
     is_long = sum(code.work for code in codes) > _LONG_WORK
-    fn = launcher(kinds, makers, len(region.outputs), steps, scratch_bytes, is_long, codes)
+    fn = launcher(kinds, types, len(region.outputs), steps, scratch_bytes, is_long, codes)
     return Kernel(name, fn, lambda: _listing(nests, codes), "llvm", region.boundary)
 
 

@@ -5,7 +5,7 @@ One native function serves every kernel. It follows a plan, which is an array of
     inputs, tensors, outputs, steps, scratch bytes, whether to release the GIL,
     `Tensor.data_ptr`, the exception for a failed check,
     for each input: 0 for a tensor, 1 for a float, 2 for an integer
-    for each tensor: a callable and its arguments, or 0 and the input that is used again
+    for each tensor: a callable that makes it, and its arguments
     for each step: function, iterations, grain, operands, and for each of those: slot, byte offset
 
 Slots hold the inputs, the tensors and the scratch memory. The first tensors are the outputs.
@@ -17,12 +17,14 @@ import array
 import ctypes
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from thunder_compiler.errors import CheckFailed
+from thunder_compiler.executors import memory
 from thunder_compiler.executors.llvm import libraries
+from thunder_compiler.ir import TensorType
 from thunder_compiler.torch_private import native
 
 _METH_FASTCALL = 0x80
@@ -43,7 +45,6 @@ declare void @PyErr_SetNone(ptr)
 declare i32 @PyErr_BadArgument()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
-declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
 declare i32 @torch_parallel_for(i64, i64, i64, ptr, ptr)
 
@@ -183,25 +184,16 @@ output:
   %j = phi i64 [0, %allocate], [%j1, %made]
   %maker = phi ptr [%makers, %allocate], [%next_maker, %made]
   %more_tensors = icmp ult i64 %j, %tensors
-  br i1 %more_tensors, label %choose, label %start
-choose:
-  %callable = load ptr, %maker[0]
-  %is_reused = icmp eq ptr %callable, null
-  br i1 %is_reused, label %reuse, label %make
-reuse:
-  %which = load i64, %maker[1]
-  %old = load ptr, %args[%which]
-  call void @Py_IncRef(ptr %old)
-  br label %made
+  br i1 %more_tensors, label %make, label %start
 make:
+  %callable = load ptr, %maker[0]
   %arguments = load ptr, %maker[1]
   %new = call ptr @PyObject_CallObject(ptr %callable, ptr %arguments)
   %no_tensor = icmp eq ptr %new, null
   br i1 %no_tensor, label %release, label %made
 made:
-  %result = phi ptr [%old, %reuse], [%new, %make]
-  call i32 @PyTuple_SetItem(ptr %all, i64 %j, ptr %result)
-  %memory = call i64 @address(ptr %data_ptr, ptr %result)
+  call i32 @PyTuple_SetItem(ptr %all, i64 %j, ptr %new)
+  %memory = call i64 @address(ptr %data_ptr, ptr %new)
   %position = add i64 %inputs, %j
   %tensor_slot = getelementptr i64, ptr %slots, i64 %position
   store i64 %memory, ptr %tensor_slot
@@ -248,20 +240,20 @@ class Step(NamedTuple):
     operands: Sequence[tuple[int, int]]
 
 
-Maker = tuple[Callable[..., Any], tuple[Any, ...]]
-
-
 @dataclass(frozen=True)
 class Unlinked:
-    """Stands for a function whose code is still being compiled. `link` waits, and gives it."""
+    """Stands for a function whose code is still being compiled.
 
-    link: Callable[[], Callable[..., Any]]
+    `link` waits, and gives it. It takes the positions of the outputs that die with the call.
+    """
+
+    link: Callable[[Container[int]], Callable[..., Any]]
 
     def __call__(self, *args: Any) -> Any:
-        return self.link()(*args)
+        return self.link(())(*args)
 
     def then(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Unlinked:
-        return Unlinked(lambda: wrap(self.link()))
+        return Unlinked(lambda internal: wrap(self.link(internal)))
 
 
 class _MethodDef(ctypes.Structure):
@@ -275,7 +267,7 @@ class _MethodDef(ctypes.Structure):
 
 def launcher(
     inputs: Sequence[type | None],
-    tensors: Sequence[Maker | int],
+    tensors: Sequence[TensorType],
     outputs: int,
     steps: Sequence[Step],
     scratch_bytes: int = 0,
@@ -289,17 +281,16 @@ def launcher(
     words = [len(inputs), len(tensors), outputs, len(steps), scratch_bytes, is_long]
     words += [id(native.data_ptr), id(CheckFailed)]
     words += [0 if kind is None else 1 if kind is float else 2 for kind in inputs]
-    for tensor in tensors:
-        words += [0, tensor] if isinstance(tensor, int) else map(id, tensor)
     _library()
 
-    def link() -> Any:
-        plan = array.array("q", words)
+    def link(internal: Container[int]) -> Any:
+        makers = [memory.maker(t, k < outputs and k not in internal) for k, t in enumerate(tensors)]
+        plan = array.array("q", words + [id(part) for maker in makers for part in maker])
         for step in steps:
             plan.extend([step.library[step.function], step.tasks, step.grain, len(step.operands)])
             plan.extend([word for operand in step.operands for word in operand])
         definition, new_builtin = _builtin()
-        return new_builtin(definition, (plan.tobytes(), tuple(tensors), steps, keep), None)
+        return new_builtin(definition, (plan.tobytes(), makers, steps, keep), None)
 
     return Unlinked(link)
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_compiler.executors import memory
 from thunder_compiler.executors.llvm import libraries, machine
 from thunder_compiler.executors.llvm.launcher import Step, Unlinked, launcher
 from thunder_compiler.executors.llvm.products import attention, gemm, plans, winograd
@@ -50,10 +49,10 @@ def _routine(
     """The slots are the plan with its `tail`, the inputs, the results, and `scratch` floats."""
     words = array.array("q", [*plan, *tail])
     spare = [TensorType.dense([scratch], torch.float32, results[0].device)] if scratch else []
-    makers = [memory.maker(type) for type in (*results, *spare)]
+    types = [*results, *spare]
     is_long = any(step.grain < step.tasks for step in steps) or torch.get_num_threads() == 1
     # The launcher's own 64 bytes of scratch let a step name a slot twice.
-    launch = launcher([int, *[None] * inputs], makers, len(results), steps, 64, is_long, words)
+    launch = launcher([int, *[None] * inputs], types, len(results), steps, 64, is_long, words)
     fn = launch.then(lambda linked: functools.partial(linked, words.buffer_info()[0]))
     return Routine(fn, results, lambda: f"; {plan}\n{code}")
 
