@@ -55,6 +55,14 @@ def test_addend_of_any_shape(executor, shape):
     generated(lambda c, a, b: torch.baddbmm(c, a, b), inputs, executor)
 
 
+def test_a_linear_layer_makes_no_view_of_its_weight_or_bias(executor):
+    def inputs():
+        return matrix(9, 24), matrix(40, 24), matrix(40)
+
+    jitted = generated(lambda *args: torch.nn.functional.linear(*args), inputs, executor)
+    assert len(thunder.last_traces(jitted)[-1].ops) == 1
+
+
 def test_operands_with_gaps_and_repeats(executor):
     def fn(a, b):
         return a[::2, 1::2] @ b, a[:1, :10].expand(7, 10) @ b, a[1:, 3:13] @ b[:, 2:]

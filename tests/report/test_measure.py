@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import thunder_magic as thunder
+from thunder_compiler.executors.llvm import operations
 from thunder_compiler.runtime.jit import record_of
 from thunder_magic.measure import timing
 from thunder_magic.measure.comparing import compare
@@ -170,6 +171,13 @@ def test_verify_finds_a_wrong_kernel_in_the_backward():
     f = thunder.jit(lambda x: (x + 9).sigmoid() * 1e4, executors=[wrong])
     culprit = thunder.verify(f, torch.randn(8, 8, requires_grad=True)).culprit
     assert "backward pass 'lower wrong'" in culprit
+
+
+def test_verify_looks_past_products_for_the_kernel_that_is_wrong(monkeypatch):
+    monkeypatch.setitem(operations._PLAIN, "erf", lambda x: x)
+    layer = nn.Linear(24, 40).requires_grad_(False)
+    f = thunder.jit(lambda x: layer(x).erf() * 1.375, executors=["llvm"])
+    assert "in the kernel llvm_0" in thunder.verify(f, torch.randn(9, 24)).culprit
 
 
 def test_verify_names_the_kernel_that_is_wrong():

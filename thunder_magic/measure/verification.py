@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.ir import Kernel, Op, Program, Trace
+from thunder_compiler.ir import Kernel, Op, Program, Trace, Value
 from thunder_magic.measure.calls import Call
 from thunder_magic.measure.comparing import compare, leaves
 from thunder_magic.measure.replay import Replay, copy_of, probe
@@ -132,7 +132,7 @@ def _wrong_kernel(trace: Trace, replay: Replay, coarsest: torch.dtype | None) ->
 
     def before(index: int, inputs: list[Any]) -> None:
         op = trace.ops[index]
-        reference = Trace("reference", tuple(_distinct_inputs(op)), op.parts, op.outputs)
+        reference = Trace("reference", tuple(_read_by_parts(op)), op.parts, op.outputs)
         expected[index] = reference.to_function()(*map(copy_of, inputs))
 
     def after(index: int, outputs: list[Any]) -> None:
@@ -143,14 +143,24 @@ def _wrong_kernel(trace: Trace, replay: Replay, coarsest: torch.dtype | None) ->
             findings.append(f"in the kernel {op.name} of {op.executor}{where}, {finding}")
 
     ops: list[Op] = []
+    alive = set(trace.inputs)
     for index, op in enumerate(trace.ops):
-        if isinstance(op.target, Kernel) and op.parts:
-            ops += [probe(before, index, _distinct_inputs(op)), op, probe(after, index, op.outputs)]
+        if isinstance(op.target, Kernel) and _can_be_repeated(op, alive):
+            ops += [probe(before, index, _read_by_parts(op)), op, probe(after, index, op.outputs)]
         else:
             ops.append(op)
+        alive.update(op.outputs)
+        alive.difference_update(op.inputs if op.name == "del" else ())
     replay.run(trace.with_ops(ops))
     return findings[0] if findings else None
 
 
-def _distinct_inputs(op: Op) -> list[Any]:
-    return list(dict.fromkeys(op.inputs))
+def _can_be_repeated(op: Op, alive: set[Value]) -> bool:
+    """A product may work on widened copies, whose originals exist only inside other kernels."""
+    made = {value for part in op.parts for value in part.outputs}
+    return bool(op.parts) and made.issuperset(op.outputs) and alive.issuperset(_read_by_parts(op))
+
+
+def _read_by_parts(op: Op) -> list[Value]:
+    made = {value for part in op.parts for value in part.outputs}
+    return list({v: None for part in op.parts for v in part.inputs if v not in made})

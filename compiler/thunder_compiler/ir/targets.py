@@ -87,6 +87,7 @@ class Kernel:
 
     `fn` takes the operation's arguments, and returns what has the structure of its result.
     `code` gives the generated source, in `language`. `boundary` says why the fusion ends there.
+    Of its first so many arguments, `addresses`, it takes nothing but where their data begins.
     """
 
     name: str
@@ -95,3 +96,4 @@ class Kernel:
     language: str = "python"
     boundary: str = ""
     is_fusion: bool = True
+    addresses: int = 0

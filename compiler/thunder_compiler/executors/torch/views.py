@@ -2,6 +2,7 @@
 
 from thunder_compiler.ir import (
     Expression,
+    Kernel,
     Kind,
     Op,
     Primitive,
@@ -21,7 +22,7 @@ def collapse_views(trace: Trace) -> Trace:
     for op in trace.ops:
         offsets = _offsets(op)
         if not offsets:
-            ops.append(op)
+            ops.append(_on_bases(op, windows) if isinstance(op.target, Kernel) else op)
             continue
         base, start, calls = windows.get(op.inputs[0], (op.inputs[0], 0, 0))
         windows.update({view: (base, start + offsets[view], calls + 1) for view in op.outputs})
@@ -36,6 +37,17 @@ def collapse_views(trace: Trace) -> Trace:
             needed.update(op.inputs)
             kept.append(op)
     return trace.with_ops(reversed(kept))
+
+
+def _on_bases(op: Op, windows: dict[Value, tuple[Value, int, int]]) -> Op:
+    """A kernel that only takes an address needs no view that begins where its base does."""
+    count = op.target.addresses
+    bases = {x: windows[x][0] for x in op.args[:count] if x in windows and not windows[x][1]}
+    if not bases:
+        return op
+    views = [_as_prim(op, view, base, 0) for view, base in bases.items()]
+    args = (*(bases.get(x, x) for x in op.args[:count]), *op.args[count:])
+    return op.replace(args=args, parts=(*views, *op.parts))
 
 
 def _offsets(op: Op) -> dict[Value, int]:

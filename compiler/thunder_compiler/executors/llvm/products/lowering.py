@@ -88,6 +88,7 @@ class _Lowering:
             fn = fn.then(functools.partial(_or_exactly, routine.results, len(args), original))
             args += sources
         kernel = Kernel(self.name(), fn, routine.code, "llvm", "a product is a kernel of its own")
+        kernel.addresses = len(operands)
         results = tuple(Value(self.op.outputs[0].name, type) for type in routine.results)
         parts = self.op.parts or (self.op,)
         self.builder.ops.append(Op(kernel, args, {}, results, self.op.origin, parts))
