@@ -47,6 +47,19 @@ def test_layer_norm_of_equal_elements_is_zero(compiled):
     assert not y.any() and torch.equal(mean, x[:, :1])
 
 
+def test_infinities_reach_the_mean_as_in_eager(matches):
+    x = torch.randn(4, 37)
+    x[0, 5] = x[1, -1] = x[2, 5] = x[2, -1] = torch.inf
+    matches(lambda x: torch.var_mean(x, 1), x, scaled=True)
+    matches(lambda x: aten.native_batch_norm(x, *[None] * 4, True, 0.1, 1e-5), x[None], scaled=True)
+
+
+def test_a_variance_that_overflows_scales_its_row_to_zero(matches):
+    x = torch.randn(2, 64)
+    x[0, 2], x[1, -1] = 1e30, -1e30
+    matches(lambda x: F.layer_norm(x, [64]), x, scaled=True)
+
+
 def test_masked_rows(matches):
     x = torch.randn(3, 19)
     x[0], x[1, ::2] = -torch.inf, -torch.inf
@@ -90,6 +103,17 @@ def test_loss_and_its_derivative(matches, name, reduction):
         return getattr(F, name)(x, target, reduction=reduction)
 
     matches(f, torch.rand(5, 7) * scale, backward=True, scaled=True)
+
+
+@pytest.mark.parametrize("name", LOSSES.split())
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_losses_round_where_eager_rounds(matches, name, dtype):
+    x, target = (torch.rand(2, 4, 64) * (1 if name == "binary_cross_entropy" else 4)).to(dtype)
+    matches(lambda x: getattr(F, name)(x, target, reduction="none"), x, backward=True, exact=True)
+
+
+def test_16_bit_log_softmax_rounds_its_sum(matches):
+    matches(lambda x: x.log_softmax(1), torch.randn(8, 64).bfloat16(), exact=True)
 
 
 def test_loss_from_logits(matches):

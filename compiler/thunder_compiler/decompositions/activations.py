@@ -56,9 +56,10 @@ def sigmoid(x: Term) -> Term:
     return 1 / (1 + (-x).exp())
 
 
-@pointwise("sigmoid_backward")
-def sigmoid_backward(grad: Term, y: Term) -> Term:
-    return grad * (1 - y) * y
+@rule("sigmoid_backward")
+def sigmoid_backward(b: Call, grad: Term, y: Term) -> Term:
+    step, y = b.stepwise(torch.float16), b.widened(y)
+    return step(b.widened(grad) * step(1 - y)) * y
 
 
 @pointwise("tanh_backward")
@@ -191,7 +192,7 @@ def log_sigmoid(x: Term) -> tuple[Term, Term]:
 @rule("log_sigmoid_backward", takes_empty=True)
 def log_sigmoid_backward(b: Call, grad: Term, x: Term, _: Any) -> Term:
     grad, x = grad.widened(), x.widened()
-    power = (-x.abs()).exp()
+    power = b.stepwise()((-x.abs()).exp())  # the CPU reads it from the forward's buffer
     share = power / (1 + power)
     return grad * (x < 0).where(1 - share, share)
 

@@ -129,9 +129,10 @@ def xlog1py(b: Call, x: Operand, y: Operand) -> Term:
     return _times_log(b, x, y, y.log1p())
 
 
-@pointwise("special_entr")
-def entropy(x: Term) -> Term:
-    return (x < 0).where(-math.inf, x.eq(0).where(0, -x * x.log()))
+@rule("special_entr")
+def entropy(b: Call, x: Term) -> Term:
+    x = b.widened(x)
+    return (x < 0).where(-math.inf, x.eq(0).where(0, -x * b.stepwise()(x.log())))
 
 
 @pointwise("sinc")

@@ -19,9 +19,9 @@ def _reduced(b: Call, loss: Term, reduction: int) -> Term:
     return loss.mean(axes) if reduction == _MEAN else loss.sum(axes)
 
 
-def _spread(b: Call, grad: Term, x: Term, reduction: int) -> Term:
-    """The gradient of each element's loss."""
-    return b.widened(grad) / x.numel if reduction == _MEAN else b.widened(grad)
+def _share(x: Term, reduction: int) -> float:
+    """How much each element's loss counts."""
+    return 1 / x.numel if reduction == _MEAN else 1
 
 
 def _error(b: Call, x: Term, target: Term) -> Term:
@@ -41,13 +41,15 @@ def mse(b: Call, x: Term, target: Term, reduction: int) -> Term:
 
 @rule("mse_loss_backward")
 def mse_backward(b: Call, grad: Term, x: Term, target: Term, reduction: int) -> Term:
-    return _error(b, x, target) * (2 * _spread(b, grad, x, reduction))
+    step = b.stepwise()
+    return step(step(2 * _share(x, reduction)) * step(_error(b, x, target))) * b.widened(grad)
 
 
 @rule("smooth_l1_loss")
 def smooth_l1(b: Call, x: Term, target: Term, reduction: int, beta: float) -> Term:
-    size = _error(b, x, target).abs()
-    loss = (size < _fixed(beta)).where(0.5 * size * size / beta, size - 0.5 * beta)
+    step = b.stepwise(torch.float16)
+    size, width = step(_error(b, x, target)).abs(), step(_fixed(beta))
+    loss = (size < width).where(step(step(0.5 * size) * size) / width, size - 0.5 * width)
     return _reduced(b, loss, reduction)
 
 
@@ -56,13 +58,14 @@ def smooth_l1_backward(
     b: Call, grad: Term, x: Term, target: Term, reduction: int, beta: float
 ) -> Term:
     expect(_fixed(beta) > 0, "eager's slope at zero depends on the layout")
-    return clamped(_error(b, x, target) / beta, -1, 1) * _spread(b, grad, x, reduction)
+    return clamped(_error(b, x, target) / beta, -1, 1) * _share(x, reduction) * b.widened(grad)
 
 
 @rule("huber_loss")
 def huber(b: Call, x: Term, target: Term, reduction: int, delta: float) -> Term:
-    size = _error(b, x, target).abs()
-    loss = (size < _fixed(delta)).where(0.5 * size * size, delta * (size - 0.5 * delta))
+    step = b.stepwise(torch.bfloat16)
+    size, width = step(_error(b, x, target)).abs(), step(_fixed(delta))
+    loss = (size < width).where(0.5 * size * size, width * step(size - 0.5 * width))
     return _reduced(b, loss, reduction)
 
 
@@ -70,7 +73,9 @@ def huber(b: Call, x: Term, target: Term, reduction: int, delta: float) -> Term:
 def huber_backward(
     b: Call, grad: Term, x: Term, target: Term, reduction: int, delta: float
 ) -> Term:
-    return clamped(_error(b, x, target), -_fixed(delta), delta) * _spread(b, grad, x, reduction)
+    step = b.stepwise()
+    slope = step(clamped(_error(b, x, target), -_fixed(delta), delta))
+    return step(step(_share(x, reduction)) * slope) * b.widened(grad)
 
 
 @rule("binary_cross_entropy")
@@ -80,8 +85,10 @@ def binary_cross_entropy(
     expect(x.shape == target.shape, "its operands differ in shape")
     x, target = b.widened(x), b.widened(target)
     b.require((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
-    loss = (target - 1) * (-x).log1p().maximum(-100) - target * x.log().maximum(-100)
-    return _reduced(b, loss if weight is None else loss * b.widened(weight), reduction)
+    step = b.stepwise()
+    against, towards = (step(log).maximum(-100) for log in ((-x).log1p(), x.log()))
+    loss = step(step(target - 1) * against) - step(target * towards)
+    return _reduced(b, loss if weight is None else b.rounded(loss) * b.widened(weight), reduction)
 
 
 @rule("binary_cross_entropy_backward")
@@ -89,10 +96,11 @@ def binary_cross_entropy_backward(
     b: Call, grad: Term, x: Term, target: Term, weight: Term | None, reduction: int
 ) -> Term:
     expect(x.shape == target.shape, "its operands differ in shape")
-    x = b.widened(x)
-    slope = (x - b.widened(target)) / ((1 - x) * x).maximum(1e-12)
-    slope = slope if weight is None else slope * b.widened(weight)
-    return slope * _spread(b, grad, x, reduction)
+    step, x = b.stepwise(), b.widened(x)
+    spread = step(step(step(1 - x) * x).maximum(1e-12))
+    slope = step(b.widened(grad) * step(x - b.widened(target))) / spread
+    slope = slope if weight is None else b.rounded(slope) * b.widened(weight)
+    return b.rounded(slope) / x.numel if reduction == _MEAN else slope
 
 
 @rule("binary_cross_entropy_with_logits")

@@ -33,7 +33,8 @@ def safe_softmax(b: Call, x: Term, dim: int, dtype: torch.dtype | None) -> Term:
 def log_softmax(b: Call, x: Term, dim: int, half_to_float: bool) -> Term:
     x, axes = x.widened(), axes_of(x, dim)
     shifted = x - x.amax(axes)
-    return shifted - shifted.exp().sum(axes).log()
+    step = b.stepwise() if axes == (x.ndim - 1,) else lambda total: total
+    return shifted - step(step(shifted.exp().sum(axes)).log())
 
 
 @rule("_softmax_backward_data")
@@ -64,6 +65,7 @@ def _statistics(
 ) -> tuple[Term, Term]:
     """The mean, and the reciprocal of the standard deviation."""
     mean, squares = moments(x, axes, add)
+    mean = squares.isnan().where(squares, mean)  # as in eager's running mean
     return mean, (squares / x.count(axes) + x.builder.tensor(eps, x.dtype)).rsqrt()
 
 

@@ -10,7 +10,10 @@ from thunder_compiler.torch_private.operators import bind, operator_name, schema
 FILLS = frozenset(["fill", "full", "full_like", "new_full", "masked_fill", "scalar_tensor"])
 _ELEMENTWISE = frozenset(["leaky_relu", "hardtanh", "elu", "softplus", "threshold", "lerp", "rsub"])
 _OTHERS = frozenset(
-    ["arange", "constant_pad_nd", "nan_to_num", "select_backward", "slice_backward", "tril", "triu"]
+    """
+    arange constant_pad_nd nan_to_num select_backward slice_backward tril triu native_layer_norm
+    native_batch_norm native_batch_norm_backward _native_batch_norm_legit_functional
+    """.split()
 )
 
 

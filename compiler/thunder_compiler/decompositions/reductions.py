@@ -90,7 +90,9 @@ def moments(x: Term, axes: Sequence[int], add: Reduce = Term.sum) -> tuple[Term,
     deviation = x - rough
     drift, squares = add(deviation, axes), add(deviation * deviation, axes)
     error = drift / x.count(axes)
-    return rough + error, (squares - drift * error).maximum(0)
+    fits = squares < math.inf  # else the correction would turn an infinity into NaN
+    corrected = (squares - drift * error).maximum(0)
+    return fits.where(rough + error, rough), fits.where(corrected, squares)
 
 
 @rule("var_mean.correction")
@@ -100,7 +102,16 @@ def var_mean(b: Call, x: Term, dims: Dims, correction: Any, keepdim: bool) -> tu
     freedom = x.count(axes) - (1 if correction is None else correction)
     expect(freedom > 0, "eager warns that it has no degrees of freedom")
     average, squares = moments(x.cast(torch.float64) if b.on_cpu else x.widened(), axes)
-    return squares / freedom, average
+    return squares / freedom, _as_running_mean(x.widened(), axes, average)
+
+
+def _as_running_mean(x: Term, axes: Sequence[int], mean: Term) -> Term:
+    """Eager updates its mean element by element, so any element after an infinity makes it NaN."""
+    last = x
+    for axis in axes:
+        last = last.slice(axis, x.shape[axis] - 1, x.shape[axis])
+    count = x.abs().eq(math.inf).cast(x.dtype).sum(axes)
+    return (count > last.abs().eq(math.inf).cast(x.dtype)).where(math.nan, mean)
 
 
 @rule("std_mean.correction")

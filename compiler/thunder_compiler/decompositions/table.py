@@ -51,10 +51,16 @@ class Call(Builder):
         """An intermediate result that eager stores in the result's dtype."""
         return x.widened(self.out.dtype)
 
+    def stepwise(self, *dtypes: torch.dtype) -> Callable[[Operand], Term]:
+        """Rounds each step where the CPU computes in one of these dtypes, by default 16-bit."""
+        if self.on_cpu and self.out.dtype in (dtypes or SIXTEEN_BIT):
+            return self.widened
+        return lambda x: self.tensor(x, computed_in(self.out.dtype))
+
     def checked(self, x: Operand) -> Operand:
         """A `Scalar` argument, for which eager raises if the result's dtype cannot hold it.
 
-        Numbers beyond float32 go unchecked, or every optimizer update could fail.
+        A Python number beyond float32 has been caught by `check_number_ranges`.
         """
         dtype = self.out.dtype
         if (
@@ -64,7 +70,8 @@ class Call(Builder):
             or x.dtype in (dtype, torch.bool)
         ):
             return x
-        if dtype is torch.float16:
+        is_wide_tensor = x.dtype is torch.float64 and not x.is_number
+        if dtype is torch.float16 or (dtype.is_floating_point and is_wide_tensor):
             size = x.cast(torch.float64).abs()
             self.require(~(size > torch.finfo(dtype).max) | size.eq(math.inf))
         elif not dtype.is_floating_point:
