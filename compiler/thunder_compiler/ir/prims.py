@@ -184,8 +184,11 @@ def require(condition: Tensor) -> None:
 
 
 @_primitive(Kind.CHECK, _nothing)
-def check(found: Any, expected: Any, index: int) -> None:
-    """A Python value that came from the data is the recorded one. `index` numbers the checks."""
+def check(found: Any, expected: Any, index: int | None) -> None:
+    """A Python value that came from the data is the recorded one. `index` numbers the checks.
+
+    Without an `index` there is no other path, and the call runs eagerly.
+    """
     if found != expected or (not found and repr(found) != repr(expected)):
         if found == found or expected == expected:
             raise CheckFailed(index, found)

@@ -2,6 +2,7 @@
 
 from thunder_compiler.decompositions import Decomposer
 from thunder_compiler.ir import Op, Trace
+from thunder_compiler.passes.number_ranges import check_number_ranges
 
 
 def decompose(trace: Trace) -> Trace:
@@ -18,4 +19,4 @@ def decompose(trace: Trace) -> Trace:
             op.target, op.args, op.kwargs, op.result, op.origin, parts, op.executor, op.declined
         )
 
-    return trace.with_ops(map(visit, trace.ops))
+    return trace.with_ops(map(visit, check_number_ranges(trace).ops))

@@ -28,6 +28,12 @@ def bind(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[s
     }
 
 
+def number_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that the schema calls a `Scalar`."""
+    pairs = zip(operator._schema.arguments, bind(operator, args, kwargs).values(), strict=True)
+    return [x for spec, x in pairs if str(spec.type) in ("number", "Optional[number]")]
+
+
 @functools.cache
 def _declared_writes(operator: Any) -> tuple[str, ...]:
     specs = operator._schema.arguments
