@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+import thunder_magic as thunder
 from autodiff.tensors import leaf, outcome
 from scenarios import scenario
+from thunder_compiler.autodiff import replay
 
 FORMULAS = {
     "broadcast": lambda x, w: (x * w[0]).sin() + w.sum(0),
@@ -28,6 +30,7 @@ FORMULAS = {
     "no_grad": lambda x, w: torch.no_grad()(torch.exp)(x) * x.exp() * w,
     "detach and data": lambda x, w: x * x.detach() + w * w.data + x.sin().detach_(),
     "complex": lambda x, w: torch.fft.rfft(x * w).abs(),
+    "inverse transform": lambda x, w: (torch.fft.ifft(x) * w).real + torch.fft.ihfft(w).abs()[0, 1],
     "attention": lambda x, w: F.scaled_dot_product_attention(*(t[None, None] for t in (x, w, x))),
     "convolution": lambda x, w: F.conv1d(x[None], w[None, :, :3]).relu(),
 }
@@ -371,10 +374,77 @@ def test_a_piece_of_a_split_refuses_writes(jit):
 def test_a_view_that_was_made_without_gradients_leads_nowhere(jit):
     @jit
     def f(w):
+        h, g = w * 2, w.exp()
         with torch.no_grad():
-            view = w.t()
-        return view, view[[0, 1]].sin()
+            views = w.t(), h[1], g[:, 1:]
+        return *views, g, views[0][[0, 1]].sin().sum() + (views[1] * w).sin().sum()
 
+    for twice in (False, False, True):
+        *views, g, y = f(w := leaf(2, 3))
+        yield views, [view.is_leaf for view in views], y
+        yield torch.autograd.grad(y + sum(view.sum() for view in views), w, create_graph=twice)
+        yield outcome(views[1].mul_, 2), g.mul_(2), outcome(torch.sin, views[2])
+
+
+@scenario()
+def test_an_input_that_leads_nowhere_is_told_from_a_leaf(jit):
+    fn = jit(lambda x, w: (x[1:], (x * w).sin()))
+    for cut in (True, True, False, False, True):
+        x, w = leaf(3), leaf(3)
+        with torch.no_grad():
+            view = x[:]
+        sum(y.sum() for y in fn(view if cut else x, w)).backward()
+        yield x.grad, w.grad
+
+
+@scenario(rtol=1e-5, atol=1e-5)
+def test_autocast_around_the_backward_narrows_its_products(jit):
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad @ grad)
+
+    fn = jit(lambda x, w: Square.apply((x @ w).sin()))
+    for enabled in (False, True, True, False):
+        x, w = leaf(8, 8), leaf(8, 8)
+        y = fn(x, w)
+        with torch.autocast("cpu", enabled=enabled):
+            y.backward(torch.randn(8, 8))
+        yield x.grad, w.grad
+
+
+def test_a_backward_under_the_autocast_of_its_forward_stays_compiled(monkeypatch):
+    monkeypatch.delattr(replay, "gradients")
+
+    def run(jit):
+        fn = jit(lambda x, w: torch.cat([(x @ w).float().sin(), x]))
+        for _ in range(3):
+            with torch.autocast("cpu"):
+                fn(x := leaf(8, 8), leaf(8, 8)).sum().backward()
+            yield x.grad
+
+    scenario(rtol=3e-2, atol=3e-2)(run)()
+
+
+@scenario()
+def test_a_second_derivative_after_an_unsaved_input_has_changed(jit):
+    fn = jit(lambda w, shift: (w + shift).sin())
     for _ in range(3):
-        view, y = f(w := leaf(2, 3))
-        yield view, y, y.sum().backward(), w.grad
+        y = fn(w := leaf(5), shift := torch.randn(5))
+        shift.zero_()
+        (slope,) = torch.autograd.grad(y.sum(), w, create_graph=True)
+        yield slope, torch.autograd.grad(slope.square().sum(), w)
+
+
+def test_sums_over_many_16_bit_rows_are_no_worse_than_eagers():
+    """Eager adds the rows of a layer norm's weight gradient in bfloat16, and is 10% off here."""
+    x, seed, w = (torch.randn(shape).bfloat16() for shape in ((2048, 32), (2048, 32), 32))
+
+    def gradient(fn, dtype):
+        weight = w.to(dtype).detach().requires_grad_()
+        return torch.autograd.grad(fn(x.to(dtype), [32], weight), weight, seed.to(dtype))[0]
+
+    fn = thunder.jit(lambda *args: F.layer_norm(*args))
+    eager, ours = gradient(fn, torch.bfloat16), gradient(fn, torch.bfloat16)
+    exact = gradient(F.layer_norm, torch.float64)
+    assert thunder.cache_hits(fn) == 1
+    assert (ours - exact).norm() < min((eager - exact).norm(), exact.norm() / 128)

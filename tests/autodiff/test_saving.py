@@ -106,6 +106,24 @@ def noisy(x, w):
     return F.dropout(block(x, w), 0.3).sin()
 
 
+@pytest.mark.parametrize("executors", [None, ["torch"]], ids=["default", "torch"])
+def test_a_checkpoint_draws_its_masks_again(executors):
+    def f(x):
+        return checkpoint(lambda x: F.dropout(x.sin(), 0.3).cos(), x, use_reentrant=False)
+
+    def run(jit):
+        later = jit(f, executors=executors)
+        inside = jit(lambda x: torch.autograd.grad(f(x).sum(), x), executors=executors)
+        for _ in range(3):
+            y = later(x := leaf(256, 64))
+            yield y, torch.rand(1), torch.autograd.grad(y.sum(), x), inside(x), torch.rand(1)
+
+    def only_the_state_is_saved(made):
+        assert [noted_bytes(fn)[0] // torch.get_rng_state().numel() for fn in made] == [1, 1]
+
+    scenario(after=only_the_state_is_saved)(run)()
+
+
 PLACES = {
     "inside": lambda jit: jit(lambda x, w: checkpoint(noisy, x, w, use_reentrant=False) * 2),
     "nested": lambda jit: jit(lambda x, w: checkpoint(stack, x, w, use_reentrant=False)),

@@ -32,6 +32,17 @@ def edge_of(tensor: torch.Tensor) -> Edge:
         return tensor.view_as(tensor).grad_fn.next_functions[0]  # type: ignore[union-attr]
 
 
+def leads_nowhere(tensor: torch.Tensor) -> bool:
+    """A view made under `no_grad` requires a gradient if its base does, but passes none on."""
+    base = autograd.base_of(tensor)
+    return base is not None and base.requires_grad and tensor.grad_fn is None
+
+
+def has_no_edge(tensor: torch.Tensor) -> bool:
+    """Unlike `leads_nowhere` this notices a later `requires_grad_()`, but it needs autograd on."""
+    return tensor.requires_grad and edge_of(tensor)[0] is None
+
+
 class Graph:
     """The nodes between `roots` and `inputs`. Their numbers depend on the graph's shape alone."""
 

@@ -1,29 +1,23 @@
 """Runs a compiled forward, and gives its results their place in autograd's graph."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff import replay
-from thunder_compiler.autodiff.graph import INPUT, Graph, Port
+from thunder_compiler.autodiff import replay, rerun
+from thunder_compiler.autodiff.autocast import Narrowing
+from thunder_compiler.autodiff.graph import INPUT, Port
 from thunder_compiler.autodiff.hooks import repeating_first_call
 from thunder_compiler.autodiff.tape import Leaf, Segment, Tape, View
 from thunder_compiler.errors import CheckFailed
-from thunder_compiler.executors.torch import collectives
-from thunder_compiler.ir import TensorType, Trace, Value, effects, map_values
-from thunder_compiler.torch_private import ambient, autograd, dispatch
+from thunder_compiler.ir import TensorType, Trace, Value, map_values
+from thunder_compiler.torch_private import ambient, autograd
 from thunder_compiler.torch_private.distributed import WRAPPERS, arrived
 
 Tensor = torch.Tensor
-
-_SPENT = (
-    "Trying to backward through the graph a second time: backward() has run inside the jitted "
-    "function, and has freed the saved intermediate values. Specify retain_graph=True there."
-)
 
 
 class Escaped(Exception):
@@ -43,9 +37,10 @@ class Backward:
     types: list[TensorType]
     numbers: list[tuple[int, int]]  # where among the saved, and the position
     watched: list[int]
+    is_narrowed: Narrowing
 
 
-_UNRECORDED = Backward(None, [], [], [], [])
+_UNRECORDED = Backward(None, [], [], [], [], Narrowing(()))
 
 
 class Joined:
@@ -66,20 +61,12 @@ class Joined:
         exits = {port for segment in tape.segments for port in segment.exits}
         exits.update(step.parent for step in tape.steps if isinstance(step, View))
         self.differentiable = [port.slot for port in exits if port.node == INPUT]
-        self.tensor_inputs = [i for i, value in enumerate(self.inputs) if value.is_tensor]
-        replayed = computation.ops if tape.script is not None else ()
-        changed = {v.place.root if v.place else v for op in replayed for v in effects.written(op)}
-        changed.update(self.inputs[i] for i in tape.rebased.values())
-        self.changed = [i for i in self.tensor_inputs if self.inputs[i] in changed]
-        drawing = [op for op in replayed if effects.is_random(op)]
-        tensors = [v for op in drawing for v in (*op.inputs, *op.outputs) if v.is_tensor]
-        self.devices = {value.tensor.device for value in tensors}
-        self.generators = [i for i, v in enumerate(self.inputs) if v.type is torch.Generator]
+        self.plan = rerun.Plan(computation, tape)
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         if autograd.saved_tensor_hooks() and (self.tape.first_graph or repeating_first_call.get()):
             return self._as_first_call(inputs)
-        call = _Call(self, inputs)
+        call = rerun.Call(self.plan, inputs)
         was_enabled = torch.is_grad_enabled()
         try:
             ambient.set_grad_enabled(False)
@@ -107,7 +94,9 @@ class Joined:
             raise Escaped from error
         return tuple(found[: self.count])
 
-    def _attach(self, call: "_Call", inputs: Sequence[Any], made: Sequence[Any]) -> tuple[Any, ...]:
+    def _attach(
+        self, call: rerun.Call, inputs: Sequence[Any], made: Sequence[Any]
+    ) -> tuple[Any, ...]:
         results, everything = list(made[: len(self.values)]), (*inputs, *made)
         held = {Port(INPUT, i): call.old[i] for i in self.tape.rebased.values()}
         views: dict[Value, Any] = {}
@@ -124,7 +113,7 @@ class Joined:
                     made[self.carriers[port]].detach() if port in self.carriers else _stand_in(seed)
                     for port, seed in zip(step.entries, (v.tensor for v in step.seeds), strict=True)
                 )
-                payload = (call, step, everything, outputs)
+                payload = (call, step, self.backwards.get(step, _UNRECORDED), everything, outputs)
                 # A node may lead nowhere, but autograd makes one only for an operand that needs it.
                 operands = [*map(at, step.exits)] or [torch.zeros((), requires_grad=True)]
                 outputs = _apply_compiled(payload, *operands)
@@ -144,7 +133,14 @@ class Joined:
                 results[i] = at(own)
             elif i in self.tape.constants:
                 results[i] = results[i].detach()
+        for i, port in self.tape.cut_views.items():
+            results[i] = _cut_view(at(port), results[i])
         return tuple(results[: self.count])
+
+
+def _cut_view(base: Tensor, like: Tensor) -> Tensor:
+    with torch.no_grad():
+        return base.as_strided(like.shape, like.stride(), like.storage_offset())
 
 
 def _stand_in(type: TensorType) -> Tensor:
@@ -160,79 +156,13 @@ def _view(step: View, views: dict[Value, Any]) -> Tensor:
     return views[step.value]
 
 
-class _Call:
-    """What the slow path needs to run one call again."""
-
-    def __init__(self, joined: Joined, inputs: Sequence[Any]) -> None:
-        self.joined = joined
-        self.inputs = inputs if joined.tape.script is not None else ()
-        self.old: dict[int, Tensor] = {}  # copies of the inputs that the forward writes
-        if joined.changed:
-            with torch.enable_grad():
-                self.old = {i: inputs[i].clone() for i in joined.changed}
-        self.generators = [_default_generator(device) for device in joined.devices]
-        self.generators += [inputs[i] for i in joined.generators]
-        self.states = [generator.get_state() for generator in self.generators]
-        self.versions: list[int] = []
-        self.journal = collectives.state.journal
-
-    def note_versions(self) -> None:
-        self.versions = self._versions()
-
-    def _versions(self) -> list[int]:
-        positions = self.joined.tensor_inputs if self.inputs else ()
-        return [dispatch.version(self.inputs[i]) for i in positions]
-
-    @functools.cached_property
-    def graph(self) -> Graph:
-        joined = self.joined
-        if joined.tape.script is None:
-            raise RuntimeError(joined.tape.no_script or _SPENT)
-        for i, then, now in zip(joined.tensor_inputs, self.versions, self._versions(), strict=True):
-            if then != now and i not in self.old:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an "
-                    f"inplace operation: {joined.inputs[i].name!r}. This backward runs the jitted "
-                    "forward again, so it needs all of its inputs unchanged."
-                )
-        inputs = list(self.inputs)
-        no_collectives = self.journal.replayed() if self.journal else contextlib.nullcontext()
-        with (
-            autograd.unseen_by_modes(),
-            torch.enable_grad(),
-            ambient.no_autocast(),
-            self._random_as_then(),
-            no_collectives,
-        ):
-            for i, old in self.old.items():
-                inputs[i] = old.clone()
-            return replay.Replay(joined.tape, joined.inputs, inputs).graph(joined.values)
-
-    @contextlib.contextmanager
-    def _random_as_then(self) -> Iterator[None]:
-        now = [generator.get_state() for generator in self.generators]
-        try:
-            for generator, state in zip(self.generators, self.states, strict=True):
-                generator.set_state(state)
-            yield
-        finally:
-            for generator, state in zip(self.generators, now, strict=True):
-                generator.set_state(state)
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index or 0]
-
-
 class Compiled(torch.autograd.Function):
     """One segment of one call. Its outputs have been computed already."""
 
     @staticmethod
     def forward(ctx: Any, payload: Any, *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, ctx.segment, everything, outputs = payload
-        backward = ctx.backward = ctx.call.joined.backwards.get(ctx.segment, _UNRECORDED)
+        ctx.call, ctx.segment, backward, everything, outputs = payload
+        ctx.backward = backward
         ctx.numbers = [(where, everything[i]) for where, i in backward.numbers]
         ctx.save_for_backward(*[everything[i] for i in backward.tensors + backward.watched])
         ctx.set_materialize_grads(False)
@@ -242,7 +172,7 @@ class Compiled(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, segment, backward = ctx.call, ctx.segment, ctx.backward
         if segment.spent:
-            raise RuntimeError(_SPENT)
+            raise RuntimeError(rerun.SPENT)
         if WRAPPERS:  # the result of an asynchronous collective
             grads = tuple(grad if grad is None else arrived(grad) for grad in grads)
         arguments: list[Any] = []
@@ -253,19 +183,21 @@ class Compiled(torch.autograd.Function):
             ctx.call = None
         if not segment.exits or (segment.custom is None and all(grad is None for grad in grads)):
             return (None,) * len(ctx.needs_input_grad)
-        watched = ambient.dispatch_modes() and call and call.inputs  # a mode sees no kernel
-        if backward.run and not (torch.is_grad_enabled() or watched) and _suits(segment, grads):
+        # Neither a dispatch mode nor autocast reaches into a kernel.
+        changed = ambient.dispatch_modes() or (ambient.any_autocast() and backward.is_narrowed())
+        needs_nodes = torch.is_grad_enabled() or (changed and call and call.inputs)
+        if backward.run and not needs_nodes and _suits(segment, grads):
             for where, number in ctx.numbers:
                 arguments.insert(where, number)
             arguments += grads if segment.custom else map(_as_seed, grads, segment.seeds)
             try:
-                with ambient.no_autocast():
+                with contextlib.nullcontext() if segment.custom else ambient.no_autocast():
                     found = iter(backward.run(arguments))
                 return None, *[value and next(found) for value in segment.grads]
             except CheckFailed:
                 pass
         if call is None:
-            raise RuntimeError(_SPENT)
+            raise RuntimeError(rerun.SPENT)
         return None, *autograd.apart_from_engine(
             lambda: replay.gradients(call.graph, segment, grads)
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from thunder_compiler.autodiff.autocast import Narrowing
 from thunder_compiler.autodiff.join import Backward, Joined
 from thunder_compiler.autodiff.saving import describe
 from thunder_compiler.autodiff.split import Half, split
@@ -78,7 +79,9 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
         types = [value.tensor for value in half.saved if value.is_tensor]
         numbers = [(i, positions[v]) for i, v in enumerate(half.saved) if not v.is_tensor]
         also = [i for i in row if i not in tensors]
-        backwards[segment] = Backward(_consuming(history[-1]), tensors, types, numbers, also)
+        backwards[segment] = Backward(
+            _consuming(history[-1]), tensors, types, numbers, also, Narrowing(segment.ops)
+        )
     run = Joined(computation, tape, traces[-1].to_function(), backwards)
     return Program(run, traces, [_recorded(computation, segments), *_side_by_side(histories[::-1])])
 

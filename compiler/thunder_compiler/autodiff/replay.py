@@ -24,6 +24,7 @@ class Replay:
     def __init__(self, tape: Tape, values: Sequence[Value], inputs: Sequence[Any]) -> None:
         self._tape = tape
         self._held: dict[Value, Any] = dict(zip(values, inputs, strict=True))
+        self._inputs = set(values)
         self._leaves: dict[Value, Tensor] = {}
         self._edges = {
             edge_of(x): i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad
@@ -34,9 +35,10 @@ class Replay:
 
     def results(self, values: Sequence[Value]) -> list[Any]:
         """The results and bases of the call, each as differentiable as it was."""
+        links = dict.fromkeys(self._tape.cut_views, Link.NOWHERE)
         return [
-            self._read(value, Link.COMPUTED if port else Link.CONSTANT)
-            for value, port in zip(values, self._tape.ports, strict=True)
+            self._read(value, Link.COMPUTED if port else links.get(i, Link.CONSTANT))
+            for i, (value, port) in enumerate(zip(values, self._tape.ports, strict=True))
         ]
 
     def graph(self, values: Sequence[Value]) -> Graph:
@@ -57,6 +59,8 @@ class Replay:
             return found
         if link is Link.CONSTANT:
             return found.detach() if found.requires_grad else found
+        if link is Link.NOWHERE:
+            return found if value in self._inputs else _cut_off(found)
         if not found.requires_grad or (link is Link.LEAF and edge_of(found) not in self._edges):
             if value not in self._leaves:
                 self._leaves[value] = found.detach().requires_grad_()
@@ -80,6 +84,11 @@ class Replay:
         made = {v: held[v].detach() for v, _ in applied.outputs if v}
         outputs = _Custom.apply(applied, held | made, *arguments)
         self._held.update((v, x) for (v, _), x in zip(applied.outputs, outputs, strict=True) if v)
+
+
+def _cut_off(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return tensor.detach().requires_grad_().view_as(tensor)
 
 
 class _Custom(torch.autograd.Function):

@@ -10,6 +10,7 @@ from thunder_compiler.autodiff.flow import UNCUTTABLE, Network
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Kind, Op, Origin, Primitive, TorchCall, Value, effects, prims
 from thunder_compiler.ir.mutation import OnCopy
+from thunder_compiler.ir.targets import Repeatable
 
 # Costs, in 64ths of the cost of keeping one byte.
 _KEEP = 64  # per byte
@@ -56,6 +57,8 @@ class Atoms:
         return self.of[op]
 
     def _may_open(self, op: Op) -> bool:
+        if isinstance(op.target, Repeatable):
+            return False
         if taker := self._taker(op):  # it may have a kernel for the whole, and none for the parts
             leaves = (leaf for leaf in op.leaves() if not effects.is_view(leaf))
             return all(taker.decline(leaf) is None for leaf in leaves)

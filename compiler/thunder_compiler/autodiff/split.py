@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from thunder_compiler.autodiff import saving
+from thunder_compiler.autodiff.masks import narrow_masks
 from thunder_compiler.autodiff.saving import Atoms
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import (
@@ -21,7 +22,6 @@ from thunder_compiler.ir import (
     prims,
 )
 from thunder_compiler.ir.collectives import Collective, Wait
-from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.passes.dead_code import open_where_needed, remove_dead_code
 
 
@@ -49,7 +49,7 @@ def split(
     Eager saves the `watched` inputs and results too. The caller is free to overwrite the others
     before the backward, so they are saved only as copies.
     """
-    atoms = Atoms(narrow_masks(joint.ops, executors), executors)
+    atoms = Atoms(narrow_masks(joint.ops, executors, regions), executors)
     seeds = {seed for half in halves for seed in half.seeds}
     inputs = [value for value in joint.inputs if value not in seeds]
     late = {origin for half in halves for origin in half.origins} - {None}
@@ -113,36 +113,6 @@ def _bound_to_backward(
             ops[op] = None
             tainted.update(op.outputs)
     return ops
-
-
-def narrow_masks(ops: Iterable[Op], executors: Sequence[Executor]) -> Iterator[Op]:
-    """Pass each Bernoulli draw through bool, so that a dropout mask can be saved as bytes."""
-    renaming: dict[Value, Value] = {}
-
-    def visit(op: Op) -> Iterator[Op]:
-        if not isinstance(op.target, OnCopy) and op.parts and effects.is_random(op):
-            parts = tuple(piece for part in op.parts for piece in visit(part))
-            yield op.substitute(renaming).replace(parts=parts)
-            return
-        yield op.substitute(renaming)
-        if _is_mask(op):
-            (drawn,) = op.outputs
-            type = drawn.tensor
-            mask = Value("mask", TensorType(type.shape, type.strides, torch.bool, type.device))
-            narrow = Op(prims.cast, (drawn, torch.bool), {}, mask, op.origin)
-            if any(executor.decline(narrow) is None for executor in executors[:-1]):
-                renaming[drawn] = Value(drawn.name, type)
-                yield narrow
-                yield Op(prims.cast, (mask, type.dtype), {}, renaming[drawn], op.origin)
-
-    for op in ops:
-        yield from visit(op)
-
-
-def _is_mask(op: Op) -> bool:
-    if not isinstance(op.target, OnCopy) or any(op.target.slots.values()):
-        return False
-    return op.target.operator is torch.ops.aten.bernoulli_.float and op.result.tensor.is_dense
 
 
 def _copy(value: Value, atoms: Atoms) -> Op:

@@ -18,6 +18,7 @@ class Link(enum.Enum):
     CONSTANT = "constant"
     LEAF = "leaf"
     COMPUTED = "computed"
+    NOWHERE = "nowhere"  # a view that was made under `no_grad`
 
 
 class Noted(NamedTuple):
@@ -98,6 +99,8 @@ class Tape:
     ports: list[Port | None] = field(default_factory=list)
     rebased: dict[Port, int] = field(default_factory=dict)  # the new histories of inputs
     constants: set[int] = field(default_factory=set)  # results that only share memory with a port
+    cut_views: dict[int, Port] = field(default_factory=dict)  # made under `no_grad`, by result
+    overwritten: set[int] = field(default_factory=set)  # inputs seen to change before a slow path
     script: list[Noted | Applied] | None = None
     no_script: str = ""  # why there is none, unless a `backward()` has freed the graph
     node_names: list[str] = field(default_factory=list)

@@ -3,8 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from thunder_compiler.autodiff import saving
+from thunder_compiler.autodiff.masks import narrow_masks
 from thunder_compiler.autodiff.saving import Atoms
-from thunder_compiler.autodiff.split import Renaming, narrow_masks, schedule
+from thunder_compiler.autodiff.split import Renaming, schedule
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Op, Origin, Trace, prims
 from thunder_compiler.passes.dead_code import remove_dead_code
@@ -17,7 +18,7 @@ def recompute(
     executors: Sequence[Executor],
 ) -> Trace:
     """Repeats among the `late` operations whatever is cheaper to repeat than to keep."""
-    atoms = Atoms(narrow_masks(trace.ops, executors), executors)
+    atoms = Atoms(narrow_masks(trace.ops, executors, regions), executors)
     backward = dict.fromkeys(op for op in atoms.ops if op.origin in late)
     wanted = [v for op in backward for v in op.inputs if atoms.maker.get(v) not in backward]
     stored = [op.args[1] for op in atoms.ops if op.target is prims.write]

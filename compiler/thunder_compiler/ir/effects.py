@@ -7,7 +7,7 @@ from typing import Any
 from thunder_compiler.ir import prims
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.ir.ops import Op, values_in
-from thunder_compiler.ir.targets import Expression, Kernel, Kind, Primitive
+from thunder_compiler.ir.targets import Expression, Kernel, Kind, Primitive, Repeatable
 from thunder_compiler.ir.values import Value
 from thunder_compiler.torch_private import traits
 from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
@@ -99,7 +99,7 @@ def _effects(op: Op) -> int:
         writes = _WRITES if written_arguments(target, op.args, op.kwargs) else 0
         return _operator_effects(target, op) | writes
     if op.parts:
-        return _joined(op.parts)
+        return _joined(op.parts) & ~(_RANDOM if isinstance(target, Repeatable) else 0)
     if isinstance(target, Expression):
         # Python's arithmetic raises on a zero divisor and on overflow.
         return 0 if target.name in ("constant", "offset") else _FALLIBLE

@@ -19,6 +19,10 @@ class TorchCall:
     fn: Callable[..., Any]
 
 
+class Repeatable(TorchCall):
+    """A call that is pure as a whole, though its parts draw from a generator of their own."""
+
+
 class Kind(enum.Enum):
     POINTWISE = "pointwise"
     CREATE = "create"

@@ -56,15 +56,9 @@ def _within(run: Run, context: Callable[[], Any]) -> Run:
     return run_within
 
 
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index or 0]
-
-
 def _undoing_draws(run: Run, setting: Setting) -> Run:
     """A run that fails is done again eagerly, which must draw the same numbers."""
-    defaults = [_default_generator(device) for device in setting.random_devices]
+    defaults = [ambient.default_generator(device) for device in setting.random_devices]
 
     def run_undoing_draws(*inputs: Any) -> Any:
         generators: list[Any] = defaults + [inputs[position] for position in setting.generators]

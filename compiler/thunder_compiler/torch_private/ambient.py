@@ -58,6 +58,25 @@ def attention_backends() -> tuple[Any, ...]:
     return *(getter() for getter in _ATTENTION_GETTERS), *_C._get_sdp_priority_order()
 
 
+def autocast_dtypes() -> tuple[torch.dtype | None, ...]:
+    """For the CPU and for CUDA. None where autocast is off."""
+    return tuple(
+        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        for device in ("cpu", "cuda")
+    )
+
+
+def has_autocast_rule(operator: Any) -> bool:
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    return has(operator.name(), "AutocastCPU") or has(operator.name(), "AutocastCUDA")
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index or 0]
+
+
 def default_devices() -> tuple[str | None, ...]:
     """The device that each active function mode makes the default. None for any other mode."""
     modes = map(_C._get_function_stack_at, range(function_modes()))

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from thunder_compiler.autodiff.graph import Edge, Graph, edge_of
+from thunder_compiler.autodiff.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
 from thunder_compiler.autodiff.tape import View
+from thunder_compiler.capture.recorder import root_of
+from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, Value, effects
 from thunder_compiler.torch_private import autograd
 
@@ -66,11 +68,26 @@ def find_views(
         while source in steps and (not ops or source not in visible):
             ops.insert(0, steps[source])
             source = steps[source].args[0]
-        if ops and source in visible and visible[source].requires_grad and not ours[value].is_leaf:
-            found.append(
-                FoundView(edge_of(ours[value]), edge_of(visible[source]), source, ops, value)
-            )
+        parent = visible.get(source)
+        if ops and parent is not None and parent.requires_grad and not ours[value].is_leaf:
+            if not has_no_edge(parent):
+                found.append(FoundView(edge_of(ours[value]), edge_of(parent), source, ops, value))
     return bases, found
+
+
+def find_cut_views(recorder: Recorder, results: Sequence[Any]) -> dict[int, Tensor]:
+    """The base of each result that was taken from an intermediate under `no_grad`."""
+    found = {}
+    for position, x in enumerate(results):
+        if isinstance(x, Tensor) and leads_nowhere(x):
+            base = autograd.base_of(x)
+            assert base is not None
+            if root_of(recorder.value_of(x)) in recorder.input_tensors:
+                continue  # the forward takes it from the input itself
+            if base.dtype != x.dtype or x.is_conj():
+                raise Unsupported("a result is a complex tensor's view, made under no_grad")
+            found[position] = base
+    return found
 
 
 def _is_piece(view: Value, steps: Mapping[Value, Op]) -> bool:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_compiler.autodiff import segments
-from thunder_compiler.autodiff.graph import Graph, Port, edge_of
+from thunder_compiler.autodiff.graph import INPUT, Graph, Port, edge_of, leads_nowhere
 from thunder_compiler.autodiff.replay import node_name
+from thunder_compiler.autodiff.rerun import watch_first_call
 from thunder_compiler.autodiff.tape import Applied, Noted, Tape
 from thunder_compiler.capture.distributed import Gradients
-from thunder_compiler.capture.training.aliases import find_views, shared_constants
+from thunder_compiler.capture.training.aliases import find_cut_views, find_views, shared_constants
 from thunder_compiler.capture.training.formulas import Taping
 from thunder_compiler.capture.training.functions import library_nodes, note_library_node
 from thunder_compiler.errors import Unsupported
@@ -34,12 +35,13 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
     with recorder.paused():
         rebased = training.rebased_inputs()
         tensors = [x if _has_port(x) else None for x in results]
-        if not rebased and all(x is None for x in tensors):
+        cut = find_cut_views(recorder, results)
+        if not rebased and not cut and all(x is None for x in tensors):
             return tape if training.inner_backward else None
         if training.under_hooks and training.regions:
             raise Unsupported("a checkpoint stands inside saved tensor hooks")
         tape.constants = shared_constants(recorder, results, tensors)
-        graph, ports = _find_steps(recorder, tape, tensors, rebased)
+        graph, ports = _find_steps(recorder, tape, tensors, rebased, cut)
     sharding = Gradients(recorder.session, graph, ports)
     taping = Taping(recorder, graph, {p: TensorType.of(x) for p, x in ports.items()}, sharding)
     end = len(recorder.ops)
@@ -52,6 +54,8 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
         )
     if not any(segment.spent for segment in tape.segments):
         tape.script = list(_script(recorder))
+        inputs = [recorder.input_tensors.get(value) for value in recorder.inputs]
+        watch_first_call(tape, inputs, [graph.nodes[p.node] for p in ports if p.node != INPUT])
     sharding.finish(tape)
     return tape
 
@@ -60,22 +64,23 @@ def _has_port(x: Any) -> bool:
     if not isinstance(x, Tensor) or not x.requires_grad:
         return False
     try:
-        if x.grad_fn is not None:
-            return True
+        return not leads_nowhere(x)
     except RuntimeError:
         raise Unsupported("a result is a view whose history a write has made invalid") from None
-    # A view that was made without gradients claims to require one, but leads nowhere.
-    base = autograd.base_of(x)
-    return base is None or not base.requires_grad
 
 
 def _find_steps(
-    recorder: Recorder, tape: Tape, results: list[Tensor | None], rebased: dict[Value, Tensor]
+    recorder: Recorder,
+    tape: Tape,
+    results: list[Tensor | None],
+    rebased: dict[Value, Tensor],
+    cut: dict[int, Tensor],
 ) -> tuple[Graph, dict[Port, Tensor]]:
     """Fills in the shape of the tape. Gives the graph, and the tensor at each port of a result."""
     session, training = recorder.session, recorder.session.training
-    bases, views = find_views(recorder, results)
-    bases |= rebased
+    hidden = {recorder.value_of(x): x for x in cut.values() if not any(x is y for y in results)}
+    bases, views = find_views(recorder, [*results, *hidden.values()])
+    bases |= hidden | rebased
     tensors = [*results, *bases.values()]
     edges = {edge_of(x): x for x in tensors if x is not None}
     graph = Graph(edges, training.input_edges())
@@ -87,6 +92,7 @@ def _find_steps(
     tape.bases = list(bases)
     tape.ports = [None if x is None else graph.port(edge_of(x)) for x in tensors]
     tape.rebased = {graph.port(edge_of(x)): recorder.inputs.index(v) for v, x in rebased.items()}
+    tape.cut_views = {position: graph.port(edge_of(base)) for position, base in cut.items()}
     tape.node_names = [node_name(node) for node in graph.nodes]
     ports = {graph.port(edge): x for edge, x in edges.items()}
     by_port = {step.port: step for step in (view.step(graph) for view in views)}
@@ -107,4 +113,4 @@ def _script(recorder: Recorder) -> Iterator[Noted | Applied]:
             yield applied.pop()[1]
         for op in call.leaves() if call else ():
             if op.target is not prims.advance_versions:
-                yield training.reshapes.get(op) or Noted(op, training.links.get(op, ()))
+                yield training.instead.get(op) or Noted(op, training.links.get(op, ()))

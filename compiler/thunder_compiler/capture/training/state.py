@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from thunder_compiler.autodiff import hooks
-from thunder_compiler.autodiff.graph import Edge, Graph, edge_of
+from thunder_compiler.autodiff.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
 from thunder_compiler.autodiff.split import copy_with_gaps
 from thunder_compiler.autodiff.tape import Applied, Link, Noted
 from thunder_compiler.errors import Unsupported
@@ -35,6 +35,8 @@ class _Saved(NamedTuple):
 def link_of(tensor: Tensor) -> Link:
     if not tensor.requires_grad:
         return Link.CONSTANT
+    if leads_nowhere(tensor):
+        return Link.NOWHERE
     return Link.LEAF if tensor.is_leaf else Link.COMPUTED
 
 
@@ -49,7 +51,8 @@ class Training(contextlib.ExitStack):
         self.applied: dict[autograd.Node, tuple[int, Applied]] = {}  # with how many ops came before
         self.first_edges: dict[Value, Edge | None] = {}  # of inputs; None for leaves
         self.library_calls: dict[int, Op] = {}  # by the sequence number of the node
-        self.reshapes: dict[Op, Noted] = {}  # what autograd saw in place of a `prims.strided`
+        self.instead: dict[Op, Noted] = {}  # what autograd saw, where it is not what was recorded
+        self._resolved: dict[Value, tuple[Op, Link]] = {}  # the clones of conjugate views
         self.regions: dict[Origin, int] = {}
         self.region: int | None = None
         self.region_numbers = itertools.count()
@@ -82,6 +85,7 @@ class Training(contextlib.ExitStack):
                     self.first_edges[value] = None if tensor.is_leaf else edge_of(tensor)
         if self.region is not None and op.origin:
             self.regions[op.origin] = self.region
+        self._note_conjugates(op, operands)
         # The forward of a Function, which a library operator has, runs with gradients off.
         is_library = op.target.namespace != "aten"
         if (torch.is_grad_enabled() or is_library) and any(x.requires_grad for x in operands):
@@ -95,13 +99,28 @@ class Training(contextlib.ExitStack):
                         if tensor.grad_fn is not None:
                             self.values_by_edge[edge_of(tensor)] = value
 
+    def _note_conjugates(self, op: Op, operands: Sequence[Tensor]) -> None:
+        """Beneath autograd, torch clones each conjugate view that an operator cannot read."""
+        if self._resolved:
+            links, sources = [], {}
+            for tensor, value in zip(operands, (v for v in op.inputs if v.is_tensor), strict=False):
+                clone, link = self._resolved.get(value, (None, Link.CONSTANT))
+                if clone and clone.origin is op.origin and not tensor.requires_grad:
+                    sources[value] = clone.args[0]
+                links.append(link if value in sources else link_of(tensor))
+            if sources:
+                self.instead[op] = Noted(op.substitute(sources), tuple(links))
+        if op.name == "clone" and operands[0].is_conj() and operands[0].requires_grad:
+            if torch.is_grad_enabled():
+                self._resolved[op.result] = (op, link_of(operands[0]))
+
     def note_reshape(self, operator: Any, old: Value, args: Any, kwargs: Any) -> None:
         """An operator such as `squeeze_` has made a tensor, which was `old`, a new value."""
         recorder, tensor = self.session.recorder, args[0]
         new = recorder.value_of(tensor)
         if new is not old and torch.is_grad_enabled() and tensor.requires_grad:
             op = Op(operator, (old, *recorder.convert(args[1:])), kwargs, new)
-            self.reshapes[recorder.ops[-1]] = Noted(op, (link_of(tensor),))
+            self.instead[recorder.ops[-1]] = Noted(op, (link_of(tensor),))
 
     def value_at(self, edge: Edge) -> Value | None:
         """The value whose gradient arrives there, if that has been noted."""
@@ -116,7 +135,10 @@ class Training(contextlib.ExitStack):
             tensor = recorder.input_tensors.get(value)
             if tensor is not None and tensor.requires_grad:
                 edge = edge_of(tensor)
-                edges[edge if tensor.is_leaf else self.first_edges.get(value, edge)] = position
+                if edge[0] is None:  # the formulas leave out its gradient
+                    self.session.reads.probe(tensor, "{1}({0})", True, has_no_edge)
+                else:
+                    edges[edge if tensor.is_leaf else self.first_edges.get(value, edge)] = position
         return {edge: position for edge, position in edges.items() if edge}
 
     def rebased_inputs(self) -> dict[Value, Tensor]:
@@ -155,7 +177,8 @@ class Training(contextlib.ExitStack):
         return hooks.wrapped(self._before_pack, self._unpack, made)
 
     def _before_pack(self, tensor: Tensor) -> _Saved | None:
-        if self.session.active:
+        # The `checkpoint` of torch 2.10 saves an empty tensor of its own.
+        if self.session.active and (tensor.numel() or not self.session.recorder.is_paused):
             with self.session.guarded(False):
                 data = None if tensor.is_floating_point() or tensor.is_complex() else tensor
                 return _Saved(self.session.recorder.value_of(tensor), data)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_compiler.autodiff.graph import leads_nowhere
 from thunder_compiler.capture.current import observed
 from thunder_compiler.capture.recorder import root_of
 from thunder_compiler.capture.substitutes import substitute, tensor_attribute
@@ -96,6 +97,10 @@ def _set_data(session: Session, tensor: Tensor, name: str, new: Any) -> None:
 def _set_requires_grad(session: Session, tensor: Tensor, name: str, new: bool) -> None:
     session.recorder.value_of(tensor)
     _get_flag(session, tensor, "is_leaf")
+    if leads_nowhere(tensor):
+        raise Unsupported(
+            "requires_grad is set on a view that was made under no_grad", "Call detach() first."
+        )
     changes = tensor.requires_grad != new
     tensor.requires_grad = new
     if changes and session.reads.is_outside(tensor):
@@ -105,7 +110,7 @@ def _set_requires_grad(session: Session, tensor: Tensor, name: str, new: bool) -
 @substitute(Tensor.requires_grad_)
 def _requires_grad_(session: Session, tensor: Tensor, requires_grad: bool = True) -> Tensor:
     session.recorder.value_of(tensor)
-    if tensor.requires_grad != requires_grad:
+    if tensor.requires_grad != requires_grad or leads_nowhere(tensor):
         _set_requires_grad(session, tensor, "requires_grad", requires_grad)
     return tensor
 

@@ -150,8 +150,8 @@ def why_not(op: Op, target: machine.Machine) -> str | None:
         return "it draws only float32 and bfloat16 masks on the CPU"
     if any(op.target.slots.values()) or not type.is_dense or type.numel < _SMALLEST:
         return "the mask is small, or only a part of a tensor"
-    if arguments["generator"] is not None or isinstance(arguments["p"], Value):
-        return "it draws only from the default generator, with a fixed probability"
+    if isinstance(arguments["p"], Value):
+        return "it draws only with a fixed probability"
     return None if _drawer(target) else "this build of torch draws masks in another way"
 
 
@@ -165,15 +165,18 @@ def lower(trace: Trace, executor: str, target: machine.Machine) -> Trace:
 
     def lowered(op: Op) -> Iterator[Op]:
         if op in draws:
-            type, chance = op.result.tensor, bind(_BERNOULLI, op.args, op.kwargs)["p"]
+            type, arguments = op.result.tensor, bind(_BERNOULLI, op.args, op.kwargs)
+            generator = arguments["generator"]
             mask = Value("mask", TensorType(type.shape, type.strides, torch.bool, type.device))
             drawer = _drawer(target)
             assert drawer
-            fn = functools.partial(drawer, type, chance, torch.default_generator)
+            fn = functools.partial(drawer, type, arguments["p"])
+            fn = fn if generator else functools.partial(fn, torch.default_generator)
             kernel = Kernel(f"{executor}_draw", fn, lambda: _IR, "llvm", is_fusion=False)
-            yield Op(kernel, (), {}, mask, op.origin, (op,), executor, op.declined)
+            args = (generator,) if generator else ()
+            yield Op(kernel, args, {}, mask, op.origin, (op,), executor, op.declined)
             yield Op(prims.cast, (mask, type.dtype), {}, op.result, op.origin, (), executor)
-        elif op.name != "empty_like" or op.result not in unread:
+        elif op.name not in ("empty_like", "empty_strided") or op.result not in unread:
             yield op
 
     return trace.with_ops(new for op in trace.ops for new in lowered(op))

@@ -1,0 +1,121 @@
+"""What a call keeps so that the slow path can run it again: its inputs and its random state."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from thunder_compiler.autodiff.graph import Graph
+from thunder_compiler.autodiff.replay import Replay
+from thunder_compiler.autodiff.tape import Tape
+from thunder_compiler.executors.torch import collectives
+from thunder_compiler.ir import Trace, effects
+from thunder_compiler.torch_private import ambient, autograd, dispatch
+
+Tensor = torch.Tensor
+
+SPENT = (
+    "Trying to backward through the graph a second time: backward() has run inside the jitted "
+    "function, and has freed the saved intermediate values. Specify retain_graph=True there."
+)
+
+
+class Plan:
+    """What the calls of one computation have to keep. Numbers are positions among the inputs."""
+
+    def __init__(self, computation: Trace, tape: Tape) -> None:
+        self.tape, self.inputs = tape, computation.inputs
+        self.results = [*computation.outputs, *tape.bases]
+        self.tensors = [i for i, value in enumerate(self.inputs) if value.is_tensor]
+        replayed = computation.ops if tape.script is not None else ()
+        roots = {v.place.root if v.place else v for op in replayed for v in effects.written(op)}
+        self.written = {i for i in self.tensors if self.inputs[i] in roots}
+        self.written.update(tape.rebased.values())
+        drawing = [op for op in replayed if effects.is_random(op)]
+        tensors = [v for op in drawing for v in (*op.inputs, *op.outputs) if v.is_tensor]
+        self.devices = {value.tensor.device for value in tensors}
+        self.generators = [i for i, v in enumerate(self.inputs) if v.type is torch.Generator]
+
+
+class Call:
+    """Made before the forward runs."""
+
+    def __init__(self, plan: Plan, inputs: Sequence[Any]) -> None:
+        self._plan = plan
+        self.inputs = inputs if plan.tape.script is not None else ()
+        self.old: dict[int, Tensor] = {}  # copies of the inputs that are going to change
+        if plan.written or plan.tape.overwritten:
+            with torch.enable_grad():
+                self.old = {i: inputs[i].clone() for i in plan.written | plan.tape.overwritten}
+        self._generators = [ambient.default_generator(device) for device in plan.devices]
+        self._generators += [inputs[i] for i in plan.generators]
+        self._states = [generator.get_state() for generator in self._generators]
+        self._versions: list[int] = []
+        self._journal = collectives.state.journal
+
+    def note_versions(self) -> None:
+        """The forward has run."""
+        self._versions = self._versions_now()
+
+    def _versions_now(self) -> list[int]:
+        positions = self._plan.tensors if self.inputs else ()
+        return [dispatch.version(self.inputs[i]) for i in positions]
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        plan = self._plan
+        if plan.tape.script is None:
+            raise RuntimeError(plan.tape.no_script or SPENT)
+        versions = zip(plan.tensors, self._versions, self._versions_now(), strict=True)
+        if lost := [i for i, then, now in versions if then != now and i not in self.old]:
+            plan.tape.overwritten = plan.tape.overwritten.union(lost)
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: {plan.inputs[lost[0]].name!r}. This backward runs the jitted "
+                "forward again, so it needs that input unchanged. Later calls keep a copy of it."
+            )
+        inputs = list(self.inputs)
+        with (
+            autograd.unseen_by_modes(),
+            torch.enable_grad(),
+            ambient.no_autocast(),
+            self._random_as_then(),
+            self._journal.replayed() if self._journal else contextlib.nullcontext(),
+        ):
+            for i, old in self.old.items():
+                inputs[i] = old.clone()
+            return Replay(plan.tape, plan.inputs, inputs).graph(plan.results)
+
+    @contextlib.contextmanager
+    def _random_as_then(self) -> Iterator[None]:
+        now = [generator.get_state() for generator in self._generators]
+        try:
+            for generator, state in zip(self._generators, self._states, strict=True):
+                generator.set_state(state)
+            yield
+        finally:
+            for generator, state in zip(self._generators, now, strict=True):
+                generator.set_state(state)
+
+
+def watch_first_call(
+    tape: Tape, inputs: Sequence[Tensor | None], nodes: Iterable[autograd.Node]
+) -> None:
+    """Learns from the first call's backward, which is eager's, which inputs later calls must copy.
+
+    Copying all that eager does not save would cost every call, for a path that few take.
+    """
+    seen = {i: (weakref.ref(x), dispatch.version(x)) for i, x in enumerate(inputs) if x is not None}
+    held = weakref.ref(tape)
+
+    def look(_: Any) -> None:
+        if (torch.is_grad_enabled() or ambient.any_autocast()) and (tape := held()):
+            alive = ((i, x, then) for i, (ref, then) in seen.items() if (x := ref()) is not None)
+            changed = [i for i, x, then in alive if dispatch.version(x) != then]
+            tape.overwritten = tape.overwritten.union(changed)
+
+    for node in set(nodes):
+        node.register_prehook(look)
