@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from thunder_compiler.ir import Expression, Op, Trace, Value, prims
+from thunder_compiler.ir import Expression, Op, Origin, Trace, Value, prims
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.torch_private.operators import number_arguments
 
@@ -29,8 +29,9 @@ def check_number_ranges(trace: Trace) -> Trace:
     def checks(values: tuple[Value, ...] | list[Value]) -> Iterator[Op]:
         for number in filter(limits.__contains__, values):
             (limit, user), overflows = limits[number], Value(f"{number.name}_overflows", bool)
-            yield Op(_OVERFLOWS, (number, limit, math.inf), {}, overflows, user.origin)
-            yield Op(prims.check, (overflows, False, None), {}, None, user.origin)
+            origin = Origin("check", user.origin.stack if user.origin else ())
+            yield Op(_OVERFLOWS, (number, limit, math.inf), {}, overflows, origin)
+            yield Op(prims.check, (overflows, False, None), {}, None, origin)
 
     ops = [new for op in trace.ops for new in (op, *checks(op.outputs))]
     return trace.with_ops([*checks(trace.inputs), *ops])
