@@ -244,6 +244,8 @@ def _as_typed(tensor: Tensor, type: TensorType) -> Tensor:
         )
     if tensor.stride() == type.strides:
         return tensor
+    if all(type.strides):
+        return _empty(type).copy_(tensor.detach())
     new, once = _empty(type), tuple(slice(None if stride else 1) for stride in type.strides)
     new[once] = tensor.detach()[once]
     return new
