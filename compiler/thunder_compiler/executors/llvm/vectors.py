@@ -117,11 +117,14 @@ class Function:
         ]
         return list(map(Vector.shuffle, merged, lanes))
 
-    def module(self, signature: str) -> str:
+    def definition(self, signature: str) -> str:
         # Without these widths, LLVM splits 512-bit vectors on some processors that have them.
         attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
         header = f"define {signature} {attributes} {{"
-        return "\n".join([header, "entry:", *self.entry, *self.lines, "}", *self.declarations, ""])
+        return "\n".join([header, "entry:", *self.entry, *self.lines, "}"])
+
+    def module(self, signature: str) -> str:
+        return "\n".join([self.definition(signature), *self.declarations, ""])
 
 
 def literal(element: str, number: Any) -> str:

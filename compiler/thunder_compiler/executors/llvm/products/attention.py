@@ -8,11 +8,19 @@ Keys that the mask hides from the whole panel are skipped.
 import math
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
+from thunder_compiler.executors.llvm.elementary import exp_of_nonpositive, log
 from thunder_compiler.executors.llvm.products.packing import Layout, packer
 from thunder_compiler.executors.llvm.products.tiles import STEP, Geometry, tile_function
-from thunder_compiler.executors.llvm.products.writer import Address, Index, Writer, zeros
+from thunder_compiler.executors.llvm.products.writer import (
+    Address,
+    Condition,
+    Index,
+    Module,
+    Writer,
+    quartets,
+    transposed,
+)
+from thunder_compiler.executors.llvm.vectors import Vector
 
 FORWARD = ("q", "k", "v", "mask", "out", "lse")
 BACKWARD = (*FORWARD, "grad", "dq", "dk", "dv")
@@ -48,19 +56,19 @@ class Plan(NamedTuple):
     private_size: int
 
 
-def generate(geometry: Geometry, backward: bool) -> ir.Module:
+def generate(geometry: Geometry, backward: bool) -> Module:
     """`work(begin, end, slots)` runs the shares of some workers.
 
     The slots have a flag, and the addresses of a `Plan`, the operands and the scratch memory. The
     flag is set if anything is not finite, as skipping keys would then change the result.
     """
-    module = ir.Module()
+    module = Module()
     _Attention(module, geometry, backward).write()
     return module
 
 
 class _Attention:
-    def __init__(self, module: ir.Module, geometry: Geometry, backward: bool) -> None:
+    def __init__(self, module: Module, geometry: Geometry, backward: bool) -> None:
         self.backward, self.rows, self.width = backward, geometry.rows, geometry.width
         self.pack_rows = packer(module, "pack_rows", self.rows, STEP, Layout.ALONG_K)
         self.pack_columns = packer(module, "pack_columns", self.rows, 1, Layout.ACROSS_K)
@@ -72,28 +80,27 @@ class _Attention:
         self.w = w = Writer(module, "work", "iip")
         self.begin, self.end, self.flag = w.arguments
         names = BACKWARD if backward else FORWARD
-        plan, *operands, scratch = map(w.address, w.integers(self.flag, len(names) + 3)[1:])
-        self.p = p = w.record(plan, Plan)
-        self.scale = w.splat(plan.load(), self.width)
-        strides = w.integers(plan + 2 * len(Plan._fields), 3 * len(names))
+        plan, *operands, scratch = map(Index.as_address, self.flag.integers(len(names) + 3)[1:])
+        self.p = p = plan.record(Plan)
+        self.scale = plan.splat(self.width)
+        strides = (plan + 2 * len(Plan._fields)).integers(3 * len(names))
         self.operands = dict(zip(names, operands, strict=True))
         self.strides = {name: strides[3 * i : 3 * i + 3] for i, name in enumerate(names)}
         own = scratch + self.begin * p.private_size
         self.strips = [own + p.strip * i for i in range(STRIPS)]
         size = p.key_pitch * p.depth_pitch
         self.matrices = [own + (p.strip * STRIPS + size * i) for i in range(MATRICES[backward])]
-        self.nothing = w.scratch(self.width)
-        self.nothing.store(zeros(self.width))
+        self.nothing, self.spare = w.zeros(self.width), w.scratch(self.width)
 
     def write(self) -> None:
         w, p = self.w, self.p
         first, last = (n * p.shares // p.workers * p.share for n in (self.begin, self.end))
         units = p.group * p.panels
-        with w.loop(first // units, (last + units - 1) // units) as pair:
+        with w.each(first // units, (last + units - 1) // units) as pair:
             self.batch, self.key_head = pair // p.key_heads, pair % p.key_heads
             self._start_head()
             done = pair * units
-            with w.loop((first - done).at_least(0), (last - done).at_most(units)) as unit:
+            with w.each((first - done).at_least(0), (last - done).at_most(units)) as unit:
                 self.head = self.key_head * p.group + unit // p.panels
                 self.query = unit % p.panels * self.width
                 self.count = (p.queries - self.query).at_most(self.width)
@@ -113,124 +120,128 @@ class _Attention:
     def _start_head(self) -> None:
         w, p = self.w, self.p
         (k, k_row), (v, v_row) = self._at("k"), self._at("v")
-        probe = [zeros(8)]
-        with w.loop(0, p.keys, 1, probe) as i, w.loop(0, p.depth, 8, probe) as j:
-            both = w.builder.fadd((k + (i * k_row + j)).load(8), (v + (i * v_row + j)).load(8))
-            probe[0] = w.builder.fadd(probe[0], w.builder.fsub(both, both))
+        probe = [w.number(0, 8)]
+        with w.each(0, p.keys, 1, probe) as i, w.each(0, p.depth, 8, probe) as j:
+            both = (k + (i * k_row + j)).load(8) + (v + (i * v_row + j)).load(8)
+            probe[0] += both - both
         w.flag_if_nan(self.flag, probe[0])
-        w.call(self.pack_rows, self.matrices[0], p.depth, k, k_row, 1, p.keys, p.depth)
+        w.run(self.pack_rows, self.matrices[0], p.depth, k, k_row, 1, p.keys, p.depth)
         x, row = (k, k_row) if self.backward else (v, v_row)
-        w.call(self.pack_columns, self.matrices[1], p.key_pitch, x, 1, row, p.depth, p.keys)
+        w.run(self.pack_columns, self.matrices[1], p.key_pitch, x, 1, row, p.depth, p.keys)
         if self.backward:
-            w.call(self.pack_rows, self.matrices[2], p.depth, v, v_row, 1, p.keys, p.depth)
-            with w.loop(0, 2 * p.key_pitch * p.depth_pitch, self.width) as i:
-                (self.matrices[3] + i).store(zeros(self.width))
+            w.run(self.pack_rows, self.matrices[2], p.depth, v, v_row, 1, p.keys, p.depth)
+            with w.each(0, 2 * p.key_pitch * p.depth_pitch, self.width) as i:
+                (self.matrices[3] + i).store(w.number(0, self.width))
 
     def _panel(self, name: str, strip: Address, depth: Index) -> None:
-        self.w.call(self.pack_panel, strip, 0, *self._at(name), 1, self.count, depth)
+        self.w.run(self.pack_panel, strip, 0, *self._at(name), 1, self.count, depth)
 
     def _line(self, strip: Address, i: Index) -> Address:
         return strip + i * self.width
 
-    def _load(self, strip: Address, i: Index) -> Any:
+    def _load(self, strip: Address, i: Index) -> Vector:
         return self._line(strip, i).load(self.width)
 
-    def _by_key(self, a: Address, b: Address, c: Address, limit: Index, adds: Any = None) -> None:
+    def _by_key(
+        self, a: Address, b: Address, c: Address, limit: Index, adds: Condition | None = None
+    ) -> None:
         """`c[key][query]` from packed rows and a panel, added to `c` if `adds`."""
         w, p = self.w, self.p
-        with w.loop(0, limit, self.rows) as i:
+        with w.each(0, limit, self.rows) as i:
             out = self._line(c, i)
             start: tuple[Any, ...] = (self.nothing, 0)
             if adds is not None:
-                start = (w.choose(adds, out, self.nothing), w.choose(adds, self.width, 0))
-            w.call(self.tiles[STEP], a + i * p.depth, b, p.depth, out, self.width, *start)
+                start = (adds.select(out, self.nothing), adds.select(self.width, 0))
+            w.run(self.tiles[STEP], a + i * p.depth, b, p.depth, out, self.width, *start)
 
     def _scores(self) -> Index:
         """Fills the first strip. Gives how many keys count."""
-        w, p, b = self.w, self.p, self.w.builder
+        w, p = self.w, self.p
         scores, q = self.strips[:2]
         self._panel("q", q, p.depth)
         self._rescale(q, self.scale)
         masked, hidden = p.has_mask >= 1, w.number(-math.inf, self.width)
-        limit = w.choose(p.is_causal >= 1, (self.query + self.count).at_most(p.keys), p.keys)
-        with b.if_then(masked):
+        limit = (p.is_causal >= 1).select((self.query + self.count).at_most(p.keys), p.keys)
+        with w.when(masked):
             self._panel("mask", scores, limit)
-        seen = [w.choose(masked, 0, limit).value]
-        with w.loop(0, w.choose(masked, limit, 0), 1, seen) as i:
-            shows = w.any_lane(b.fcmp_unordered("!=", self._load(scores, i), hidden))
-            seen[0] = b.select(shows, (i + 1).value, seen[0])
-        limit = Index(b, seen[0])
+        seen = [masked.select(0, limit)]
+        with w.each(0, masked.select(limit, 0), 1, seen) as i:
+            shows = Condition(w, self._load(scores, i).differs(hidden).any())
+            seen[0] = shows.select(i + 1, seen[0])
+        (limit,) = seen
         self._by_key(self.matrices[0], q, scores, limit, masked)
-        with w.loop(w.choose(p.is_causal >= 1, self.query, limit), limit) as i:
-            sees = w.inside(self.query - i, p.queries + self.width, self.width)
-            self._line(scores, i).store(b.select(sees, self._load(scores, i), hidden))
+        with w.each((p.is_causal >= 1).select(self.query, limit), limit) as i:
+            sees = (self.query - i).inside(p.queries + self.width, self.width)
+            self._line(scores, i).store(sees.select(self._load(scores, i), hidden))
         return limit
 
-    def _rescale(self, strip: Address, factor: Any) -> None:
+    def _rescale(self, strip: Address, factor: Vector) -> None:
         """Also sets the flag if a product is not finite."""
-        b, probe = self.w.builder, [zeros(self.width)]
-        with self.w.loop(0, self.p.depth, 1, probe) as i:
-            scaled = b.fmul(self._load(strip, i), factor)
+        probe = [self.w.number(0, self.width)]
+        with self.w.each(0, self.p.depth, 1, probe) as i:
+            scaled = self._load(strip, i) * factor
             self._line(strip, i).store(scaled)
-            probe[0] = b.fadd(probe[0], b.fsub(scaled, scaled))
+            probe[0] += scaled - scaled
         self.w.flag_if_nan(self.flag, probe[0])
 
     def _pad(self, strip: Address, limit: Index) -> None:
         for i in range(self.rows):
-            self._line(strip, limit + i).store(zeros(self.width))
+            self._line(strip, limit + i).store(self.w.number(0, self.width))
 
-    def _by_depth(self, weights: Address, limit: Index, factor: Any, name: str) -> None:
+    def _by_depth(self, weights: Address, limit: Index, factor: Vector, name: str) -> None:
         """Stores the weighted sums of the packed columns, times `factor`, as rows of an operand."""
-        w, p, b, sums = self.w, self.p, self.w.builder, self.strips[2]
-        with w.loop(0, p.depth, self.rows) as i:
+        w, p, sums = self.w, self.p, self.strips[2]
+        with w.each(0, p.depth, self.rows) as i:
             a, out = self.matrices[1] + i * p.key_pitch, self._line(sums, i)
-            w.call(self.tiles[1], a, weights, limit, out, self.width, self.nothing, 0)
+            w.run(self.tiles[1], a, weights, limit, out, self.width, self.nothing, 0)
         self._rescale(sums, factor)
         target, row = self._at(name)
-        with w.loop(0, self.count, 4) as j, w.loop(0, p.depth, 8) as i:
+        with w.each(0, self.count, 4) as j, w.each(0, p.depth, 8) as i:
             lines = [self._line(sums, i + n) + j for n in range(8)]
-            for n, values in enumerate(w.transposed([w.gathered(lines[r::4]) for r in range(4)])):
-                with b.if_then(j + n < self.count):
+            for n, values in enumerate(transposed([quartets(lines[r::4]) for r in range(4)])):
+                with w.when(j + n < self.count):
                     (target + ((j + n) * row + i)).store(values)
 
     def _forward(self, limit: Index) -> None:
-        w, p, b, width = self.w, self.p, self.w.builder, self.width
+        w, p, width = self.w, self.p, self.width
         scores, hidden = self.strips[0], w.number(-math.inf, width)
-        top, total = [hidden], [zeros(width)]
-        with w.loop(0, limit, 1, top) as i:
-            top[0] = w.larger(self._load(scores, i), top[0])
-        empty = b.fcmp_ordered("==", top[0], hidden)
-        shift = b.select(empty, zeros(width), top[0])
-        with w.loop(0, limit, 1, total) as i:
-            weight = w.exp(b.fsub(self._load(scores, i), shift))
+        top, total = [hidden], [w.number(0, width)]
+        with w.each(0, limit, 1, top) as i:
+            top[0] = top[0].at_least(self._load(scores, i))
+        empty = top[0].equals(hidden)
+        shift = empty.select(w.number(0, width), top[0])
+        with w.each(0, limit, 1, total) as i:
+            weight = exp_of_nonpositive(self._load(scores, i) - shift)
             self._line(scores, i).store(weight)
-            total[0] = b.fadd(total[0], weight)
+            total[0] += weight
         self._pad(scores, limit)
-        excused = b.select(p.allows_empty_rows >= 1, w.number(1, width), zeros(width))
-        divisor = b.select(empty, excused, total[0])
-        self._by_depth(scores, limit, b.fdiv(w.number(1, width), divisor), "out")
+        excused = (p.allows_empty_rows >= 1).select(w.number(1, width), w.number(0, width))
+        divisor = empty.select(excused, total[0])
+        self._by_depth(scores, limit, w.number(1, width) / divisor, "out")
         lse, row = self._at("lse")
-        with w.loop(0, self.count) as j:
-            logarithm = w.log(b.extract_element(divisor, j.value))
-            (lse + j * row).store(b.fadd(b.extract_element(shift, j.value), logarithm))
+        self.spare.store(shift + log(divisor))
+        with w.each(0, self.count) as j:
+            (lse + j * row).store((self.spare + j).load())
 
     def _backward(self, limit: Index) -> None:
-        w, p, b, width = self.w, self.p, self.w.builder, self.width
+        w, p, width = self.w, self.p, self.width
         scores, _, _, grad, out, slopes, wide = self.strips
         self._panel("grad", grad, p.depth)
         self._panel("out", out, p.depth)
-        mean, shift = [zeros(width)], [zeros(width)]
-        with w.loop(0, p.depth, 1, mean) as i:
-            mean[0] = w.multiply_add(self._load(grad, i), self._load(out, i), mean[0])
+        mean = [w.number(0, width)]
+        with w.each(0, p.depth, 1, mean) as i:
+            mean[0] = self._load(grad, i).mad(self._load(out, i), mean[0])
         lse, row = self._at("lse")
-        with w.loop(0, self.count, 1, shift) as j:
-            shift[0] = b.insert_element(shift[0], (lse + j * row).load(), j.value)
+        self.spare.store(w.number(0, width))
+        with w.each(0, self.count) as j:
+            (self.spare + j).store((lse + j * row).load())
+        shift = self.spare.load(width)
         self._by_key(self.matrices[2], grad, slopes, limit)
-        with w.loop(0, limit) as i:
-            weight = w.exp(b.fsub(self._load(scores, i), shift[0]))
+        with w.each(0, limit) as i:
+            weight = exp_of_nonpositive(self._load(scores, i) - shift)
             self._line(scores, i).store(weight)
-            slope = b.fmul(b.fsub(self._load(slopes, i), mean[0]), self.scale)
-            self._line(slopes, i).store(b.fmul(weight, slope))
+            slope = (self._load(slopes, i) - mean[0]) * self.scale
+            self._line(slopes, i).store(weight * slope)
         self._pad(scores, limit)
         self._pad(slopes, limit)
         self._by_depth(slopes, limit, w.number(1, width), "dq")
@@ -239,10 +250,10 @@ class _Attention:
             ("grad", scores, self.matrices[4]),
         ):
             x, row = self._at(name)
-            w.call(self.pack_wide, wide, width, x, 1, row, p.depth, self.count)
-            with w.loop(0, limit, self.rows) as i, w.loop(0, p.depth, width) as j:
+            w.run(self.pack_wide, wide, width, x, 1, row, p.depth, self.count)
+            with w.each(0, limit, self.rows) as i, w.each(0, p.depth, width) as j:
                 sums = (total + (i * p.depth_pitch + j), p.depth_pitch)
-                w.call(
+                w.run(
                     self.tiles[width],
                     self._line(weights, i),
                     self._line(wide, j),
@@ -255,5 +266,5 @@ class _Attention:
         w, p = self.w, self.p
         for name, total in zip(("dk", "dv"), self.matrices[3:], strict=True):
             target, row = self._at(name)
-            with w.loop(0, p.keys) as i, w.loop(0, p.depth, 8) as j:
+            with w.each(0, p.keys) as i, w.each(0, p.depth, 8) as j:
                 (target + (i * row + j)).store((total + (i * p.depth_pitch + j)).load(8))

@@ -2,10 +2,16 @@
 
 import enum
 
-from llvmlite import ir
-
 from thunder_compiler.executors.llvm.products.tiles import LINE, STEP
-from thunder_compiler.executors.llvm.products.writer import I32, Address, Index, Writer, zeros
+from thunder_compiler.executors.llvm.products.writer import (
+    Address,
+    Index,
+    Module,
+    Writer,
+    elements,
+    quartets,
+    transposed,
+)
 
 
 class Layout(enum.Enum):
@@ -18,7 +24,7 @@ class Layout(enum.Enum):
     TABLED = enum.auto()
 
 
-def packer(module: ir.Module, name: str, width: int, group: int, layout: Layout) -> ir.Function:
+def packer(module: Module, name: str, width: int, group: int, layout: Layout) -> Address:
     """Copies `count` lines of `depth` elements into panels of `width` lines, padded with zeros.
 
     A panel takes `width * pitch` floats.
@@ -27,20 +33,20 @@ def packer(module: ir.Module, name: str, width: int, group: int, layout: Layout)
     packed, pitch, source, across, along, count, depth = w.arguments
     whole, even = count // width * width, depth // STEP * STEP
     if layout is Layout.ALONG_K:
-        with w.loop(0, whole, width) as i:
+        with w.each(0, whole, width) as i:
             _pack_lines(w, packed + i * pitch, source + i * across, across, even, width, group)
     else:
-        with w.loop(0, even) as k, w.loop(0, whole, width) as i:
+        with w.each(0, even) as k, w.each(0, whole, width) as i:
             line = source + (k * along + i)
             if width < LINE:
-                w.prefetch(line + along * 4)
+                (line + along * 4).prefetch()
             (packed + (i * pitch + k * width)).store(line.load(width))
-    with w.loop(0, count, width) as i:
-        lines, first = (count - i).at_most(width), w.choose(i < whole, even, 0)
+    with w.each(0, count, width) as i:
+        lines, first = (count - i).at_most(width), (i < whole).select(even, 0)
         panel = packed + i * pitch
-        with w.loop(first, depth, STEP) as k:
-            (panel + k * width).store(zeros(STEP * width))
-        with w.loop(0, lines) as j, w.loop(first, depth) as k:
+        with w.each(first, depth, STEP) as k:
+            (panel + k * width).store(w.number(0, STEP * width))
+        with w.each(0, lines) as j, w.each(first, depth) as k:
             element = (source + ((i + j) * across + k * along)).load()
             (panel + ((k // group * width + j) * group + k % group)).store(element)
     return w.finish()
@@ -51,33 +57,32 @@ def _pack_lines(
 ) -> None:
     if group == STEP:
         lines = [source + across * j for j in range(width)]
-        with w.loop(0, depth, STEP) as k:
+        with w.each(0, depth, STEP) as k:
             for j in range(0, width, 2):
                 (panel + k * width + j * STEP).store(
-                    w.gathered([line + k for line in lines[j : j + 2]])
+                    quartets([line + k for line in lines[j : j + 2]])
                 )
         return
-    with w.loop(0, width, 8) as first:
+    with w.each(0, width, 8) as first:
         lines = [source + across * (first + row) for row in range(8)]
-        with w.loop(0, depth, STEP) as k:
-            rows = [w.gathered([line + k for line in lines[row::4]]) for row in range(4)]
-            for u, column in enumerate(w.transposed(rows)):
+        with w.each(0, depth, STEP) as k:
+            rows = [quartets([line + k for line in lines[row::4]]) for row in range(4)]
+            for u, column in enumerate(transposed(rows)):
                 (panel + (k * width + first) + u * width).store(column)
 
 
-def gatherer(module: ir.Module, width: int) -> ir.Function:
+def gatherer(module: Module, width: int) -> Address:
     """Packs one panel from the elements at `source + rows[k] + columns[j]`."""
     w = Writer(module, "gather_b", "pipppii")
     packed, _, source, columns, rows, _, depth = w.arguments
-    with w.loop(0, width, 8) as j:
-        offsets = w.integers(columns + 2 * j, 8)  # the table is padded to whole panels
-        with w.loop(0, depth) as k:
-            (row,) = w.integers(rows + 2 * k, 1)
-            line, values = source + row, zeros(8)
-            for lane, offset in enumerate(offsets):
-                values = w.builder.insert_element(values, (line + offset).load(), I32(lane))
-            w.prefetch(line + offsets[-1] + 2 * LINE)
+    with w.each(0, width, 8) as j:
+        offsets = (columns + 2 * j).integers(8)  # the table is padded to whole panels
+        with w.each(0, depth) as k:
+            (row,) = (rows + 2 * k).integers(1)
+            line = source + row
+            values = elements([line + offset for offset in offsets])
+            (line + offsets[-1] + 2 * LINE).prefetch()
             (packed + (k * width + j)).store(values)
-    with w.loop(depth, (depth + STEP - 1) // STEP * STEP) as k:
-        (packed + k * width).store(zeros(width))
+    with w.each(depth, (depth + STEP - 1) // STEP * STEP) as k:
+        (packed + k * width).store(w.number(0, width))
     return w.finish()

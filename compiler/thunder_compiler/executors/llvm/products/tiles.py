@@ -1,11 +1,9 @@
 """The innermost step of a matrix product: one tile of the result, held in registers."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from llvmlite import ir
-
-from thunder_compiler.executors.llvm.products.writer import Index, Writer, zeros
+from thunder_compiler.executors.llvm.products.writer import Address, Index, Module, Writer
 
 STEP = 4  # the depth of a packed panel is a multiple of this
 LINE = 16  # floats in a cache line
@@ -27,7 +25,7 @@ class Geometry(NamedTuple):
         return self.rows // 3
 
 
-def tile_functions(module: ir.Module, geometry: Geometry, group: int) -> Callable[[Index], Any]:
+def tile_functions(module: Module, geometry: Geometry, group: int) -> Callable[[Index], Address]:
     """Gives what picks the shortest tile function for a number of rows that are left.
 
     Each is `tile(a, b, depth, c, c_stride, start, start_stride)`, for `c = start + a @ b`. The
@@ -36,33 +34,33 @@ def tile_functions(module: ir.Module, geometry: Geometry, group: int) -> Callabl
     heights = [geometry.third * n for n in (1, 2, 3)]
     short, middle, tall = (tile_function(module, geometry, group, height) for height in heights)
 
-    def pick(left: Index) -> Any:
-        select = left.builder.select
-        return select(left < heights[0] + 1, short, select(left < heights[1] + 1, middle, tall))
+    def pick(left: Index) -> Address:
+        longer = (left < heights[1] + 1).select(middle, tall)
+        return (left < heights[0] + 1).select(short, longer)
 
     return pick
 
 
-def tile_function(module: ir.Module, geometry: Geometry, group: int, height: int) -> ir.Function:
+def tile_function(module: Module, geometry: Geometry, group: int, height: int) -> Address:
     """A `group` larger than `STEP` is no less than the depth: `a` is then plain rows."""
     w = Writer(module, f"tile_{group}_{height}", "ppipipi")
     a, b, depth, c, c_stride, start, start_stride = w.arguments
     lanes, rows = geometry
     for i in range(height):
         for column in range(0, geometry.width + 1, LINE):
-            w.prefetch(c + c_stride * i + min(column, geometry.width - 1))
-    sums = [zeros(lanes)] * (2 * height)
-    with w.loop(0, depth, STEP, sums) as k:
+            (c + c_stride * i + min(column, geometry.width - 1)).prefetch()
+    sums = [w.number(0, lanes)] * (2 * height)
+    with w.each(0, depth, STEP, sums) as k:
         left, right = a + (k if group > STEP else k * rows), b + k * geometry.width
         for u in range(STEP):
             vectors = [(right + (2 * u + j) * lanes).load(lanes) for j in range(2)]
             for i in range(height):
                 offset = (u // group * rows + i) * group + u % group
-                factor = w.splat((left + offset).load(), lanes)
+                factor = (left + offset).splat(lanes)
                 for j in range(2):
-                    sums[2 * i + j] = w.multiply_add(factor, vectors[j], sums[2 * i + j])
+                    sums[2 * i + j] = factor.mad(vectors[j], sums[2 * i + j])
     for i in range(height):
         for j in range(2):
             before = (start + start_stride * i + j * lanes).load(lanes)
-            (c + c_stride * i + j * lanes).store(w.builder.fadd(sums[2 * i + j], before))
+            (c + c_stride * i + j * lanes).store(sums[2 * i + j] + before)
     return w.finish()

@@ -11,10 +11,16 @@ whichever take less memory, and in the second each task transforms what it needs
 
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
 from thunder_compiler.executors.llvm.products.tiles import STEP, Geometry, tile_functions
-from thunder_compiler.executors.llvm.products.writer import F32, Index, Writer, zeros
+from thunder_compiler.executors.llvm.products.writer import (
+    Address,
+    Index,
+    Module,
+    Writer,
+    quartets,
+    transposed,
+)
+from thunder_compiler.executors.llvm.vectors import Vector
 
 LANES = 8
 SKEW = 16  # between the 16 matrices, which would otherwise share their cache sets
@@ -45,68 +51,65 @@ class Plan(NamedTuple):
     workers: int  # each has a private part of the scratch memory
 
 
-def generate(geometry: Geometry) -> ir.Module:
+def generate(geometry: Geometry) -> Module:
     """`prepare(begin, end, slots)` and then `work(...)` run the shares of some workers.
 
     The slots have a flag, and the addresses of a `Plan`, the input, the weight, the output and the
     scratch memory. The flag is set if an output is not finite: an infinity would have to stay
     one, but the transforms subtract it from itself.
     """
-    module = ir.Module()
+    module = Module()
     filters, patches = _filters(module, geometry), _patches(module, geometry)
     multiply = _multiply(module, geometry)
     for name in ("prepare", "work"):
         w = Writer(module, name, "iip")
         begin, end, flag = w.arguments
-        plan, x, weight, out, shared = map(w.address, w.integers(flag, 6)[1:])
-        p = w.record(plan, Plan)
+        plan, x, weight, out, shared = map(Index.as_address, flag.integers(6)[1:])
+        p = plan.record(Plan)
         by_panel = p.shares_filters >= 1
         if name == "prepare":
-            count = w.choose(by_panel, p.blocks, p.panels)
-            with w.loop(begin * count // p.workers, end * count // p.workers) as task:
-                with w.builder.if_else(by_panel) as (one, other):
-                    with one:
-                        w.call(filters, plan, weight, task, shared + task * p.block_size)
-                    with other:
-                        w.call(patches, plan, x, task, shared + task * p.panel_size)
+            count = by_panel.select(p.blocks, p.panels)
+            with w.each(begin * count // p.workers, end * count // p.workers) as task:
+                with w.when(by_panel):
+                    w.run(filters, plan, weight, task, shared + task * p.block_size)
+                with w.when(~by_panel):
+                    w.run(patches, plan, x, task, shared + task * p.panel_size)
         else:
             own = shared + (p.shared_size + begin * p.private_size)
-            count = w.choose(by_panel, p.panels, p.blocks)
-            with w.loop(begin * count // p.workers, end * count // p.workers) as task:
-                with w.builder.if_else(by_panel) as (one, other):
-                    with one:
-                        w.call(patches, plan, x, task, own)
-                    with other:
-                        w.call(filters, plan, weight, task, own)
-                sums = own + w.choose(by_panel, p.panel_size, p.block_size)
-                with w.loop(0, w.choose(by_panel, p.blocks, p.panels)) as i:
-                    u = w.choose(by_panel, shared + i * p.block_size, own)
-                    v = w.choose(by_panel, own, shared + i * p.panel_size)
-                    block, panel = w.choose(by_panel, i, task), w.choose(by_panel, task, i)
-                    w.call(multiply, plan, u, v, sums, block, panel, out, flag)
+            count = by_panel.select(p.panels, p.blocks)
+            with w.each(begin * count // p.workers, end * count // p.workers) as task:
+                with w.when(by_panel):
+                    w.run(patches, plan, x, task, own)
+                with w.when(~by_panel):
+                    w.run(filters, plan, weight, task, own)
+                sums = own + by_panel.select(p.panel_size, p.block_size)
+                with w.each(0, by_panel.select(p.blocks, p.panels)) as i:
+                    u = by_panel.select(shared + i * p.block_size, own)
+                    v = by_panel.select(own, shared + i * p.panel_size)
+                    block, panel = by_panel.select(i, task), by_panel.select(task, i)
+                    w.run(multiply, plan, u, v, sums, block, panel, out, flag)
         w.finish()
     return module
 
 
-def _filters(module: ir.Module, geometry: Geometry) -> ir.Function:
+def _filters(module: Module, geometry: Geometry) -> Address:
     """Transforms a block of filters, two filters and four channels at a time."""
     w = Writer(module, "filters", "ppip")
     plan, weight, block, packed = w.arguments
-    p, b = w.record(plan, Plan), w.builder
-    half = w.splat(F32(0.5), LANES)
+    p = plan.record(Plan)
 
-    def spread(g: list[Any]) -> list[Any]:
-        ends, middle = b.fmul(b.fadd(g[0], g[2]), half), b.fmul(g[1], half)
-        return [g[0], b.fadd(ends, middle), b.fsub(ends, middle), g[2]]
+    def spread(g: list[Vector]) -> list[Vector]:
+        ends, middle = (g[0] + g[2]) * 0.5, g[1] * 0.5
+        return [g[0], ends + middle, ends - middle, g[2]]
 
     top, apart = block * p.block, p.block_size // 16
-    with w.loop(0, (p.filters - top).at_most(p.block), 2) as i:
+    with w.each(0, (p.filters - top).at_most(p.block), 2) as i:
         first = weight + (top + i) * p.channels * 9
         second, row = first + p.channels * 9, i % geometry.rows
-        with w.loop(0, p.channels, STEP) as c:
+        with w.each(0, p.channels, STEP) as c:
             pair = [first + c * 9, second + c * 9]
             quads = [
-                w.transposed([w.gathered([f + (9 * j + skip) for f in pair]) for j in range(4)])
+                transposed([quartets([f + (9 * j + skip) for f in pair]) for j in range(4)])
                 for skip in (0, 4, 5)
             ]
             taps = [*quads[0], *quads[1], quads[2][3]]
@@ -119,50 +122,50 @@ def _filters(module: ir.Module, geometry: Geometry) -> ir.Function:
     return w.finish()
 
 
-def _strip(w: Writer, p: Any, number: Index) -> tuple[Index, Index, Index]:
+def _strip(p: Any, number: Index) -> tuple[Index, Index, Index]:
     """The image, and the first output row and column. A spare strip lies below its image."""
     line = number // p.strips_across
-    row = w.choose(number < p.strips, line % p.strips_down * 2, p.out_height + p.height + p.pad_top)
+    row = (number < p.strips).select(line % p.strips_down * 2, p.out_height + p.height + p.pad_top)
     return line // p.strips_down, row, number % p.strips_across * LANES
 
 
-def _row_mask(w: Writer, row: Index, height: Index, column: Index, width: Index) -> Any:
-    return w.inside(column, w.choose(w.builder.and_(row >= 0, row < height), width, 0), LANES)
+def _row_mask(row: Index, height: Index, column: Index, width: Index) -> Vector:
+    return column.inside(((row >= 0) & (row < height)).select(width, 0), LANES)
 
 
-def _patches(module: ir.Module, geometry: Geometry) -> ir.Function:
+def _patches(module: Module, geometry: Geometry) -> Address:
     """Transforms a panel of patches, two strips at a time."""
     w = Writer(module, "patches", "ppip")
     plan, x, panel, packed = w.arguments
-    p, b = w.record(plan, Plan), w.builder
+    p = plan.record(Plan)
 
-    def spread(d: list[Any]) -> list[Any]:
-        return [b.fsub(d[0], d[2]), b.fadd(d[1], d[2]), b.fsub(d[2], d[1]), b.fsub(d[1], d[3])]
+    def spread(d: list[Vector]) -> list[Vector]:
+        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
 
     area, apart = p.height * p.width, p.panel_size // 16
-    with w.loop(0, geometry.width, LANES) as j:
+    with w.each(0, geometry.width, LANES) as j:
         corners, masks = [], []
         for side in range(2):
-            image, row, column = _strip(w, p, (panel * geometry.width + j) // 4 + side)
+            image, row, column = _strip(p, (panel * geometry.width + j) // 4 + side)
             row, column = row - p.pad_top, column - p.pad_left
             corners.append(x + (image * p.channels * area + row * p.width + column))
             masks.append(
                 {
-                    (i, k): _row_mask(w, row + i, p.height, column + k, p.width)
+                    (i, k): _row_mask(row + i, p.height, column + k, p.width)
                     for i in range(4)
                     for k in (0, 2)
                 }
             )
-        with w.loop(0, p.channels) as c:
+        with w.each(0, p.channels) as c:
             rows = []
             for i in range(4):
                 pixels = []
                 lines = [corner + (c * area + p.width * i) for corner in corners]
-                w.prefetch(lines[1] + area * 4)
+                (lines[1] + area * 4).prefetch()
                 for k in (0, 2):
-                    left, right = (w.load_where(lines[s] + k, masks[s][i, k]) for s in range(2))
+                    left, right = ((lines[s] + k).load_where(masks[s][i, k]) for s in range(2))
                     pixels += [
-                        w.shuffle(left, right, [n + odd for n in (0, 2, 8, 10, 4, 6, 12, 14)])
+                        left.shuffle([n + odd for n in (0, 2, 8, 10, 4, 6, 12, 14)], right)
                         for odd in (0, 1)
                     ]
                 rows.append(spread(pixels))
@@ -175,57 +178,53 @@ def _patches(module: ir.Module, geometry: Geometry) -> ir.Function:
     return w.finish()
 
 
-def _multiply(module: ir.Module, geometry: Geometry) -> ir.Function:
+def _multiply(module: Module, geometry: Geometry) -> Address:
     """The outputs of one block of filters on one panel of patches."""
     tile, finish = tile_functions(module, geometry, STEP), _outputs(module, geometry)
     w = Writer(module, "multiply", "ppppiipp")
     plan, u, v, sums, block, panel, out, flag = w.arguments
-    p, nothing = w.record(plan, Plan), w.scratch(geometry.width)
-    nothing.store(zeros(geometry.width))
+    p, nothing = plan.record(Plan), w.zeros(geometry.width)
     top = block * p.block
     count = (p.filters - top).at_most(p.block)
-    with w.loop(0, 16) as matrix, w.loop(0, count, geometry.rows) as i:
+    with w.each(0, 16) as matrix, w.each(0, count, geometry.rows) as i:
         a, b = u + (p.block_size // 16 * matrix + i * p.channels), v + p.panel_size // 16 * matrix
         c = sums + (i * 16 + matrix) * geometry.width + i * SKEW
-        w.call(tile(count - i), a, b, p.channels, c, 16 * geometry.width + SKEW, nothing, 0)
-    w.call(finish, plan, sums, top, count, panel, out, flag)
+        w.run(tile(count - i), a, b, p.channels, c, 16 * geometry.width + SKEW, nothing, 0)
+    w.run(finish, plan, sums, top, count, panel, out, flag)
     return w.finish()
 
 
-def _outputs(module: ir.Module, geometry: Geometry) -> ir.Function:
+def _outputs(module: Module, geometry: Geometry) -> Address:
     w = Writer(module, "outputs", "ppiiipp")
     plan, sums, top, count, panel, out, flag = w.arguments
-    p, b = w.record(plan, Plan), w.builder
+    p = plan.record(Plan)
 
-    def gather(m: list[Any]) -> list[Any]:
-        return [b.fadd(b.fadd(m[1], m[2]), m[0]), b.fsub(b.fsub(m[1], m[2]), m[3])]
+    def gather(m: list[Vector]) -> list[Vector]:
+        return [m[1] + m[2] + m[0], m[1] - m[2] - m[3]]
 
     area = p.out_height * p.out_width
-    with w.loop(0, geometry.width, LANES) as j:
+    with w.each(0, geometry.width, LANES) as j:
         places = []
         for side in range(2):
-            image, row, column = _strip(w, p, (panel * geometry.width + j) // 4 + side)
+            image, row, column = _strip(p, (panel * geometry.width + j) // 4 + side)
             for i in range(2):
                 start = out + ((image * p.filters + top) * area + (row + i) * p.out_width + column)
-                whole = b.and_(row + i < p.out_height, column + (LANES - 1) < p.out_width)
-                mask = _row_mask(w, row + i, p.out_height, column, p.out_width)
+                whole = (row + i < p.out_height) & (column + (LANES - 1) < p.out_width)
+                mask = _row_mask(row + i, p.out_height, column, p.out_width)
                 places.append((side, i, start, whole, mask))
-        probe = [zeros(LANES)]
-        with w.loop(0, count, 1, probe) as o:
+        probe = [w.number(0, LANES)]
+        with w.each(0, count, 1, probe) as o:
             source = sums + (o * (16 * geometry.width + SKEW) + j)
             m = [(source + n * geometry.width).load(LANES) for n in range(16)]
             halves = zip(*(gather(m[n::4]) for n in range(4)), strict=True)
             y = [gather(list(half)) for half in halves]
-            total = b.fadd(b.fadd(*y[0]), b.fadd(*y[1]))
-            probe[0] = w.multiply_add(total, zeros(LANES), probe[0])
+            total = y[0][0] + y[0][1] + (y[1][0] + y[1][1])
+            probe[0] = total.mad(w.number(0, LANES), probe[0])
             for side, i, start, whole, mask in places:
-                line = w.shuffle(
-                    y[i][0], y[i][1], [n + 2 * side for n in (0, 8, 1, 9, 4, 12, 5, 13)]
-                )
-                with b.if_else(whole) as (fits, sticks_out):
-                    with fits:
-                        (start + o * area).store(line)
-                    with sticks_out:
-                        w.store_where(start + o * area, line, mask)
+                line = y[i][0].shuffle([n + 2 * side for n in (0, 8, 1, 9, 4, 12, 5, 13)], y[i][1])
+                with w.when(whole):
+                    (start + o * area).store(line)
+                with w.when(~whole):
+                    (start + o * area).store_where(line, mask)
         w.flag_if_nan(flag, probe[0])
     return w.finish()
