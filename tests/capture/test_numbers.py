@@ -192,3 +192,11 @@ def test_a_hook_keeps_a_constant_that_equals_a_run_time_number(jit):
     f = jit(f)
     for rate in (0.3, 0.7, 0.9):
         yield f(torch.randn(3, requires_grad=True), rate)
+
+
+@scenario(misses=1)
+def test_a_large_mask_is_drawn_with_a_run_time_rate(jit):
+    f = jit(lambda x, rate: F.dropout(x, rate).sin())
+    for rate in (0.1, 0.3, 0.6):
+        x = torch.randn(6000, requires_grad=True)
+        yield torch.autograd.grad(f(x, rate).sum(), x), torch.rand(1)

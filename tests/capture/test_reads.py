@@ -417,3 +417,28 @@ def test_attention_layer_takes_its_fast_path(jit):
     f = jit(lambda x: layer(x, x, x))
     for _ in range(3):
         yield f(torch.randn(2, 3, 4))
+
+
+@scenario()
+def test_a_method_of_one_tensor_and_new_bases_are_noticed(jit):
+    first, second = (type("Base", (), {"scale": scale}) for scale in (2, 3))
+    settings = type("Settings", (first,), {})()
+    f, x = jit(lambda x: x.sum() * settings.scale), torch.randn(3)
+    yield f(x), f(x)
+    x.sum = x.mean
+    yield f(x)
+    del x.sum
+    type(settings).__bases__ = (second,)
+    yield f(x)
+
+
+@scenario()
+def test_a_hook_gets_the_module_that_it_was_registered_on(jit):
+    original, seen = torch.nn.Linear(2, 2), []
+    original.register_forward_hook(lambda module, *_: seen.append(module is original))
+    model = jit(original)
+    handle = model.register_forward_pre_hook(lambda module, _: seen.append(module is model))
+    for step in range(4):
+        yield model(torch.randn(2)), list(seen)
+        if step == 2:
+            handle.remove()

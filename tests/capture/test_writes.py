@@ -310,3 +310,18 @@ def test_tensors_that_require_gradients_are_printed(jit):
         with contextlib.redirect_stdout(io.StringIO()) as text:
             f(torch.randint(9, (2,)).float()).backward()
         yield text.getvalue(), weight.grad
+
+
+@scenario()
+def test_an_input_changes_shape_in_place(jit):
+    f = jit(lambda x, y: x.t_().unsqueeze_(0).add_(1).sum(1) + y.shape[0])
+    for same in (False, False, False, True, True):
+        x = torch.randn(2, 3)
+        yield f(x, x if same else torch.randn(2, 3)), x, x.stride(), x._version
+
+
+@scenario(falls_back="their order decides the result")
+def test_a_write_that_overlaps_what_it_reads_runs_in_eagers_order(jit):
+    f = jit(lambda x: x[:, 1:].add_(x[:, :-1]) * 1)
+    for _ in range(3):
+        yield f(torch.randn(3, 4))

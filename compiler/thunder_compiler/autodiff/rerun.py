@@ -12,7 +12,7 @@ from thunder_compiler.autodiff.graph import Graph
 from thunder_compiler.autodiff.replay import Replay
 from thunder_compiler.autodiff.tape import Tape
 from thunder_compiler.executors.torch import collectives
-from thunder_compiler.ir import Trace, effects
+from thunder_compiler.ir import Trace, effects, generators
 from thunder_compiler.torch_private import ambient, autograd, dispatch
 
 Tensor = torch.Tensor
@@ -37,7 +37,7 @@ class Plan:
         drawing = [op for op in replayed if effects.is_random(op)]
         tensors = [v for op in drawing for v in (*op.inputs, *op.outputs) if v.is_tensor]
         self.devices = {value.tensor.device for value in tensors}
-        self.generators = [i for i, v in enumerate(self.inputs) if v.type is torch.Generator]
+        self.generators = [i for i, v in enumerate(self.inputs) if v.type in generators.KINDS]
 
 
 class Call:
@@ -52,7 +52,7 @@ class Call:
                 self.old = {i: inputs[i].clone() for i in plan.written | plan.tape.overwritten}
         self._generators = [ambient.default_generator(device) for device in plan.devices]
         self._generators += [inputs[i] for i in plan.generators]
-        self._states = [generator.get_state() for generator in self._generators]
+        self._states = [generators.get_state(generator) for generator in self._generators]
         self._versions: list[int] = []
         self._journal = collectives.state.journal
 
@@ -91,14 +91,14 @@ class Call:
 
     @contextlib.contextmanager
     def _random_as_then(self) -> Iterator[None]:
-        now = [generator.get_state() for generator in self._generators]
+        now = [generators.get_state(generator) for generator in self._generators]
         try:
             for generator, state in zip(self._generators, self._states, strict=True):
-                generator.set_state(state)
+                generators.set_state(generator, state)
             yield
         finally:
             for generator, state in zip(self._generators, now, strict=True):
-                generator.set_state(state)
+                generators.set_state(generator, state)
 
 
 def watch_first_call(

@@ -1,4 +1,4 @@
-"""NumPy arrays from outside. One that is turned into a tensor is an input like any other."""
+"""NumPy arrays from outside, or drawn at random. They can become tensors like any other."""
 
 from __future__ import annotations
 
@@ -10,13 +10,29 @@ import torch
 from thunder_compiler.capture import inspection, natives
 from thunder_compiler.capture.substitutes import substitute
 from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import TorchCall
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
 
+_FROM_NUMPY = TorchCall("from_numpy", "torch.from_numpy", torch.from_numpy)
 
-def _is_outside_array(session: Session, thing: Any) -> bool:
-    return type(thing) is numpy.ndarray and session.reads.is_outside(thing)
+
+def _may_vary(session: Session, thing: Any) -> bool:
+    is_drawn = id(thing) in session.drawn_arrays
+    return is_drawn or (type(thing) is numpy.ndarray and session.reads.is_outside(thing))
+
+
+def _as_tensor(session: Session, array: numpy.ndarray) -> torch.Tensor:
+    if id(array) not in session.drawn_arrays:
+        return _as_input(session, array)
+    recorder, (_, drawn) = session.recorder, session.drawn_arrays[id(array)]
+    if any(op.target is _FROM_NUMPY and op.args[0] is drawn for op in recorder.ops):
+        raise Unsupported("a random NumPy array becomes a tensor twice")
+    with recorder.paused():
+        tensor = torch.from_numpy(array)
+    recorder.check_layouts([recorder.emit(_FROM_NUMPY, (drawn,), recorder.define(tensor))])
+    return tensor
 
 
 def _as_input(session: Session, array: numpy.ndarray) -> torch.Tensor:
@@ -34,11 +50,11 @@ def _as_input(session: Session, array: numpy.ndarray) -> torch.Tensor:
 def _register_conversion(fn: Any, copies: bool) -> None:
     @substitute(fn)
     def convert(session: Session, *args: Any, **options: Any) -> Any:
-        if len(args) != 1 or not _is_outside_array(session, args[0]):
+        if len(args) != 1 or not _may_vary(session, args[0]):
             return natives.call(session, fn, *args, **options)
         if options.keys() - {"dtype", "device"} or session.ambient.default_device:
             raise Unsupported(f"{fn.__name__} takes a NumPy array together with unusual options")
-        tensor = _as_input(session, args[0])
+        tensor = _as_tensor(session, args[0])
         dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or "cpu"
         return session.call(torch.Tensor.to, tensor, device=device, dtype=dtype, copy=copies)
 
@@ -50,6 +66,8 @@ _register_conversion(torch.tensor, copies=True)
 
 @substitute(numpy.ndarray.__len__)
 def _length(session: Session, array: numpy.ndarray) -> int:
+    if id(array) in session.drawn_arrays:
+        session.use_array(array)
     session.reads.probe(array, "{0}.shape", array.shape)
     return len(array)
 

@@ -14,12 +14,14 @@ from thunder_compiler.capture.kinds import (
     DESCRIPTORS,
     FIXTURES,
     MISSING,
+    brief,
     class_dict,
     find_in_class,
     is_a,
     is_builtin_class,
     mro,
 )
+from thunder_compiler.ir import Held
 from thunder_compiler.torch_private.operators import LAZY_NAMESPACES
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Classes:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._namespaces: dict[int, Any] = {}
+        self._orders: dict[int, tuple[type, ...]] = {}
         self._found: dict[tuple[int, str], Any] = {}
 
     def namespace(self, cls: type) -> Any:
@@ -47,8 +50,21 @@ class Classes:
     def lookup(self, cls: type, name: str) -> Any:
         key = (id(cls), name)
         if key not in self._found:
-            self._found[key] = self.search(mro(cls), name)
+            self._found[key] = self.search(self.bases(cls), name)
         return self._found[key]
+
+    def bases(self, cls: type) -> tuple[type, ...]:
+        """Torch's classes are taken to keep theirs."""
+        bases = mro(cls)
+        module = class_dict(cls).get("__module__")
+        is_torchs = (type(module) is str and module.startswith("torch.")) or cls is torch.Tensor
+        if len(bases) > 2 and id(bases) not in self._orders:
+            self._orders[id(bases)] = bases
+            if not (is_torchs or is_builtin_class(cls)):
+                args = (self.session.reads.ref(cls), Held("bases", bases), mro)
+                subject = f"the bases of {brief(cls)}"
+                self.session.reads.guard("{2}({0}) is {1}", args, subject, "{2}({0})", bases)
+        return bases
 
     def search(self, bases: tuple[type, ...], name: str) -> Any:
         for base in bases:
@@ -105,7 +121,7 @@ def _of_super(session: Session, proxy: Any, name: str) -> Any:
         session.reads.attribute(proxy, part, getattr(super, part).__get__(proxy))
         for part in ("__thisclass__", "__self__", "__self_class__")
     )
-    bases = mro(cls) if cls is not None and name != "__class__" else (this,)
+    bases = session.classes.bases(cls) if cls is not None and name != "__class__" else (this,)
     found = session.classes.search(bases[bases.index(this) + 1 :], name)
     if found is MISSING:
         return getattr(proxy, name)
@@ -127,7 +143,9 @@ def get_plainly(session: Session, owner: Any, name: str) -> Any:
     if issubclass(kind, type):
         if (found := session.lookup(owner, name)) is not MISSING:
             return bind(session, found, MISSING, owner, name)
-    elif in_class is MISSING or not issubclass(kind, torch.Tensor) or name in vars(owner):
+    elif in_class is not MISSING and issubclass(kind, torch.Tensor) and not vars(owner):
+        session.reads.probe(owner, "(not {0}.__dict__)", True)  # one guard for all its methods
+    else:
         own = instance_dict(session, owner)
         if own is not None and (found := session.containers.get(own, name)) is not MISSING:
             return found
@@ -220,6 +238,8 @@ def _field(session: Session, descriptor: Any, owner: Any, name: str) -> Any:
     """A slot, or a field that C keeps."""
     if getattr(descriptor, "__objclass__", None) is tensors.TensorBase:
         return tensors.get_field(session, descriptor, owner, name)
+    if id(owner) in session.drawn_arrays:
+        session.use_array(owner)
     try:
         found = descriptor.__get__(owner)
     except AttributeError:

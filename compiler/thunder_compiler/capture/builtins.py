@@ -172,6 +172,22 @@ _register_conversion(float, "__float__")
 _register_conversion(round, "__round__")
 
 
+@substitute(divmod)
+def _divmod(session: Session, a: Any, b: Any) -> Any:
+    if type(a) is int and type(b) is int:
+        return tuple(
+            protocols.binary(session, a, b, code) for code in ("FLOOR_DIVIDE", "REMAINDER")
+        )
+    return inspection.pure(session, divmod, a, b)
+
+
+@substitute(vars(collections)["_count_elements"])
+def _count_elements(session: Session, counts: Any, items: Any) -> None:
+    for item in protocols.iterable(session, items):
+        count = session.call_method(counts, "get", item, 0)
+        protocols.set_item(session, protocols.binary(session, count, 1, "ADD"), counts, item)
+
+
 @substitute(iter)
 def _iter(session: Session, thing: Any, *sentinel: Any) -> Any:
     if sentinel:
@@ -347,6 +363,16 @@ def _cached_property(session: Session, descriptor: Any, owner: Any, cls: Any = N
         found = session.call(session.get_attribute(descriptor, "func"), owner)
         protocols.set_item(session, found, own, name)
     return found
+
+
+@substitute(weakref.ref)
+def _weak_reference(session: Session, target: Any, callback: None = None) -> Any:
+    """Python has one for each object, and `functools.singledispatch` looks classes up by it."""
+    if callback is not None or not is_a(target, type):
+        raise Unsupported("the call makes a weak reference")
+    reference = weakref.ref(target)
+    session.reads.hold(reference, "reference")
+    return reference
 
 
 @substitute(weakref.ref.__call__)

@@ -19,7 +19,7 @@ from thunder_compiler.capture import (
     builtins,  # noqa: F401
     copying,  # noqa: F401
     func_transforms,  # noqa: F401
-    inspection,
+    memoized,
     natives,
     protocols,
     seeds,  # noqa: F401
@@ -35,7 +35,6 @@ from thunder_compiler.capture.kinds import (
     class_dict,
     find_in_class,
     is_a,
-    is_atomic,
     is_builtin_class,
     mro,
 )
@@ -82,7 +81,7 @@ def callee(session: Session, fn: Any) -> Any:
     if kind in DESCRIPTORS or kind is types.BuiltinFunctionType:
         return functools.partial(natives.call, session, fn)
     if kind is _CACHE:
-        return functools.partial(_substituted, session, functools.partial(_cached, fn), fn)
+        return functools.partial(_substituted, session, functools.partial(memoized.call, fn), fn)
     if kind in _SPECIAL_CALLABLES:
         return functools.partial(_SPECIAL_CALLABLES[kind], session, fn)
     if target := torch_calls.operator_target(fn):
@@ -205,8 +204,7 @@ def _partial(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         session.reads.attribute(fn, n, getattr(fn, n)) for n in ("func", "args", "keywords")
     )
     session.containers.expand(first)
-    session.containers.expand(named)
-    return session.call(inner, *first, *args, **(named | kwargs))
+    return session.call(inner, *first, *args, **(protocols.mapping(session, named) | kwargs))
 
 
 def _getter(session: Session, getter: Any, owner: Any) -> Any:
@@ -232,32 +230,3 @@ _SPECIAL_CALLABLES: dict[Any, Callable[..., Any]] = {
     operator.attrgetter: _getter,
     staticmethod: _static,
 }
-
-
-def _cached(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
-    """A memoized function is a table outside the call, so the prologue looks its result up too."""
-    ref = session.reads.ref(fn)
-    if ref is None or fn.cache_parameters()["maxsize"] == 0:
-        raise Unsupported(f"the cache of {fn.__name__} does not outlast the call")
-
-    def key(thing: Any) -> Any:
-        if is_atomic(thing):
-            return thing
-        if type(thing) is tuple:
-            return tuple(map(key, thing))
-        outside = session.reads.ref(thing)
-        if outside is None or is_a(thing, torch.Tensor):
-            raise Unsupported(
-                f"the memoized {fn.__name__} is called with a new {type(thing).__name__}"
-            )
-        return outside
-
-    literal = (ref, key(args), {name: key(arg) for name, arg in kwargs.items()})
-    inspection.key(session, (args, tuple(kwargs.values())))
-    with session.unobserved():
-        try:
-            found = fn(*args, **kwargs)
-        except Exception:
-            session.give_up(f"the memoized {fn.__name__} raised", lasting=False)
-            raise
-    return session.reads.read("{0}(*{1}, **{2})", literal, f"{fn.__name__}(...)", found)

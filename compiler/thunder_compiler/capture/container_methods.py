@@ -32,6 +32,7 @@ _DEEP_WRITES = frozenset(
         *("difference_update", "intersection_update", "symmetric_difference_update"),
     ]
 )
+_SHORT_TABLE = 64
 
 
 class _Ranked:
@@ -73,6 +74,8 @@ def call(session: Session, method: Any, owner: Any, /, *args: Any, **kwargs: Any
     if name not in _DEEP_WRITES:
         return inspection.pure(session, method, owner, *args, **kwargs)
     if session.reads.is_outside(owner):
+        if not inspection.inspect(session, (owner, args, kwargs)) and "key" not in kwargs:
+            return _write(session, method, owner, *args, **kwargs)
         session.give_up(f"the call uses {method.__qualname__} on an object from outside")
     if name == "sort":
         rank = observed(kwargs.pop("key")) if kwargs.get("key") else lambda item: item
@@ -174,6 +177,8 @@ def _sequence(session: Session, method: Any, name: str, owner: Any, args: Any, k
     if name == "__getitem__" and len(args) == 1 and type(args[0]) is not slice:
         if (found := session.containers.moving_item(owner, args[0])) is not MISSING:
             return found
+        if _is_table(session, owner) and session.scalars.is_restless(args[0]):
+            return session.scalars.compute("getitem", "{0}[{1}]", operator.getitem, (owner, *args))
         index = protocols.index(session, args[0])
         size = method.__objclass__.__len__(owner)
         if type(index) is int and -size <= index < size:
@@ -193,6 +198,13 @@ def _sequence(session: Session, method: Any, name: str, owner: Any, args: Any, k
         inspection.inspect(session, (args[1:], kwargs))
         return _write(session, method, owner, items, *args[1:], **kwargs)
     return MISSING
+
+
+def _is_table(session: Session, sequence: Any) -> bool:
+    """Whether it is a short row of numbers of one type, which can stand in an expression."""
+    is_short = type(sequence) in (tuple, list) and len(sequence) <= _SHORT_TABLE
+    is_own = is_short and not session.reads.is_outside(sequence)
+    return is_own and {*map(type, sequence)} in ({int}, {float})
 
 
 def _list(session: Session, method: Any, owner: list[Any], args: Any) -> Any:

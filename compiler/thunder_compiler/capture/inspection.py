@@ -6,6 +6,7 @@ import enum
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +67,8 @@ def _inspect_object(session: Session, thing: Any, seen: set[int] | None) -> bool
     kind = type(thing)
     if is_a(thing, FIXTURES):
         return not is_builtin_class(kind)
+    if kind is weakref.ref and is_a(thing(), type):
+        return inspect(session, session.call(thing))
     session.reads.note_identity(thing)
     if is_a(thing, torch.Tensor):
         with session.guarded():

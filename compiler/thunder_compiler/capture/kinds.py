@@ -15,8 +15,9 @@ from thunder_compiler.torch_private.ambient import AttentionBackend
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "missing"})()
 
-SCALARS = frozenset([int, float, str])  # these can be run-time values
 NUMBERS = frozenset([int, float])
+NUMPY_NUMBERS = {numpy.float64: float, numpy.float32: float, numpy.int64: int, numpy.int32: int}
+SCALARS = frozenset([*NUMBERS, *NUMPY_NUMBERS, str])  # these can be run-time values
 SINGLETONS = frozenset(
     [
         *(bool, types.NoneType, types.EllipsisType, types.NotImplementedType),

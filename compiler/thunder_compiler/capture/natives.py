@@ -51,7 +51,6 @@ _PURE_FUNCTIONS = frozenset(
                 ascii,
                 bin,
                 chr,
-                divmod,
                 hex,
                 oct,
                 ord,
@@ -99,6 +98,8 @@ def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_of_enum or id(fn) in _PURE_FUNCTIONS or (is_a(fn, type) and _is_pure_class(fn)):
         return inspection.pure(session, fn, *args, **kwargs)
     if is_a(fn, numpy.ufunc | _NUMPY_FUNCTION) and not fn.__name__.startswith("save"):
+        if is_a(fn, numpy.ufunc) and session.scalars.among((*args, *kwargs.values())):
+            return inspection.pure(session, fn, *args, **kwargs)
         if not inspection.inspect(session, (args, kwargs)):
             with session.unobserved():
                 return fn(*args, **kwargs)

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from thunder_compiler.capture import positions, saved_numbers
+from thunder_compiler.capture import inspection, positions, saved_numbers
 from thunder_compiler.capture.kinds import NUMBERS, same
+from thunder_compiler.capture.scalars import Change
 from thunder_compiler.decompositions.numbers import FILLS, is_operand
 from thunder_compiler.ir import Op, Value, prims
 from thunder_compiler.torch_private.ambient import in_functorch
@@ -31,7 +32,9 @@ _RENAMED = {
     **{"radd": "add", "iadd": "add_", "isub": "sub_", "rmul": "mul", "imul": "mul_"},
     **{"truediv": "div", "idiv": "div_", "true_divide": "div", "divide": "div", "multiply": "mul"},
     **{"subtract": "sub", "clip": "clamp", "clip_": "clamp_", "mod": "remainder"},
-    **{"pad": "constant_pad_nd", "batch_norm": "native_batch_norm"},
+    **{f"{side}shift": f"__{side}shift__" for side in "lr"},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    **{"floordiv": "floor_divide", "pad": "constant_pad_nd", "batch_norm": "native_batch_norm"},
 }
 _FREE_INTEGERS = frozenset(["roll", "tril", "triu", "randint"])  # these decide no shape by them
 _SPECIAL_POWERS = (0, 1, 2, 3, -1, -2, 0.5, -0.5)  # torch computes these in other ways
@@ -61,6 +64,19 @@ def bind_numbers(
     links = session.training.links
     links.update({new: links[old] for old, new in changes.items() if old in links})
     return [changes.get(part, part) for part in parts]
+
+
+def stays_whole(session: Session, call: Op, parts: list[Op], numbers: list[Any]) -> bool:
+    """Whether a float that keeps changing is lost among the parts, so that torch needs the call."""
+    name = _RENAMED.get(call.name, call.name)
+    if not any(type(x) is float and session.scalars.is_restless(x, Change.SEEN) for x in numbers):
+        return False
+    if name.removesuffix("_") in _SPECIAL_CALLS or any(part.name == name for part in parts):
+        return False
+    if "dropout" in name or "upsample" in name:  # the float decides the aliasing, or the shape
+        return False
+    inspection.inspect(session, [number for number in numbers if type(number) is not float])
+    return True
 
 
 def _bind_arguments(
@@ -176,7 +192,8 @@ class _Binding:
         restless = item is not None or session.scalars.is_restless(number)
         if not is_operand(self.target.target, kind):
             is_free = self.target.target.namespace != "aten" or type(number) is float
-            if not restless or not (is_free or (self.stem in _FREE_INTEGERS and name != "size")):
+            is_free |= "number" in kind or (self.stem in _FREE_INTEGERS and name != "size")
+            if not (restless and is_free):
                 return False
         if self.stem == "pow" and (item or not self._is_general_power(number, name, restless)):
             return False

@@ -19,6 +19,7 @@ Tensor = torch.Tensor
 # The sizes of their results depend on the data, though no tag says so.
 _UNTAGGED = frozenset(["_pack_padded_sequence", "_embedding_bag", "_embedding_bag_forward_only"])
 _WINDOW_NODES = ("CopySlices", "AsStridedBackward0")  # of views that were written
+_REORDERING = frozenset(["squeeze_", "unsqueeze_", "t_", "transpose_"])
 _MATERIALIZED = {dispatch.ZEROS_WITHOUT_MEMORY: aten.zeros.default}
 
 
@@ -66,8 +67,9 @@ def _prepare(
         bound = bind(operator, args, kwargs)
         written = tensors_in([bound[name] for name in names])
     before = [(t, recorder.value_of(t), _whereabouts(t)) for t in written]
-    for _, value, _ in before:
-        recorder.watch_version(root_of(value))
+    for tensor, value, _ in before:
+        if not _is_repeated(recorder, tensor, operator_name(operator)):
+            recorder.watch_version(root_of(value))
     return functools.partial(_record, recorder, operator, (args, kwargs), converted, before)
 
 
@@ -93,7 +95,9 @@ def _record(
             recorder.write_count += 1
             recorder.written.add(root_of(recorder.value_of(tensor)))
     if only_metadata:
-        if before:
+        if before and _is_repeated(recorder, before[0][0], name):
+            recorder.session.reshape_input(operator, *real[0])
+        elif before:
             recorder.session.training.note_reshape(operator, before[0][1], *real)
         return
     operands = tensors_in(real)
@@ -153,11 +157,16 @@ def _results(
     return recorder.define(out)
 
 
+def _is_repeated(recorder: Recorder, tensor: Tensor, name: str) -> bool:
+    """Whether the epilogue can change the shape of this input in the same way."""
+    return name in _REORDERING and recorder.session.reads.is_outside(tensor)
+
+
 def _reshape(
     recorder: Recorder, tensor: Tensor, old: Value, was: Any, name: str, only_metadata: bool
 ) -> None:
     """The tensor object stays, but from now on it stands for another value."""
-    if recorder.session.reads.is_outside(tensor):
+    if recorder.session.reads.is_outside(tensor) and not _is_repeated(recorder, tensor, name):
         raise Unsupported(
             f"{name} changes the shape or the memory of {old.name} in place",
             "Use the form of the operation that returns a new tensor.",

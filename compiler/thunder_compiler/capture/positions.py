@@ -38,6 +38,14 @@ def with_integers(session: Session, name: str, args: tuple[Any, ...]) -> tuple[A
         if type(index) is tuple:
             session.containers.expand(index)
             return tuple(map(convert, index))
+        if (
+            type(index) is list
+            and position == 1
+            and session.scalars.among([index])
+            and {*map(type, index)} == {int}
+        ):
+            return session.call(torch.tensor, index, device="cpu")
+        index = session.scalars.plain(index)
         is_number = type(index) is Tensor and not index.ndim and index.dtype in _INTEGERS
         return session.call_method(index, "item") if is_number and not in_functorch() else index
 

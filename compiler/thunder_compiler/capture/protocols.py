@@ -18,6 +18,8 @@ from thunder_compiler.capture.kinds import (
     CONTAINERS,
     FIXTURES,
     MISSING,
+    NUMBERS,
+    NUMPY_NUMBERS,
     SINGLETONS,
     is_a,
     is_builtin_class,
@@ -84,7 +86,7 @@ def binary(session: Session, left: Any, right: Any, code: str) -> Any:
     if op.in_place:
         attempts.insert(0, (left, f"__i{op.name}__", right))
     for owner, name, operand in attempts:
-        if type(owner) in (int, float, bool) and is_a(operand, torch.Tensor):
+        if type(owner) in (*NUMBERS, *NUMPY_NUMBERS, bool) and is_a(operand, torch.Tensor):
             continue  # it would only decline, but asking would pin it
         if session.lookup(type(owner), name) is not MISSING:
             result = session.call_method(owner, name, operand)

@@ -15,7 +15,7 @@ import torch
 from thunder_compiler.capture.kinds import (
     FIXTURES,
     MISSING,
-    NUMBERS,
+    SCALARS,
     SINGLETONS,
     brief,
     is_a,
@@ -23,6 +23,7 @@ from thunder_compiler.capture.kinds import (
     same,
 )
 from thunder_compiler.capture.recorder import problem_with
+from thunder_compiler.capture.scalars import Change
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Guard, Held, Op, Origin, TensorType, Value
 from thunder_compiler.torch_private.dispatch import same_generator
@@ -42,7 +43,6 @@ class Reads:
         self.session = session
         self.ops: list[Op] = []
         self.identities: dict[int, Any] = {}  # outside objects that were hashed or compared
-        self.in_arguments = True  # until the function itself begins
         self._refs: dict[int, tuple[Any, Ref]] = {}
         self._copies: dict[int, tuple[Any, Any, Value]] = {}  # id -> copy, original, value
         self._described: dict[int, Value] = {}
@@ -131,17 +131,19 @@ class Reads:
 
     def _adopt(self, value: Value, found: Any, track: bool) -> Any:
         kind = type(found)
-        is_sizes = kind is tuple and all(type(item) is not float for item in found)
-        if is_atomic(found) and not (
-            track and (kind in NUMBERS or (kind is tuple and not is_sizes))
-        ):
+        change = self.session.scalars.change_of(value.name, found) if kind in SCALARS else None
+        if kind is tuple:  # sizes are guarded in one step
+            track &= not is_atomic(found) or float in map(type, found)
+        elif is_atomic(found):
+            track &= change is not None and (kind is not str or change is Change.SEEN)
+        if is_atomic(found) and not track:
             self.pin(value, found)
             return found
         self.guard(
             "type({0}) is {1}", (value, kind), f"the type of {value.name}", "type({0})", kind
         )
-        if kind in NUMBERS:
-            return self.session.scalars.read(value, found, is_argument=self.in_arguments)
+        if change is not None:
+            return self.session.scalars.track(value, found, True, change)
         if kind is tuple and (len(found) <= _SMALL_TUPLE or not track):
             return self._adopt_tuple(value, found, track)
         if kind is slice:
@@ -194,6 +196,9 @@ class Reads:
         """From now on `attribute` gives what the call itself has stored."""
         self._attributes[id(owner), name] = new
         self._overwritten.add(name)
+
+    def is_overwritten(self, name: str) -> bool:
+        return name in self._overwritten
 
     def probe(self, thing: Any, path: str, found: Any, *more: Any) -> None:
         """Guard a fact about an outside object, which is `{0}` in the path."""
@@ -255,7 +260,7 @@ class Reads:
         for owner, name in self._attributes:
             if name in self._overwritten and owner in self._refs:
                 groups.setdefault(name, []).append(self._refs[owner][0])
-        if not self._overwritten.isdisjoint(("requires_grad", "data")):
+        if not self._overwritten.isdisjoint(("requires_grad", "data", "shape")):
             groups["tensors"] = [self._refs[key][0] for key in self._described if key in self._refs]
         for things in groups.values():
             self.guard_distinct(things)

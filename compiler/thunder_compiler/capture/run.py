@@ -79,7 +79,7 @@ def capture(
         with session.training:
             session.watcher.start()
             args, kwargs = _read_arguments(session, fn, inputs, args, kwargs)
-            session.reads.in_arguments = False
+            session.scalars.in_arguments = False
             session.ambient.guard()
             session.reads.hold(fn, "self" if isinstance(fn, torch.nn.Module) else name)
             result = session.callee(fn)(*args, **kwargs)
@@ -137,6 +137,8 @@ def _finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any)
     session.distributed.finish()
     rebuilder = session.writes.finish(result)
     tape = record_backward(recorder, rebuilder.real_results)
+    if tape is not None and session.reads.is_overwritten("shape"):
+        raise Unsupported("the call needs gradients, and changes the shape of an input in place")
     session.saved_numbers.finish()
     session.positions.finish(rebuilder.real_results)
     aliasing.finish(session)

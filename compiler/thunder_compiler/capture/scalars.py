@@ -8,11 +8,14 @@ the trace then holds for that one value.
 from __future__ import annotations
 
 import ctypes
+import enum
 import marshal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from thunder_compiler.capture.kinds import ATOMS, SCALARS
+import numpy
+
+from thunder_compiler.capture.kinds import ATOMS, NUMPY_NUMBERS, SCALARS, same
 from thunder_compiler.ir import Expression, Value
 
 if TYPE_CHECKING:
@@ -21,22 +24,29 @@ if TYPE_CHECKING:
 _ZERO = 0
 
 
-class Tracked(NamedTuple):
-    """`early` values are known to the prologue; the others come from the data.
+class Change(enum.IntEnum):
+    """How likely a scalar is to be another in the next call."""
 
-    A `restless` one is likely to change: it has done so before, or is an argument or from the data.
-    """
+    UNLIKELY = 0
+    LIKELY = 1  # it is an argument
+    SEEN = 2  # it has changed before, or comes from the data
+
+
+class Tracked(NamedTuple):
+    """`early` values are known to the prologue; the others come from the data."""
 
     copy: Any
     value: Value
     early: bool
-    restless: bool = False
+    change: Change = Change.UNLIKELY
 
 
 def _fresh(scalar: Any) -> Any:
     """An equal object that nothing else refers to. The empty string has none."""
     if type(scalar) is str:
         return "".join([scalar, ""])
+    if type(scalar) in NUMPY_NUMBERS:
+        return type(scalar)(scalar.item())
     if type(scalar) is int and -5 <= scalar <= 256:
         # CPython shares these, except when it reads one in marshal's format for long integers.
         digits = ((scalar > 0) - (scalar < 0)).to_bytes(4, "little", signed=True)
@@ -53,24 +63,27 @@ class Scalars:
     def __init__(self, session: Session, history: dict[str, Any]) -> None:
         self.session = session
         self._history = history  # what earlier recordings have read, by name; None if it changed
+        self.in_arguments = True  # until the function itself begins
         self.tracked: dict[int, Tracked] = {}
         self._originals: dict[int, tuple[Any, Any]] = {}
 
-    def read(self, value: Value, number: Any, is_argument: bool) -> Any:
-        """Track a number from outside."""
-        if self._history.setdefault(value.name, number) != number:
-            self._history[value.name] = None
-        return self.track(value, number, True, is_argument or self._history[value.name] is None)
+    def change_of(self, name: str, scalar: Any) -> Change:
+        """Notes what has been read from outside under this name."""
+        if not same(self._history.setdefault(name, scalar), scalar):
+            self._history[name] = None
+        if self._history[name] is None:
+            return Change.SEEN
+        return Change.LIKELY if self.in_arguments else Change.UNLIKELY
 
-    def is_restless(self, number: Any) -> bool:
-        return id(number) in self.tracked and self.tracked[id(number)].restless
+    def is_restless(self, number: Any, at_least: Change = Change.LIKELY) -> bool:
+        return id(number) in self.tracked and self.tracked[id(number)].change >= at_least
 
-    def track(self, value: Value, scalar: Any, early: bool, restless: bool = True) -> Any:
+    def track(self, value: Value, scalar: Any, early: bool, change: Change = Change.SEEN) -> Any:
         copy = _fresh(scalar) if type(scalar) in SCALARS else scalar
         if copy is scalar or copy is _fresh(scalar):
             self._pin(Tracked(scalar, value, early))
             return scalar
-        self.tracked[id(copy)] = Tracked(copy, value, early, restless)
+        self.tracked[id(copy)] = Tracked(copy, value, early, change)
         self._originals[id(copy)] = (copy, scalar)
         return copy
 
@@ -88,6 +101,12 @@ class Scalars:
             self.session.reads.pin(tracked.value, scalar, typed=type(scalar) in SCALARS)
         else:
             self.session.recorder.check(tracked.value, scalar)
+
+    def plain(self, thing: Any) -> Any:
+        """The Python number that torch takes a run-time NumPy number for, or else the thing."""
+        if id(thing) not in self.tracked or not (kind := NUMPY_NUMBERS.get(type(thing))):
+            return thing
+        return self.compute(kind.__name__, kind.__name__ + "({0})", kind, (thing,))
 
     def operand(self, thing: Any) -> Any:
         """The computation's value for a tracked scalar. Anything else stands for itself."""
@@ -124,7 +143,7 @@ class Scalars:
             raise
         if not used:
             return result
-        if type(result) not in SCALARS and type(result) is not bool:
+        if type(result) not in SCALARS and type(result) not in (bool, numpy.bool_):
             for tracked in used:
                 self.pin(tracked.copy)
             return result
@@ -141,7 +160,7 @@ class Scalars:
             )
         if name in ("pow", "min", "max"):  # the values decide the type
             self._pin_type(value, type(result), early)
-        return self.track(value, result, early, any(tracked.restless for tracked in used))
+        return self.track(value, result, early, max(tracked.change for tracked in used))
 
     def _operands(self, args: Any, early: bool) -> Any:
         if type(args) in (tuple, list):

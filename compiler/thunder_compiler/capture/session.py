@@ -30,7 +30,7 @@ from thunder_compiler.capture.scalars import Scalars
 from thunder_compiler.capture.training import Training
 from thunder_compiler.capture.writes import Writes
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Source
+from thunder_compiler.ir import Source, Value
 from thunder_compiler.options import Options
 from thunder_compiler.torch_private.dispatch import Watcher, run_unrecorded
 
@@ -69,6 +69,8 @@ class Session:
         self.twins: dict[int, tuple[Any, Any]] = {}
         self.set_variables: Counter[Any] = Counter()
         self.shared_arrays: list[numpy.ndarray] = []
+        self.drawn_arrays: dict[int, tuple[numpy.ndarray, Value]] = {}
+        self.copied_tensors: dict[int, Any] = {}  # by the memo of each `deepcopy`
         self.at_finish: list[Callable[[], None]] = []
         self._kept: list[Any] = []
         self._sources: dict[tuple[int, int], Source] = {}
@@ -172,7 +174,7 @@ class Session:
     def instantiate(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return calls.instantiate(self, cls, *args, **kwargs)
 
-    def twin(self, fn: types.FunctionType) -> types.FunctionType:
+    def twin(self, fn: Any) -> types.FunctionType:
         with self.guarded():
             return hooks.with_hooks(fn)
         return fn
@@ -181,9 +183,15 @@ class Session:
         """Keep an object alive, so that its id stays its own."""
         self._kept.append(thing)
 
+    def reshape_input(self, operator: Any, tensor: torch.Tensor, *axes: Any) -> None:
+        self.reads.overwrite(tensor, "shape", None)
+        self.writes.call(operator, tensor, *axes)
+
     def use_array(self, array: numpy.ndarray) -> None:
         if self.reads.is_outside(array):
             self.give_up("the call reads a NumPy array from outside", "Pass it as a tensor.")
+        elif id(array) in self.drawn_arrays:
+            self.give_up("the call computes on a random NumPy array", "Make it a tensor first.")
         elif any(numpy.may_share_memory(array, other) for other in self.shared_arrays):
             self.give_up("the call uses a NumPy array whose memory a tensor may share")
 

@@ -11,7 +11,7 @@ import torch
 
 from thunder_compiler.capture import inspection, positions
 from thunder_compiler.capture.kinds import ATOMS, NUMBERS, builtin_base, is_a
-from thunder_compiler.capture.numbers import bind_numbers
+from thunder_compiler.capture.numbers import bind_numbers, stays_whole
 from thunder_compiler.capture.protocols import OPERATORS
 from thunder_compiler.capture.recorder import root_of, tensors_in
 from thunder_compiler.decompositions.numbers import has_opaque_number
@@ -35,6 +35,7 @@ _METADATA = frozenset(
         *("element_size", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg"),
         *("get_device", "result_type", "can_cast", "promote_types", "is_same_size", "has_names"),
         *("dense_dim", "sparse_dim", "_parse_to", "_is_zerotensor", "_is_functional_tensor"),
+        "_has_compatible_shallow_copy_type",
     ]
 )
 # These read integer tensors through a pointer, where the dispatcher does not see it.
@@ -46,6 +47,8 @@ _READ_INTEGERS = frozenset(
 )
 # These write their results through a pointer.
 _OPAQUE = frozenset(["_pad_packed_sequence", "histogramdd", "_saturate_weight_to_fp16"])
+_FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "Tensor", "new"])
+_SHORT_LIST = 64
 _UNSUPPORTED = frozenset(["apply_", "map_", "map2_", "frombuffer", "from_file", "_print"])
 _SYNTAX = {
     "__getitem__": "{0}[{1}]",
@@ -90,8 +93,8 @@ def operator_target(operator: Any) -> TorchCall | None:
 class _Arguments:
     """The arguments of a call for a trace. `numbers` are those that may become run-time values."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, is_data: bool) -> None:
+        self.session, self.is_data = session, is_data
         self.numbers: list[Any] = []
         self.literal = True  # whether a trace can hold them
         self.nested_tensors = False
@@ -100,9 +103,10 @@ class _Arguments:
     def convert(self, thing: Any, depth: int = 0) -> Any:
         kind, session = type(thing), self.session
         if kind in ATOMS:
-            if kind in NUMBERS and id(thing) in session.scalars.tracked:
+            is_data = self.is_data and kind is not str
+            if (kind in NUMBERS or is_data) and id(thing) in session.scalars.tracked:
                 self.numbers.append(thing)
-            elif kind is str:
+            else:
                 session.scalars.pin(thing)
             return thing
         if issubclass(kind, Tensor | torch.Generator):
@@ -131,9 +135,14 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
     if target.name in _METADATA or (target.name == "type" and len(args) + len(kwargs) == 1):
         inspection.inspect(session, (args, kwargs))
         return target.fn(*args, **kwargs)
+    if session.scalars.tracked and target.name not in _FROM_DATA:
+        args = tuple(map(session.scalars.plain, args))
+        kwargs = {key: session.scalars.plain(arg) for key, arg in kwargs.items()}
+    elif target.name in _FROM_DATA:
+        args = tuple([_item_by_item(session, arg) for arg in args])
     if target.name in positions.CALLS:
         args = positions.with_integers(session, target.name, args)
-    recorder, arguments = session.recorder, _Arguments(session)
+    recorder, arguments = session.recorder, _Arguments(session, target.name in _FROM_DATA)
     with session.guarded():
         if target.name in _UNSUPPORTED:
             raise Unsupported(f"{target.name} has effects that a trace cannot repeat")
@@ -173,6 +182,14 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
             else:
                 _finish(session, op, arguments, start, items, out)
     return out
+
+
+def _item_by_item(session: Session, data: Any) -> Any:
+    """A short list from outside as one whose numbers are run-time values."""
+    if type(data) is not list or not session.reads.is_outside(data) or len(data) > _SHORT_LIST:
+        return data
+    session.containers.measure(data)
+    return [session.containers.item(data, i) for i in range(len(data))]
 
 
 def _guard_hidden_reads(session: Session, name: str, real: Any) -> None:
@@ -215,7 +232,9 @@ def _finish(
     checks = any(part.target is prims.check for part in parts)
     op = op.replace(result=_result(session, out, set(made)))
 
-    hidden = _hidden(op, parts, arguments)
+    hidden = _hidden(op, parts, arguments) or "numbers" * stays_whole(
+        session, op, parts, arguments.numbers
+    )
     bound = None if hidden else bind_numbers(session, op, parts, arguments.numbers, items, results)
     if hidden or (bound is None and items):
         is_fresh = values and all(v in made and not v.place for v in values)
@@ -223,7 +242,7 @@ def _finish(
         needs_parts = writes or checks or any(x.requires_grad for x in results)
         if replayable and is_fresh and not needs_parts:
             recorder.ops.append(_with_numbers(session, op, arguments.numbers))
-            recorder.check_layouts(values if items else [])
+            recorder.check_layouts(values if items or op.name not in _FROM_DATA else [])
             return
         if hidden == "tensors":
             raise Unsupported(f"{op.name} reads or writes data where the capture cannot see it")

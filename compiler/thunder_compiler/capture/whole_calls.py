@@ -43,7 +43,7 @@ def _operation(
 
     def convert(thing: Any) -> Any:
         if type(thing) in _LITERALS:
-            return thing if type(thing) is str else session.scalars.operand(thing)
+            return session.scalars.operand(thing) if type(thing) in (int, float) else thing
         if type(thing) in (tuple, list, torch.Size):
             return (list if type(thing) is list else tuple)(map(convert, thing))
         if isinstance(thing, torch.Tensor) and (value := session.recorder.known(thing)):

@@ -14,6 +14,7 @@ from thunder_compiler.ir.values import Place
 from thunder_compiler.passes import foreach
 from thunder_compiler.passes.dead_code import open_where_needed
 from thunder_compiler.passes.pure_forms import is_elementwise, on_copy, packed
+from thunder_compiler.torch_private import traits
 from thunder_compiler.torch_private.operators import bind
 
 aten = torch.ops.aten
@@ -183,6 +184,11 @@ class _State:
                     "pass a clone of it",
                 )
         first = written[0]
+        if is_elementwise(op) and any(_overlap_in_part(first, value) for value in op.inputs):
+            raise Unsupported(
+                f"{op.name} reads elements that it also writes, so their order decides the result",
+                "Pass a clone of what is read.",
+            )
         if len(written) == 1 and is_elementwise(op):
             if op.name == "copy_" and _same_window(*op.args[:2]) and self._is_plain(first):
                 if self._is_plain(op.args[1]) and self._moves(first) == self._moves(op.args[1]):
@@ -295,6 +301,27 @@ def _alike(a: Value, b: Value) -> bool:
         return False
     ours, theirs = a.tensor, b.tensor
     return (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
+
+
+def _overlap_in_part(a: Value, b: Value) -> bool:
+    """Whether an element that is written in `a` is read in `b` for another one."""
+    if _root(a) is not _root(b) or a.tensor.numel <= 1:
+        return False
+    axes = [
+        [pair for pair in zip(v.tensor.shape, v.tensor.strides, strict=True) if pair[0] > 1]
+        for v in (a, b)
+    ]
+    if _offset(a) == _offset(b) and axes[0] == axes[1] and a.tensor.numel == b.tensor.numel:
+        return False
+    if _offset(a) + a.tensor.extent <= _offset(b) or _offset(b) + b.tensor.extent <= _offset(a):
+        return False
+    with traits.plain_torch():
+        marks = torch.zeros(_root(a).tensor.extent, dtype=torch.bool, device="cpu")
+        written, read = (
+            marks.as_strided(v.tensor.shape, v.tensor.strides, _offset(v)) for v in (a, b)
+        )
+        written.fill_(True)
+        return bool(read.any())
 
 
 def _same_window(a: Value, b: object) -> bool:

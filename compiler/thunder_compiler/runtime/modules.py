@@ -3,6 +3,9 @@
 import copy
 import dataclasses
 import functools
+import operator
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +18,10 @@ from thunder_compiler.options import Options
 Jit = Callable[[Any, Options], Any]
 
 
+_HOOKS = [
+    f"register_{kind}_hook"
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre")
+]
 _set_class = vars(object)["__class__"].__set__
 
 
@@ -22,6 +29,21 @@ def twin(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
     made: torch.nn.Module = object.__new__(_twin_class(module, jitted, jit))
     object.__setattr__(made, "__dict__", module.__dict__)
     return made
+
+
+class _Hook:
+    """Gives a hook the jitted module that it was registered on, though the original is called."""
+
+    def __init__(self, hook: Any, twin: torch.nn.Module) -> None:
+        self.hook, self.twin = hook, weakref.ref(twin)
+
+    def __call__(self, module: Any, /, *args: Any) -> Any:
+        twin = self.twin()
+        is_ours = twin is not None and vars(twin) is vars(module)
+        return self.hook(twin if is_ours else module, *args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.hook,), 0)  # a copy of the module has the plain hook
 
 
 def _twin_class(module: torch.nn.Module, jitted: Any, jit: Jit) -> type:
@@ -49,7 +71,16 @@ def _twin_class(module: torch.nn.Module, jitted: Any, jit: Jit) -> type:
         fields = {f.name: getattr(options, f.name) for f in dataclasses.fields(options)}
         return _unpickle, (jit, module, fields | {"executors": executors})
 
+    def registering(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(cls, name))
+        def register(self: Any, hook: Any, *args: Any, **kwargs: Any) -> Any:
+            is_plain = isinstance(hook, types.FunctionType | types.MethodType | functools.partial)
+            return getattr(module, name)(_Hook(hook, self) if is_plain else hook, *args, **kwargs)
+
+        return register
+
     members = {
+        **{name: registering(name) for name in _HOOKS},
         "__call__": staticmethod(jitted),
         "__class__": property(lambda self: type(module), change_class),
         "__getattr__": get_missing,

@@ -1,7 +1,6 @@
 """Arranges torch's thread state around a compiled computation."""
 
 import functools
-import random
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 
 from thunder_compiler.autodiff import Escaped
 from thunder_compiler.capture.run import Setting
+from thunder_compiler.ir import generators
 from thunder_compiler.runtime.reruns import journaled
 from thunder_compiler.torch_private import ambient
 
@@ -61,14 +61,14 @@ def _undoing_draws(run: Run, setting: Setting) -> Run:
     defaults = [ambient.default_generator(device) for device in setting.random_devices]
 
     def run_undoing_draws(*inputs: Any) -> Any:
-        generators: list[Any] = defaults + [inputs[position] for position in setting.generators]
-        states = [g.getstate() if type(g) is random.Random else g.get_state() for g in generators]
+        sources = defaults + [inputs[position] for position in setting.generators]
+        states = list(map(generators.get_state, sources))
         try:
             return run(*inputs)
         except Exception as error:
             if not isinstance(error, Escaped):
-                for generator, state in zip(generators, states, strict=True):
-                    (generator.setstate if type(state) is tuple else generator.set_state)(state)
+                for source, state in zip(sources, states, strict=True):
+                    generators.set_state(source, state)
             raise
 
     return run_undoing_draws

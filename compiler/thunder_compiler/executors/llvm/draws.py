@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import numpy
 import torch
 
+from thunder_compiler.errors import CheckFailed
 from thunder_compiler.executors.llvm import libraries, machine
 from thunder_compiler.ir import Kernel, Op, TensorType, Trace, Value, prims
 from thunder_compiler.ir.mutation import OnCopy
@@ -111,6 +112,8 @@ class _Drawer:
 
     def __call__(self, type: TensorType, chance: float, generator: torch.Generator) -> torch.Tensor:
         """What `bernoulli_(chance)` puts into a dense tensor of this type, as bool."""
+        if not 0 <= chance <= 1:
+            raise CheckFailed
         total, words, bound = type.numel, self._words, math.ceil(math.ldexp(chance, 53))
         mask = torch.empty(-(-total // 8) * 8, dtype=torch.bool, device="cpu")
         with _lock:
@@ -145,13 +148,11 @@ def is_draw(op: Op) -> bool:
 
 
 def why_not(op: Op, target: machine.Machine) -> str | None:
-    arguments, type = bind(_BERNOULLI, op.args, op.kwargs), op.outputs[0].tensor
+    type = op.outputs[0].tensor
     if type.device.type != "cpu" or type.dtype not in (torch.float32, torch.bfloat16):
         return "it draws only float32 and bfloat16 masks on the CPU"
     if any(op.target.slots.values()) or not type.is_dense or type.numel < _SMALLEST:
         return "the mask is small, or only a part of a tensor"
-    if isinstance(arguments["p"], Value):
-        return "it draws only with a fixed probability"
     return None if _drawer(target) else "this build of torch draws masks in another way"
 
 
@@ -170,10 +171,10 @@ def lower(trace: Trace, executor: str, target: machine.Machine) -> Trace:
             mask = Value("mask", TensorType(type.shape, type.strides, torch.bool, type.device))
             drawer = _drawer(target)
             assert drawer
-            fn = functools.partial(drawer, type, arguments["p"])
-            fn = fn if generator else functools.partial(fn, torch.default_generator)
+            fn = functools.partial(drawer, type)
+            fn = fn if generator else functools.partial(fn, generator=torch.default_generator)
             kernel = Kernel(f"{executor}_draw", fn, lambda: _IR, "llvm", is_fusion=False)
-            args = (generator,) if generator else ()
+            args = (arguments["p"], generator) if generator else (arguments["p"],)
             yield Op(kernel, args, {}, mask, op.origin, (op,), executor, op.declined)
             yield Op(prims.cast, (mask, type.dtype), {}, op.result, op.origin, (), executor)
         elif op.name not in ("empty_like", "empty_strided") or op.result not in unread:

@@ -1,0 +1,64 @@
+"""A function under `functools.cache` is a table outside the call, which the prologue reads too."""
+
+from __future__ import annotations
+
+import gc
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.kinds import is_a, is_atomic
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Held
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+
+def call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
+    reads = session.reads
+    if reads.ref(fn) is None or fn.cache_parameters()["maxsize"] == 0:
+        raise Unsupported(f"the cache of {fn.__name__} does not outlast the call")
+
+    def literal(thing: Any) -> Any:
+        if is_atomic(thing):
+            return thing
+        if type(thing) is tuple:
+            return tuple(map(literal, thing))
+        outside = Held("mark", thing) if type(thing) is object else reads.ref(thing)
+        if outside is None or is_a(thing, torch.Tensor):
+            raise Unsupported(
+                f"the memoized {fn.__name__} is called with a new {type(thing).__name__}"
+            )
+        return outside
+
+    arguments = (literal(args), {name: literal(arg) for name, arg in kwargs.items()})
+    inspection.key(session, (args, tuple(kwargs.values())))
+    with session.unobserved():
+        try:
+            found = fn(*args, **kwargs)
+        except Exception:
+            session.give_up(f"the memoized {fn.__name__} raised", lasting=False)
+            raise
+        entry = _find_entry(fn, args, kwargs)
+    if entry is None:
+        session.give_up(f"the result of the memoized {fn.__name__} is not in its cache")
+        return found
+    # Without the entry the prologue would run the function, ahead of the rest of the call.
+    ref, subject = reads.hold(fn, fn.__name__), f"whether {fn.__name__}(...) is in its cache"
+    reads.read("({1} in {0})", (Held("cache", entry[0]), literal(entry[1])), subject, True)
+    return reads.read("{0}(*{1}, **{2})", (ref, *arguments), f"{fn.__name__}(...)", found)
+
+
+def _find_entry(fn: Any, args: Any, kwargs: dict[str, Any]) -> tuple[dict[Any, Any], Any] | None:
+    """The table that C keeps, and the key in it. Only the garbage collector shows the table."""
+    held = gc.get_referents(fn)[::-1]
+    table = next((x for x in held if type(x) is dict and x is not vars(fn)), {})
+    mark = next((x for x in held if type(x) is object), None)
+    key = (*args, mark, *(x for pair in kwargs.items() for x in pair)) if kwargs else args
+    if fn.cache_parameters()["typed"]:
+        key += tuple(map(type, (*args, *kwargs.values())))
+    elif len(key) == 1 and type(key[0]) in (int, str):
+        key = key[0]
+    return (table, key) if key in table else None

@@ -1,0 +1,169 @@
+"""Python's standard library and NumPy inside a call: copies, caches, draws, logs and warnings."""
+
+import collections
+import contextlib
+import copy
+import functools
+import io
+import logging
+import random
+import sys
+import warnings
+
+import numpy
+import torch
+import torch.nn.functional as F
+
+from scenarios import outcome, scenario
+
+
+@scenario(misses=1)
+def test_copies_of_tensors(jit):
+    def f(x, y):
+        pair = copy.deepcopy([x, x, y])
+        pair[0].add_(1)
+        return pair, copy.copy(x).mul_(2) + copy.deepcopy(x)
+
+    f = jit(f)
+    for _ in range(3):
+        x = torch.randn(2, 3).t()
+        yield f(x, torch.randn(3)), x, x._version
+
+
+@scenario(falls_back="share their memory")
+def test_a_deep_copy_keeps_shared_memory(jit):
+    def f(x, y):
+        a, b = copy.deepcopy([x, y])
+        return a.add_(1) + b
+
+    f = jit(f)
+    for shared in (False, False, True, False):
+        x = torch.randn(3)
+        yield f(x, x.view(3) if shared else torch.randn(3))
+
+
+@scenario(misses=2)
+def test_counters_and_dispatch_by_type(jit):
+    seen = collections.Counter(a=0)
+    double = functools.singledispatch(lambda thing: 1)
+    double.register(torch.Tensor, lambda x: x * 2)
+
+    def f(x):
+        seen.update("aa")
+        return double(x) * seen["a"] + double("") + collections.Counter("abb")["b"]
+
+    f = jit(f)
+    for _ in range(4):
+        yield f(torch.randn(3)), dict(seen)
+
+
+@scenario(misses=1)
+def test_draws_of_python_and_numpy(jit):
+    def f(x):
+        order = [0, 1, 2]
+        random.shuffle(order)
+        scale = random.choice([1.0, 2.0, 3.0]) + random.gauss(0, 1) + numpy.random.beta(0.4, 0.4)
+        noise = torch.from_numpy(source.normal(size=4)) + x[numpy.random.randint(3)]
+        return x[order] * scale + noise + x[random.randrange(3)]
+
+    f, source = jit(f), numpy.random.default_rng(0)
+    random.seed(0)
+    numpy.random.seed(0)
+    for _ in range(6):
+        yield f(torch.randn(3, 4)), random.random(), numpy.random.rand(), source.random()
+
+
+@scenario()
+def test_draws_are_undone_for_another_path_and_for_a_second_derivative(jit):
+    def f(x):
+        y = x.exp() * random.random() * numpy.random.rand()
+        return y if x.sum() > 0 else -y
+
+    f = jit(f)
+    random.seed(0)
+    numpy.random.seed(0)
+    for sign in (1, 1, -1, 1, -1):
+        x = (torch.rand(3) * sign).requires_grad_()
+        (grad,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+        yield grad, random.random(), numpy.random.rand()
+
+
+@scenario(misses=1)
+def test_seeds_and_saved_states(jit):
+    def f(x, step):
+        random.seed(step)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(step)
+            noise = torch.rand(3)
+        return x * random.random() + noise + torch.rand(3)
+
+    f = jit(f)
+    for step in range(4):
+        yield f(torch.randn(3), step)
+
+
+@scenario()
+def test_numpy_numbers_and_lists_are_run_time_values(jit):
+    def f(x, rate, step, row):
+        y = rate * x[step] + numpy.cos(step / 10) + torch.tensor(row) * (1, 2, 4, 8)[int(step)]
+        return y, torch.tensor(rate), divmod(int(step), 2), rate * 2
+
+    f = jit(f)
+    for step, rate in zip(numpy.arange(4), numpy.linspace(0.1, 0.9, 4), strict=True):
+        yield f(torch.randn(4, 2), rate, step, [int(step), 7])
+
+
+@scenario(misses=2)
+def test_text_and_floats_inside_composites_change_freely_once_they_have_changed(jit):
+    def f(x, name, amount):
+        return F.cross_entropy(x, torch.tensor([0, 1]), label_smoothing=amount), name + "!"
+
+    f = jit(f)
+    for step in range(1, 6):
+        yield f(torch.randn(2, 3), f"batch {step}", step / 10)
+
+
+@scenario(misses=2)
+def test_a_memoized_function_draws_in_its_turn(jit):
+    @functools.lru_cache(typed=True)
+    def noise(size, *, scale):
+        return torch.rand(size) * scale
+
+    f = jit(lambda x: x + torch.rand(3) * noise(3, scale=2))
+    for step in range(5):
+        if step == 2:
+            noise.cache_clear()
+        yield f(torch.randn(3))
+
+
+@scenario(falls_back="turn a warning into an error")
+def test_a_warning_that_is_an_error_stops_the_call_at_its_line(jit):
+    def f(x):
+        x.add_(1)
+        warnings.warn("careful", stacklevel=1)
+        return x.mul_(2)
+
+    f = jit(f)
+    for action in ("ignore", "ignore", "error", "error", "ignore"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings(action, "care")
+            yield outcome(f, x := torch.randn(3)), x
+
+
+@scenario(misses=2)
+def test_logs_and_streams(jit):
+    text, logger = io.StringIO(), logging.Logger("steps")
+    logger.addHandler(handler := logging.StreamHandler(text))
+    handler.setFormatter(logging.Formatter("%(funcName)s %(lineno)d %(message)s"))
+
+    def f(x):
+        logger.info("sum %d", x.sum().item())
+        sys.stdout.write("done\n")
+        sys.stdout.flush()
+        return x + 1
+
+    f = jit(f)
+    for step in range(5):
+        logger.disabled = step > 2
+        with contextlib.redirect_stdout(text):
+            yield f(torch.randint(9, (3,))), text.getvalue()
