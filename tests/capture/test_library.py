@@ -42,11 +42,12 @@ def test_a_deep_copy_keeps_shared_memory(jit):
         yield f(x, x.view(3) if shared else torch.randn(3))
 
 
-@scenario(misses=2)
+@scenario(misses=1)
 def test_counters_and_dispatch_by_type(jit):
     seen = collections.Counter(a=0)
     double = functools.singledispatch(lambda thing: 1)
     double.register(torch.Tensor, lambda x: x * 2)
+    double(torch.ones(1)), double("")  # fills its cache
 
     def f(x):
         seen.update("aa")
