@@ -26,7 +26,7 @@ def autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
 
 def obstacle() -> tuple[str, str] | None:
     """Why no call on this thread can be compiled at the moment, if so, and the remedy."""
-    if ambient.dispatch_modes() or None in ambient.default_devices():
+    if ambient.dispatch_modes() or (ambient.function_modes() and None in ambient.default_devices()):
         return "a torch dispatch mode or function mode is active", ""
     if ambient.in_functorch():
         return (

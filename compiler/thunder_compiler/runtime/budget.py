@@ -5,6 +5,12 @@ from collections.abc import Hashable
 _FREE_RECORDINGS = 8
 _STREAK = 4
 _REMEMBERED_KEYS = 4096
+_REMEDY = "Pad or bucket what changes from call to call"
+_UNREWARDED = (
+    f"the last {_FREE_RECORDINGS} traces were never used again, so a new one waits until its "
+    "situation repeats",
+    f"{_REMEDY}.",
+)
 
 
 class Budget:
@@ -16,6 +22,10 @@ class Budget:
 
     def __init__(self, max_traces: int) -> None:
         self.max_traces = max_traces
+        self._full = (
+            f"the function has reached its limit of {max_traces} traces",
+            f"{_REMEDY}, or raise `max_traces`.",
+        )
         self.unrewarded = 0
         self._seen: set[Hashable] = set()
         self._streak_key: Hashable = None
@@ -43,9 +53,4 @@ class Budget:
         if len(self._seen) == _REMEMBERED_KEYS:
             self._seen.clear()
         self._seen.add(key)
-        remedy = "Pad or bucket what changes from call to call"
-        if has_room:
-            reason = f"the last {_FREE_RECORDINGS} traces were never used again"
-            return f"{reason}, so a new one waits until its situation repeats", f"{remedy}."
-        reason = f"the function has reached its limit of {self.max_traces} traces"
-        return reason, f"{remedy}, or raise `max_traces`."
+        return _UNREWARDED if has_room else self._full

@@ -73,6 +73,7 @@ class Cache:
         self._latest: Entry | None = None
         self._budget = Budget(options.max_traces)
         self._history: dict[str, Any] = {}
+        self._refusals: dict[tuple[str, str], Fallback] = {}
         self._numbers = itertools.count(1)
         self._uses = itertools.count(1)
         self._lock = threading.RLock()
@@ -91,10 +92,12 @@ class Cache:
 
     def _search(self, call: Call, tried: Any, failure: Exception | None) -> Any:
         key = _shapes(call)
-        candidates = [e for e in self._entries.get(key, ()) if e is not tried]
-        cause, eager = None, None
         if tried is not _NoEntry:
             tried.last_use = next(self._uses)
+        if failure is None and key not in self._entries:
+            return self._miss(call, key, None)
+        candidates = [e for e in self._entries.get(key, ()) if e is not tried]
+        cause, eager = None, None
         while True:
             if failure is not None:
                 if not isinstance(failure, CheckFailed) or failure.index is None:
@@ -189,7 +192,9 @@ class Cache:
         with self._lock:
             refusal = problem or self._budget.refusal(key, self.size, key in self._entries)
         if refusal:
-            self._note_eager(note_fallback(self.record, Fallback(refusal[0], refusal[1], calls=0)))
+            if refusal not in self._refusals:
+                self._refusals[refusal] = note_fallback(self.record, Fallback(*refusal, calls=0))
+            self._note_eager(self._refusals[refusal])
             return self.function(*call.args, **call.kwargs)
         by_data = cause is not None
         if nearest := next(iter(self._entries.get(key, ())), self._latest):
