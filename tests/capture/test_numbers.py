@@ -200,3 +200,14 @@ def test_a_large_mask_is_drawn_with_a_run_time_rate(jit):
     for rate in (0.1, 0.3, 0.6):
         x = torch.randn(6000, requires_grad=True)
         yield torch.autograd.grad(f(x, rate).sum(), x), torch.rand(1)
+
+
+@scenario(misses=2)
+def test_a_pinned_conversion_is_not_taken_for_its_operand(jit):
+    def f(x, size, step):
+        whole = int(size * 2)
+        return x.view(whole, -1) * (whole // step)
+
+    f = jit(f)
+    for size, step in ((1, 1), (1, 2), (2, 3), (2, 1)):
+        yield f(torch.randn(8), size, step)

@@ -79,6 +79,7 @@ class Scalars:
         return id(number) in self.tracked and self.tracked[id(number)].change >= at_least
 
     def track(self, value: Value, scalar: Any, early: bool, change: Change = Change.SEEN) -> Any:
+        scalar = self.original(scalar)  # `int(x)` and `max(x, y)` hand an operand back
         copy = _fresh(scalar) if type(scalar) in SCALARS else scalar
         if copy is scalar or copy is _fresh(scalar):
             self._pin(Tracked(scalar, value, early))
@@ -167,7 +168,7 @@ class Scalars:
             return type(args)([self._operands(arg, early) for arg in args])
         if early and (tracked := self.tracked.get(id(args))):
             return tracked.value
-        return self.operand(self.original(args) if id(args) not in self.tracked else args)
+        return self.operand(args) if id(args) in self.tracked else self.original(args)
 
     def _words(self, template: str, args: tuple[Any, ...], name: str, words: list[str]) -> str:
         """What to call an early result when its guard fails."""

@@ -139,7 +139,7 @@ def _shuffle(session: Session, source: Any, items: Any) -> None:
     order = recorder.emit(_method(_order), drawn, recorder.new_value(list, "order"))
     for i, item in enumerate([items[position] for position in positions]):
         value = recorder.emit(_PICK, (before, order, i), recorder.new_value(type(item)))
-        items[i] = scalars.track(value, scalars.original(item), early=False)
+        items[i] = scalars.track(value, item, early=False)
 
 
 # The `random` module builds its functions on the first three.
