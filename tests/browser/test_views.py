@@ -192,6 +192,17 @@ def test_later_calls_update_it_without_closing_it(lab, block):
     expect(block.get_by_role("tabpanel", name="Claims")).to_be_visible()
 
 
+def test_it_stays_open_when_its_output_is_drawn_anew(lab, block):
+    """Without the extension, JupyterLab does that at each update."""
+    view(block, "Graph")
+    block.evaluate("node => node.dataset.old = true")
+    lab.on_notebook(
+        "const {outputs} = notebook.model.cells.get(1); outputs.fromJSON(outputs.toJSON())"
+    )
+    expect(block).not_to_have_attribute("data-old", "true")
+    expect(block.get_by_role("tabpanel", name="Graph")).to_be_visible()
+
+
 def test_it_works_and_shows_progress_while_the_kernel_is_busy(lab, block):
     slow = lab.add(
         "import os\n"

@@ -73,9 +73,9 @@ class Stack(ipywidgets.VBox):
     """Inspectors below one another, under an id by which the JupyterLab extension knows them."""
 
     def __init__(self, prefix: str, inspectors: Sequence[Inspector] = ()) -> None:
-        super().__init__(
-            inspectors, model_id=prefix + uuid.uuid4().hex, _dom_classes=("tm-functions",)
-        )
+        # As a class, the id lets an inspector find what was open in an earlier view of this stack.
+        own = prefix + uuid.uuid4().hex
+        super().__init__(inspectors, model_id=own, _dom_classes=("tm-functions", own))
 
     def view(self) -> dict[str, Any]:
         return {WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
