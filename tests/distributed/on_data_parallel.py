@@ -57,6 +57,14 @@ def check_a_wrapper_is_no_failure_to_compile():
     assert "so only they have hits" in thunder.explain(nested)
 
 
+def check_verifying_a_wrapper_leaves_its_counts():
+    model, tokens = thunder.jit(DDP(Model())), batch(0)[0]
+    with torch.no_grad():  # it then does not communicate
+        model(tokens), model(tokens)
+        assert thunder.verify(model, tokens)
+    assert (thunder.cache_hits(model), thunder.cache_misses(model)) == (1, 1)
+
+
 def check_ddp_no_sync():
     def accumulate(model):
         counts = []

@@ -123,14 +123,17 @@ class Call:
 @contextlib.contextmanager
 def _counts_kept(record: Record) -> Iterator[None]:
     """Repetitions are not the user's calls. One that compiles is a miss all the same."""
-    hits = {c: c.hits for part in with_parts([record]) for c in part.compilations}
-    misses = {part: part.misses - len(part.compilations) for part in with_parts([record])}
-    calls = {id(f): f.calls for part in with_parts([record]) for f in part.fallbacks}
+    parts = with_parts([record])
+    hits = {c: c.hits for part in parts for c in part.compilations}
+    wrapped = {part: part.wrapped_hits for part in parts}
+    misses = {part: part.misses - len(part.compilations) for part in parts}
+    calls = {id(f): f.calls for part in parts for f in part.fallbacks}
     try:
         yield
     finally:
         for part in with_parts([record]):
             part.misses = max(misses.get(part, 0) + len(part.compilations), 1)
+            part.wrapped_hits = wrapped.get(part, 0)
             for compilation in part.compilations:
                 compilation.hits = hits.get(compilation, 0)
             for fallback in part.fallbacks:

@@ -28,9 +28,19 @@ def with_strides(tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
 
 def copy_as(tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
     new = tensor.new_empty_strided(type.shape, type.strides)
-    once = tuple(slice(None if stride else 1) for stride in type.strides)
+    once = each_element_once(type.strides)
     new[once].copy_(tensor[once])
     return new
+
+
+def each_element_once(strides: tuple[int, ...]) -> tuple[slice, ...]:
+    """An index that drops repeated elements, which cannot be the target of a copy."""
+    return tuple(slice(None if stride else 1) for stride in strides)
+
+
+def empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    """With exactly its strides, gaps included."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
 def _addresses(tree: Any, found: set[int]) -> set[int]:

@@ -1,6 +1,5 @@
 """An executor that turns regions of primitives into GPU kernels."""
 
-import copy
 import functools
 import itertools
 import os
@@ -11,9 +10,8 @@ from typing import NamedTuple
 import torch
 
 from thunder_compiler import decompositions
-from thunder_compiler.executors.base import Executor
 from thunder_compiler.executors.gpu import first_run, reference
-from thunder_compiler.executors.gpu.first_run import Run, Supervised
+from thunder_compiler.executors.gpu.first_run import Run, Supervised, SupervisingExecutor
 from thunder_compiler.fusion import regions
 from thunder_compiler.fusion.regions import Region
 from thunder_compiler.ir import Kernel, Op, Primitive, TensorType, Trace, Value, effects, prims
@@ -29,12 +27,11 @@ class Generated(NamedTuple):
     build: Callable[[], Run]
 
 
-class GpuExecutor(Executor):
+class GpuExecutor(SupervisingExecutor):
     bundle_bytes = 0  # see `regions.fuse`
     builds_in_threads = False
 
     def __init__(self) -> None:
-        self._compare = True
         self._problems: dict[torch.device, str | None] = {}
 
     def unfit(self, device: torch.device) -> str | None:
@@ -48,11 +45,6 @@ class GpuExecutor(Executor):
     def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
         """`trace` is the region as a function. `root` tells which inputs share memory."""
         raise NotImplementedError
-
-    def unchecked(self) -> "GpuExecutor":
-        other = copy.copy(self)
-        other._compare = False
-        return other
 
     def decline(self, op: Op) -> str | None:
         devices = dict.fromkeys(v.tensor.device for v in op.inputs + op.outputs if v.is_tensor)
@@ -104,7 +96,7 @@ class GpuExecutor(Executor):
             kernel = Kernel(old.name, old.fn, generated.code, is_fusion=False)
             declined = {self.name: first_run.summary(built)}
             return op.replace(target=kernel, executor="torch", declined=declined)
-        run = Supervised(built, region, generated.code, self._compare)
+        run = Supervised(built, region, generated.code, self.compares)
         return op.replace(target=Kernel(old.name, run, run.script, boundary=old.boundary))
 
     def _device_problem(self, device: torch.device) -> str | None:

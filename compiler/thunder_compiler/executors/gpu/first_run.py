@@ -1,18 +1,31 @@
 """Trusts a generated kernel only once it has given torch's results, and else runs torch."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from thunder_compiler.errors import ThunderWarning
+from thunder_compiler.executors.base import Executor
 from thunder_compiler.executors.gpu import comparison, reference, reproducer
 from thunder_compiler.ir import Trace, prims
 
 Tensors = tuple[torch.Tensor, ...]
 Run = Callable[..., Tensors]
+
+
+class SupervisingExecutor(Executor):
+    """One whose kernels are `Supervised`."""
+
+    compares = True
+
+    def unchecked(self) -> Self:
+        other = copy.copy(self)
+        other.compares = False
+        return other
 
 
 class Supervised:

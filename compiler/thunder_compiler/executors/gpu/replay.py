@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.executors.gpu.first_run import Run, Tensors, is_capturing, summary, warn
-from thunder_compiler.executors.results import copy_as
+from thunder_compiler.executors.results import copy_as, each_element_once, empty_like
 from thunder_compiler.ir import TensorType, Trace
 from thunder_compiler.torch_private import cuda
 
@@ -124,7 +124,7 @@ class Replayed:
         for k in moved:
             # A tensor made in inference mode could not be written outside it.
             with torch.inference_mode(False):
-                self._buffers[k] = _like(args[k])
+                self._buffers[k] = empty_like(args[k])
             del fixed[k]
         operands = [self._buffers.get(k, arg) for k, arg in enumerate(args)]
         # This run gives the results, and loads whatever kernels the new addresses need.
@@ -156,15 +156,10 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
-
-
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
-    """Each element once: a repeated one cannot be the target of a copy."""
     if tensor.is_contiguous() or 0 not in tensor.stride():
         return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return tensor[each_element_once(tensor.stride())]
 
 
 def _copy(tensor: torch.Tensor, type: TensorType) -> torch.Tensor:

@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from thunder_compiler.executors.results import empty_like
 from thunder_compiler.ir.collectives import Collective, Wait
 from thunder_compiler.torch_private import distributed
 
@@ -39,10 +39,6 @@ def _replaced(tree: Any, new: Iterator[Any]) -> Any:
     if isinstance(tree, list | tuple):
         return type(tree)([_replaced(item, new) for item in tree])
     return next(new) if isinstance(tree, Tensor | _Slot) else tree
-
-
-def _like(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
 
 class _Slot:
@@ -78,7 +74,9 @@ class Start:
             result = self.operator(*_replaced(self.args, iter(operands)), **self.kwargs)
             return Work(self.operator, [result], lambda: distributed.wait_tensor(result))
         unread = 0 if self.kind.updates else self.outputs
-        copies = [_like(x) if i < unread else _like(x).copy_(x) for i, x in enumerate(tensors)]
+        copies = [
+            empty_like(x) if i < unread else empty_like(x).copy_(x) for i, x in enumerate(tensors)
+        ]
         returned = self.operator(*_replaced(self.args, iter(copies)), **self.kwargs)
         return Work(
             self.operator, copies[: self.outputs], lambda: distributed.finish_work(returned)
@@ -110,7 +108,7 @@ class Work:
                 f"this call runs a second time, and reaches {operator} where the first run has "
                 f"already taken part in {self.operator}"
             )
-        return Work(operator, [_like(x).copy_(x) for x in self.kept])
+        return Work(operator, [empty_like(x).copy_(x) for x in self.kept])
 
 
 WAIT = Wait("wait", "{0}.wait()", Work.wait)
@@ -139,7 +137,7 @@ class Journal:
         self._bytes += sum(x.nbytes for x in results)
         self.is_whole &= self._bytes <= JOURNAL_BYTES
         if self.is_whole:
-            return [_like(x).copy_(x) for x in results]
+            return [empty_like(x).copy_(x) for x in results]
         self.works.clear()
         return None
 

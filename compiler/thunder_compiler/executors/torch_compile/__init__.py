@@ -1,6 +1,5 @@
 """The `torch_compile` executor: hands stretches of operators to torch.compile."""
 
-import copy
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,8 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.executors.base import Executor
-from thunder_compiler.executors.gpu.first_run import Supervised
+from thunder_compiler.executors.gpu.first_run import Supervised, SupervisingExecutor
 from thunder_compiler.executors.gpu.reproducer import standalone
 from thunder_compiler.executors.results import conform
 from thunder_compiler.executors.stretches import replace_stretches
@@ -20,14 +18,8 @@ _OPTIONS = {"emulate_precision_casts": True}  # round 16-bit results where eager
 _ON_MEMORY = (prims.constant, prims.strided, prims.update)
 
 
-class TorchCompileExecutor(Executor):
+class TorchCompileExecutor(SupervisingExecutor):
     name = "torch_compile"
-    _compare = True
-
-    def unchecked(self) -> "TorchCompileExecutor":
-        other = copy.copy(self)
-        other._compare = False
-        return other
 
     def decline(self, op: Op) -> str | None:
         if isinstance(op.target, OnCopy) or effects.is_writing(op):
@@ -73,7 +65,7 @@ class TorchCompileExecutor(Executor):
         def call(*args: Any) -> tuple[torch.Tensor, ...]:
             return conform(compiled(*args), region.result, args, "torch.compile")
 
-        run = Supervised(call, region, lambda: _code(region), self._compare)
+        run = Supervised(call, region, lambda: _code(region), self.compares)
         return Kernel(region.name, run, run.script)
 
 
