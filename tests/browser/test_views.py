@@ -279,7 +279,7 @@ def test_a_stored_report_opens_in_every_view(browser, tmp_path):
     page.goto(file.as_uri())
     for name, text in {
         "Source": "x.sigmoid()",
-        "Passes": "def gate(",
+        "Passes": "llvm_0(x)",
         "Claims": "sigmoid",
         "Graph": "llvm_0",
         "History": "f64[16, 8]",
