@@ -4,8 +4,9 @@
 
 NODE_MODULES := labextension/node_modules/.package-lock.json
 
+# The notebooks link to docs/, so the server's root is the checkout.
 lab: $(READY)
-	$(VENV)/bin/jupyter lab notebooks/quickstart.ipynb
+	$(VENV)/bin/jupyter lab --ServerApp.root_dir="$(CURDIR)" notebooks/quickstart.ipynb
 
 $(NODE_MODULES): labextension/package-lock.json
 	cd labextension && npm ci

@@ -22,4 +22,5 @@ def test_the_panels_work_in_notebook_7(browser, tmp_path, request):
     gate.get_by_label("Open the side panel").click()
     side = inspector(lab.page.locator("#thunder-magic-side"), "gate")
     expect(side.get_by_role("tabpanel")).to_contain_text("x.sigmoid()")
+    expect(side.get_by_role("tab", name="Measure")).to_be_in_viewport(ratio=1)
     lab.close()

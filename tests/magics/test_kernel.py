@@ -110,3 +110,11 @@ def test_running_a_cell_again_leaks_no_widgets_and_no_tensors(kernel):
         return kernel.value(census)
 
     assert after(2) == after(10)
+
+
+def test_the_reports_of_ranks_are_under_the_cell_and_in_the_side_panel(kernel):
+    kernel.run(f"%%thunder --nproc 2\nimport torch\n{F}f(torch.ones(64, 64))")
+    (panel,) = kernel.panels()
+    assert [line[:9] for line in panel["text/plain"].splitlines()] == ["rank 0: f", "rank 1: f"]
+    listed = "[i.summary['name'] for i in get_ipython().thunder.screen._side_panel.children[-2:]]"
+    assert kernel.value(listed) == "['rank 0: f', 'rank 1: f']"

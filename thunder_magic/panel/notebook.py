@@ -31,7 +31,7 @@ class _Function:
 @dataclass
 class _Output:
     panel: Panel
-    records: list[weakref.ref[Record]]
+    records: list[weakref.ref[Record]]  # none if its reports come from other processes
 
 
 @dataclass
@@ -127,6 +127,8 @@ class Notebook(Screen):
     def show_reports(self, reports: Sequence[Report]) -> None:
         with self._lock:
             inspectors = [Inspector(report) for report in reports]
+            for inspector in inspectors:
+                inspector.cell = self._run.cell.id
             self._inspectors.update(inspectors)
             self._outputs[self._run.cell.key].append(_Output(Panel(inspectors), []))
 
@@ -154,7 +156,9 @@ class Notebook(Screen):
             function.inspector.show(report)
             function.inspector.status = function.status
         listed = [record for record in reports if self._functions[record].listed]
-        self._side_panel.children = self._inspectors_of(listed)
+        outputs = (output for outputs in self._outputs.values() for output in outputs)
+        of_ranks = [i for out in outputs if not out.records for i in out.panel.stack.children]
+        self._side_panel.children = self._inspectors_of(listed) + of_ranks
 
     def _describe(self, ref: weakref.ref[Record], number: int) -> None:
         if record := ref():
