@@ -55,6 +55,14 @@ CASES = {
     "bool": (lambda x: ((x > 0).any(1), (x > -3).all(0), (x > 0).sum()), lambda: whole(37, 70)),
     "gather": (lambda x, i: x[i] + 1, lambda: (randn(50, 19), torch.randint(50, (33,)))),
     "positions": (lambda x: x.tril() + torch.arange(41), lambda: randn(39, 41)),
+    "interleaved": (
+        lambda x, y: (torch.stack([x + y, x * y], -1), torch.stack([x, y, x > y], -1).bfloat16()),
+        lambda: (whole(7, 45), whole(7, 45)),
+    ),
+    "uneven chunks": (
+        lambda x: (y := x - x.amax(1, keepdim=True), (y * x).sum(0)),
+        lambda: whole(331, 259),
+    ),
     "padding": (lambda x: F.pad(x, (1, 1, 2, 0), value=3.0), lambda: randn(3, 9, 21)),
 }
 
@@ -159,11 +167,13 @@ def test_stores_past_the_cache_are_right_at_any_alignment(monkeypatch):
     assert streamed or not machine.host().is_x86
 
 
-@pytest.mark.parametrize(("shape", "passes"), [((320, 300), 1), ((320, 320), 1), ((331, 300), 3)])
-def test_sums_over_columns_join_a_sweep_over_rows_where_chunks_are_even(shape, passes, monkeypatch):
+@pytest.mark.parametrize(("shape", "loads"), [((320, 300), 1), ((320, 320), 1), ((331, 300), 3)])
+def test_sums_over_columns_join_a_sweep_over_rows(shape, loads, monkeypatch):
     monkeypatch.setattr(staging, "_ROWS_AT_ONCE", 1)  # so that each pass has one load
     jitted = agree(lambda x: ((x * 2).sum(0), x - x.sum(1, keepdim=True)), lambda: whole(*shape))
-    assert sum(kernel.code().count(" = x[") for kernel in fusions(jitted)) == passes
+    nests = [nest for kernel in fusions(jitted) for nest in kernel.code().split("\n;\n")]
+    assert sum(nest.count(" = x[") for nest in nests) == loads
+    assert any("# row" in nest and " = x[" in nest and "partial[" in nest for nest in nests)
 
 
 @pytest.mark.parametrize("shape", [(480, 300), (331, 257), (7, 3, 37, 260)])

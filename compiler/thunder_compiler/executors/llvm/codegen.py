@@ -17,11 +17,12 @@ from thunder_compiler.executors.llvm.reductions import Totals
 from thunder_compiler.executors.llvm.sweeps import Sweep, plan_sweeps
 from thunder_compiler.executors.llvm.tiles import Block, Tile
 from thunder_compiler.executors.llvm.tiling import Tiling
-from thunder_compiler.executors.llvm.vectors import Function, Vector
+from thunder_compiler.executors.llvm.vectors import Function, Vector, concatenated
 from thunder_compiler.fusion.nests import Access, Node
 
 _STACK_BYTES = 1 << 18  # for what a sweep keeps; threads may have no more than twice that
 _LINE = 64
+_INTERLEAVED = 4
 _NARROW = 1 << 30
 _COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 
@@ -242,20 +243,26 @@ class _Renderer:
         return lanes.load(code, element, pointer, offsets)
 
     def _effects(self, scope: _Scope, positions: list[int]) -> None:
+        nodes = self.nest.nodes
         for k in positions:
-            node = self.nest.nodes[k]
-            value = scope.values[node.args[0]]
-            if node.op == "require":
+            if nodes[k].op == "require":
+                value = scope.values[nodes[k].args[0]]
                 with self.code.only_if((~value.over(value.block)).any()):
                     self.code.do("store atomic i64 1, ptr %slots monotonic, align 8")
-                continue
-            block = scope.block.along(self.varying[k])
-            data = operations.packed(value.over(block), node.dtype)
-            if self.nest.nodes[node.args[0]].op == "where":  # or LLVM may pick a slow masked store
-                data = data.made(f"freeze {data}")
-            offsets = block.offsets(node.detail.strides)
-            alignment = self._streaming(scope, node, offsets)
-            lanes.store(data, self._pointer(scope, node), offsets, alignment)
+        for group in _interleaved(nodes, [k for k in positions if nodes[k].op == "store"]):
+            first, parts, offsets = nodes[group[0]], [], []
+            for k in group:
+                block = scope.block.along(self.varying[k])
+                parts.append(self._data(scope, nodes[k], block))
+                shift = nodes[k].detail.offset - first.detail.offset
+                offsets += [shift + offset for offset in block.offsets(first.detail.strides)]
+            data, alignment = concatenated(parts), self._streaming(scope, first, offsets)
+            lanes.store(data, self._pointer(scope, first), offsets, alignment)
+
+    def _data(self, scope: _Scope, store: Node, block: Block) -> Vector:
+        data = operations.packed(scope.values[store.args[0]].over(block), store.dtype)
+        is_selected = self.nest.nodes[store.args[0]].op == "where"
+        return data.made(f"freeze {data}") if is_selected else data  # or LLVM masks the store: slow
 
     def _is_sequential(self, scope: _Scope, access: Access, offsets: list[int]) -> bool:
         """Whether the lanes lie side by side, and the next trip's come right after them."""
@@ -300,6 +307,17 @@ class _Renderer:
         if text and constant:
             return code.let(f"add nsw i64 {text}, {constant}")
         return text or str(constant)
+
+
+def _interleaved(nodes: Sequence[Node], stores: list[int]) -> list[list[int]]:
+    """Groups the stores that fill each other's gaps, as those of a `stack` on the last axis do."""
+    groups: dict[object, list[int]] = {}
+    for k in stores:
+        buffer, offset, strides = nodes[k].detail
+        step = min(filter(None, map(abs, strides)), default=1)
+        key = (buffer, strides, offset // step) if 1 < step <= _INTERLEAVED else k
+        groups.setdefault(key, []).append(k)
+    return list(groups.values())
 
 
 def _is_nonpositive(nodes: Sequence[Node], position: int) -> bool:

@@ -104,13 +104,19 @@ def _in_one_pass(first: list[Nest], second: list[Nest]) -> list[Nest] | None:
     later = {node.detail.buffer for nest in rest for node in nest.stores}
     if later.intersection(rows.operands) or rows.row_length != columns.sizes[-1]:
         return None
+    covered, others = math.prod(columns.sizes[:-1]), []
+    if rows.outer == 1 and covered < rows.rows:  # the last chunk is short, and a nest of its own
+        rows, others = rows.part(0, 0, covered), [rows.part(0, covered, rows.rows)]
     try:
-        merged = merging.merge(first[0], second[0], lambda buffer: buffer)
+        pair = (rows, columns) if first[0].inner else (columns, rows)
+        merged = merging.merge(*pair, lambda buffer: buffer)
     except merging.Unmergeable:
         return None
     saves_reads = len(merged.loads) < len(rows.loads) + len(columns.loads)
     keeps_order = _ordered_trips(merged) == _ordered_trips(columns)  # none went into the row
-    return [merged, *rest] if saves_reads and keeps_order else None
+    if not (saves_reads and keeps_order):
+        return None
+    return [*others, merged, *rest] if first[0].inner else [merged, *rest, *others]
 
 
 def _ordered_trips(nest: Nest) -> int:

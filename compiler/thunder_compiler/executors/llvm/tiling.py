@@ -89,7 +89,9 @@ def _registers(nest: Nest) -> int:
     """Several at a time hide the latency of each step. Only long work repays compiling them all."""
     work = total_work(nest)
     budget = 48 if work < _THREAD_WORK else 160 if work < 100 * _THREAD_WORK else 400
-    body = sum(costs.work(node.op) for node in nest.nodes) + len(nest.loads + nest.stores)
+    rows = zip(nest.nodes, nest.varying(), strict=True)
+    wide = [node for node, mask in rows if mask >> nest.outer or not nest.inner]
+    body = sum(costs.work(node.op) + (node.op in ("load", "store")) for node in wide)
     return next((count for count in (4, 2) if count * body <= budget), 1)
 
 
