@@ -43,20 +43,22 @@ def many_shapes() -> bool:
         return F.layer_norm(F.gelu(x @ weight) + x, (64,)).softmax(-1)
 
     jitted = thunder.jit(layer)
-    batches = [[torch.randn(1 + i + 200 * lap, 64) for i in range(200)] for lap in range(2)]
+    inputs = [torch.randn(rows, 64) for rows in range(1, 201)]
 
-    def ratio(inputs: list[torch.Tensor], repeats: int) -> float:
+    def ratio(repeats: int) -> float:
         laps = [
             [seconds(lambda f=f: [f(x) for x in inputs]) for f in (jitted, layer)]
             for _ in range(repeats)
         ]
         return min(ours for ours, _ in laps) / min(eager for _, eager in laps)
 
+    for x in inputs:  # torch prepares some kernels once for each shape
+        layer(x)
     for _ in range(3):
         jitted(torch.randn(500, 64))
-    unseen = ratio(batches[0], 1)
-    ratio(batches[0], 3)
-    cycled = ratio(batches[0], 5)
+    unseen = ratio(1)
+    ratio(3)
+    cycled = ratio(5)
     print(f"200 shapes, time over eager's: {unseen:.2f} when all are new, {cycled:.2f} once warm")
     return cycled <= 1.5
 
