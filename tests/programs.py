@@ -5,127 +5,39 @@ tried on real tensors while it is drawn, and left out if eager refuses it.
 
 There are two families, so that rounding cannot flip a comparison: exact programs do arithmetic on
 small multiples of a quarter in every dtype, and smooth ones use only continuous functions.
+Some exact programs also meet NaN and infinities.
+
+THUNDER_MAGIC_EXAMPLES=5000 gives a long run, and THUNDER_MAGIC_SEED=1 other programs.
 """
 
 import dataclasses
 import linecache
+import os
 import warnings
 
+import hypothesis
 import torch
 from hypothesis import strategies as st
 
+import program_lines as templates
 import thunder_magic as thunder
 
-EXACT_DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "int32", "int8", "bool"]
+EXACT_DTYPES = "float32 float64 bfloat16 float16 int64 int32 int16 int8 uint8 bool".split()
+SPECIAL_DTYPES = ["float32", "float64", "bfloat16", "float16", "bool"]
 SMOOTH_DTYPES = ["float32", "float64"]
 SIZES = [1, 2, 3, 4, 4, 6, 9, 17, 40]
 
-# {x} is a tensor, {y} and {z} broadcast to it, {o} is one of those or a number, {n} a number.
-# {d} and {e} are axes of {x}, {i} <= {j} positions and {index} a tensor of positions along {d}.
-VIEWS = [
-    "{x}.transpose({d}, {e})",
-    "{x}.movedim({d}, 0)",
-    "{x}.select({d}, {i})",
-    "{x}.narrow({d}, {i}, {j} - {i} + 1)",
-    "{x}[..., ::2]",
-    "{x}[1:]",
-    "{x}.unsqueeze({d})",
-    "{x}.squeeze()",
-    "{x}.reshape(-1)",
-    "{x}.flatten({d})",
-    "{x}.unflatten({d}, (2, -1))",
-    "{x}.chunk(2, {d})[-1]",
-    "{x}.unbind({d})[{i}]",
-    "{x}.diagonal(0, {d}, {e})",
-    "{x}.unfold({d}, 2, 1)",
-    "{x}.expand(2, *{x}.shape)",
-    "{x}.contiguous()",
-    "{x}.detach()",
-    "{x}.to(torch.{dtype})",
-]
-VALUES = [
-    "{x} + {o}",
-    "{o} - {x}",
-    "{x} * {o}",
-    "-{x}",
-    "{x}.abs()",
-    "{x}.relu()",
-    "torch.maximum({x}, {y})",
-    "{x}.clamp(-1, 2)",
-    "{x}.clone()",
-    "torch.zeros_like({x})",
-    "torch.rand({x}.shape).mul(8).floor()",
-    "torch.arange({x}.shape[-1]) + {x}",
-    "{x}.sum({d})",
-    "{x}.sum(({d}, {e}), keepdim=True)",
-    "{x}.sum()",
-    "{x}.amax({d}, keepdim=True)",
-    "{x}.amin({d})",
-    "{x}.cumsum({d})",
-    "torch.cat([{x}, {y}.expand_as({x})], {d})",
-    "torch.stack([{x}, {x} + 1], {d})",
-    "{x}.flip({d})",
-    "{x}.roll(1, {d})",
-    "{x}.tril()",
-    "{x}.index_select({d}, {index})",
-    "{x}.movedim({d}, 0)[{index}]",
-    "torch.nn.functional.pad({x}, (1, 2))",
-    "{x} @ {y}.mT",
-]
-WRITES = [
-    "{x}.add_({o})",
-    "{x}.sub_({y}, alpha=2)",
-    "{x}.mul_({o})",
-    "{x}.neg_()",
-    "{x}.relu_()",
-    "{x}.clamp_(-1, 2)",
-    "{x}.addcmul_({y}, {z})",
-    "{x}.copy_({y})",
-    "{x}.fill_({n})",
-    "{x}.zero_()",
-    "{x}.tril_()",
-    "{x}.cumsum_({d})",
-    "{x}.random_(0, 2)",
-    "{x}.movedim({d}, 0)[{i}] = {o}",
-    "{x}.movedim({d}, 0)[{i}] += {n}",
-    "{x}[..., 1:] = {x}[..., :-1].clone()",
-    "{x}.movedim({d}, 0)[{index}] = {n}",
-    "{x}.index_fill_({d}, {index}, {n})",
-    "{x}.index_add_({d}, {index}, {x}.index_select({d}, {index}))",
-    "{x}.index_copy_({d}, {index}, -{x}.index_select({d}, {index}))",
-    "torch.add({y}.expand_as({x}), {z}, out={x})",
-    "torch._foreach_mul_([{x}, {y}], 2)",
-    "torch._foreach_add_([{x}], [{y}])",
-]
-EXACT_VALUES = [
-    "{x} > {o}",
-    "{x} == {y}",
-    "torch.where({x} > 0, {y}, {z})",
-    "{x}.masked_fill({y} < 0, {n})",
-    "{x}.floor()",
-    "{x} // 2",
-    "{x} % 3",
-    "{x} & {y}",
-    "{x}.any({d})",
-    "{x}.argmax({d})",
-    "{x}.max({d}).values",
-]
-EXACT_WRITES = ["{x}.masked_fill_({y} > 0, {n})", "{x}[{x} < 0] = {n}", "{x}.ge_({o})"]
-SMOOTH_VALUES = [
-    "{x}.sin()",
-    "{x}.tanh()",
-    "{x}.sigmoid()",
-    "({x} * 0.1).exp()",
-    "({x}.abs() + 1).log()",
-    "{x} / ({y} * {y} + 1)",
-    "{x}.mean({d})",
-    "{x}.var({d}, correction=0, keepdim=True)",
-    "{x}.softmax({d})",
-    "{x}.log_softmax({d})",
-    "torch.nn.functional.gelu({x})",
-    "torch.nn.functional.dropout({x}, 0.25)",
-]
-SMOOTH_WRITES = ["{x}.tanh_()", "{x}.div_(3)", "{x}.lerp_({y}, 0.25)", "{x}.normal_()"]
+
+def seeded(examples):
+    """The settings of a test that draws programs."""
+    settings = hypothesis.settings(
+        max_examples=int(os.environ.get("THUNDER_MAGIC_EXAMPLES", examples)),
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    seed = hypothesis.seed(int(os.environ.get("THUNDER_MAGIC_SEED", 0)))
+    return lambda test: seed(settings(test))
 
 
 @dataclasses.dataclass(repr=False)
@@ -151,27 +63,33 @@ class Program:
         return scope["program"], scope["make_inputs"]
 
 
-def data(shape, dtype):
+def data(shape, dtype, special=False):
     steps = torch.randint(-8, 9, shape)
-    return (steps / 4 if dtype.is_floating_point else steps // 2).to(dtype)
+    if not dtype.is_floating_point:
+        return (steps // 2 if dtype.is_signed else steps.abs() // 2).to(dtype)
+    unusual = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0])[torch.randint(4, shape)]
+    return torch.where(torch.rand(shape) < 0.1 * special, unusual, steps / 4).to(dtype)
 
 
 @st.composite
-def programs(draw, max_lines=10, writes=True):
+def programs(draw, max_lines=10, writes=True, gradients=False):
     def pick(options):
         return options[draw(st.integers(0, len(options) - 1))]
 
     torch.manual_seed(0)
     exact = draw(st.booleans())
-    dtypes = EXACT_DTYPES if exact else SMOOTH_DTYPES
-    values = VALUES + (EXACT_VALUES if exact else SMOOTH_VALUES)
-    kinds = [values, values, VIEWS]
-    if writes:
-        kinds += [WRITES + (EXACT_WRITES if exact else SMOOTH_WRITES)] * 2 + [VIEWS]
+    special = exact and not gradients and pick([False, False, True])
+    dtypes = SPECIAL_DTYPES if special else EXACT_DTYPES if exact else SMOOTH_DTYPES
+    if gradients:  # 16-bit sums depend on their order
+        dtypes = [name for name in dtypes if name != "bfloat16" and name != "float16"]
+    views = templates.VIEWS
+    values = templates.VALUES + (templates.EXACT_VALUES if exact else templates.SMOOTH_VALUES)
+    changes = templates.WRITES + (templates.EXACT_WRITES if exact else templates.SMOOTH_WRITES)
+    kinds = [values, values, views, *([changes, changes, views] if writes else [])]
     shape = [pick(SIZES) for _ in range(pick([2, 2, 3, 1]))]
     program, scope = Program({}, [], []), {"torch": torch, "data": data}
     for name in "abc"[: pick([1, 2, 3])]:
-        dtype = f"torch.{pick([dtypes[0], *dtypes])}"
+        dtype = f"torch.{pick([dtypes[0], *dtypes])}" + ", True" * special
         layouts = [
             f"data({shape}, {dtype})",
             f"data({shape[::-1]}, {dtype}).permute({list(range(len(shape)))[::-1]})",
@@ -180,17 +98,19 @@ def programs(draw, max_lines=10, writes=True):
             f"data({[*shape[:-1], 1]}, {dtype}).expand({shape})",
             f"data([], {dtype})",
         ]
-        shared = ["a", "a[...]", "a[0]"] if name != "a" and scope["a"].ndim else []
+        shared = ["a", "a[...]", "a[0]", "a[1:]", "a[..., ::2]", "a.transpose(0, -1)"]
+        shared = shared if name != "a" and scope["a"].ndim else []
         program.inputs[name] = pick(layouts + shared)
         exec(f"{name} = {program.inputs[name]}", scope)
     names = list(program.inputs)
     for number in range(draw(st.integers(1, max_lines))):
         kind = pick(kinds)
         line = pick(kind).format(**_operands(pick, scope, names, dtypes))
-        name = f"v{number}" if kind is VIEWS or kind is values else None
+        name = f"v{number}" if kind is views or kind is values else None
         line = f"{name} = {line}" if name else line
         if _is_sound(line, scope, names):
-            program.body.append(line)
+            unrecorded = gradients and pick([False] * 5 + [True])
+            program.body.append(f"with torch.no_grad(): {line}" if unrecorded else line)
             names += [name] if name else []
     program.results = [names[-1], *(pick(names) for _ in range(pick([0, 1, 2])))]
     return program
@@ -202,9 +122,10 @@ def _operands(pick, scope, names, dtypes):
     fitting = [name for name in names[::-1] if _broadcasts(scope[name].shape, scope[x].shape)]
     d, e = (pick(range(len(shape))) for _ in range(2))
     i, j = sorted(pick(range(max(shape[d], 1))) for _ in range(2))
-    y, z, n = pick(fitting), pick(fitting), pick([2, -1, 0.5, 0])
+    y, z, n = pick(fitting), pick(fitting), pick([2, -1, 0.5, 0, "torch.randint(1, 3, ()).item()"])
     index = f"torch.tensor({sorted({i, j}, reverse=True)})"
-    axes = {"d": d, "e": e, "i": i, "j": j, "index": index}
+    k = f"(int(torch.randint({max(shape[d], 1)}, ())) - {pick([0, 1])})"
+    axes = {"d": d, "e": e, "i": i, "j": j, "k": k, "index": index}
     return {"x": x, "y": y, "z": z, "n": n, "o": pick([y, n]), "dtype": pick(dtypes), **axes}
 
 
@@ -224,7 +145,8 @@ def _is_sound(line, scope, names):
     except (RuntimeError, IndexError, TypeError, ValueError, Warning):
         return False
     made = [scope[name] for name in scope.keys() - before]
-    return all(t.numel() <= 70_000 and t.ndim <= 5 and (t.double().abs() < 100).all() for t in made)
+    sizes = [t.double().nan_to_num(0, 0, 0).abs() for t in made]
+    return all(t.numel() <= 70_000 and t.ndim <= 5 and (t < 100).all() for t in sizes)
 
 
 def _races(line, scope, names):
@@ -288,5 +210,7 @@ def check(program, executors, device="cpu"):
             assert found[key] == fact, f"{key}: {found[key]}, eager has {fact}"
     # Inputs that overlap themselves cannot be copied faithfully, so writing them runs eagerly.
     if not any("expand" in text for text in program.inputs.values()):
-        assert thunder.cache_hits(jitted) == 2, thunder.explain(jitted)
+        report = thunder.explain(jitted)
+        assert "Ran eagerly" not in report, report
+        assert thunder.cache_hits(jitted) == 2 or "randint" in "".join(program.body), report
     return jitted

@@ -1,15 +1,11 @@
 """The gradients of random programs of views, writes, broadcasts and reductions."""
 
-import os
-
 import torch
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import thunder_magic as thunder
-from programs import programs
-
-EXAMPLES = int(os.environ.get("THUNDER_MAGIC_EXAMPLES", "40"))
+from programs import programs, seeded
 
 
 def loss_of(tensors, used):
@@ -19,13 +15,14 @@ def loss_of(tensors, used):
 
 
 def differentiate(fn, leaves, inputs, used, twice):
-    loss = loss_of([*fn(*inputs), *inputs], used)
-    if loss is None:
-        return None
+    tensors = [*fn(*inputs), *inputs]
+    seen = [(x.detach(), x.requires_grad) for x in tensors]
+    if (loss := loss_of(tensors, used)) is None:
+        return seen
     grads = torch.autograd.grad(loss, leaves, allow_unused=True, create_graph=twice)
     if twice and (penalty := loss_of([g for g in grads if g is not None], -1)) is not None:
         grads += torch.autograd.grad(penalty, leaves, allow_unused=True)
-    return [None if grad is None else grad.detach() for grad in grads]
+    return seen + [None if grad is None else grad.detach() for grad in grads]
 
 
 def step(fn, data, used, twice):
@@ -45,16 +42,9 @@ def observe(run, fn, make_inputs, seed, *options):
         return "modified"
 
 
-@settings(
-    max_examples=EXAMPLES,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(programs(), st.integers(1, 63), st.booleans(), st.booleans())
+@seeded(40)
+@given(programs(gradients=True), st.integers(1, 63), st.booleans(), st.booleans())
 def test_gradients_are_eagers(program, used, twice, inside):
-    assume("16" not in repr(program))  # 16-bit sums depend on their order
     fn, make_inputs = program.load()
     jitted = thunder.jit(step if inside else fn)
     for seed in range(3):

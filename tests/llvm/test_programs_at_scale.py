@@ -1,16 +1,13 @@
 """Generated programs, with every size threshold so low that small tensors take the large paths."""
 
-import os
 import weakref
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 
-from programs import check, programs
+from programs import check, programs, seeded
 from thunder_compiler.executors.llvm import kernels, staging, tiling
 from thunder_compiler.fusion import dataflow, splitting
-
-EXAMPLES = int(os.environ.get("THUNDER_MAGIC_EXAMPLES", "100"))
 
 
 @pytest.fixture
@@ -31,13 +28,7 @@ def low_thresholds(monkeypatch):
         monkeypatch.setattr(module, name, value)
 
 
-@settings(
-    max_examples=EXAMPLES,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+@seeded(100)
 @given(program=programs())
 def test_large_paths_agree_with_eager(low_thresholds, program):
     check(program, ["llvm"])

@@ -1,23 +1,13 @@
-"""Generated programs against eager. THUNDER_MAGIC_EXAMPLES=5000 gives a long run."""
-
-import os
+"""Generated programs against eager."""
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 
-from programs import check, programs
-
-EXAMPLES = int(os.environ.get("THUNDER_MAGIC_EXAMPLES", "100"))
+from programs import check, programs, seeded
 
 
 @pytest.mark.parametrize("executor", ["torch", "llvm"])
-@settings(
-    max_examples=EXAMPLES,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+@seeded(100)
 @given(program=programs())
 def test_agrees_with_eager(executor, program):
     check(program, [executor])
