@@ -192,3 +192,38 @@ def test_a_library_operator_is_called_by_its_own_name(jit):
     for _ in range(3):
         x = leaf(4)
         yield torch.autograd.grad(fn(x).sum(), x)
+
+
+class Product(Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b, result := a * b)
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b, _ = ctx.saved_tensors
+        return grad * b, grad * a * 3
+
+
+@scenario()
+def test_a_view_that_a_function_returns_refuses_writes(jit):
+    fn = jit(lambda x: Reverse.apply(x * 2, 0.5))
+    for _ in range(3):
+        y = fn(x := leaf(3))
+        yield outcome(y.mul_, 2), torch.autograd.grad(y.sin().sum(), x)
+
+
+@scenario()
+def test_one_tensor_as_two_arguments_has_a_second_derivative(jit):
+    fn = jit(lambda x: Product.apply(x, x))
+    for _ in range(3):
+        (slope,) = torch.autograd.grad(fn(x := leaf(3)).sum(), x, create_graph=True)
+        yield slope, torch.autograd.grad(slope.sin().sum(), x)
+
+
+@scenario()
+def test_a_write_into_what_a_function_saved_raises_in_the_backward(jit):
+    fn = jit(lambda x: Product.apply(x, x + 1).mul_(2))
+    for _ in range(3):
+        yield outcome(fn(leaf(3)).sum().backward)

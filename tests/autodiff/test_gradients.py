@@ -22,6 +22,7 @@ FORMULAS = {
     "in place on a view": lambda x, w: (y := x * 2, y[1:3].mul_(w[0]), y.cos())[-1],
     "in place on a view of a view": lambda x, w: (v := (x * w)[1:].t(), v[0].mul_(3))[0].sin(),
     "vector times matrix": lambda x, w: (x[0] @ w.T).sin() * (x * w).t_().mul_(2)[0],
+    "transposing a vector in place": lambda x, w: (x[0] * w[0]).t_().squeeze_().sin(),
     "indexing": lambda x, w: x[torch.tensor([0, 0, 4])] * w[:3, ::1],
     "boolean mask": lambda x, w: (x * w)[torch.arange(6) % 2 == 0].exp(),
     "part of a split": lambda x, w: (x * w).chunk(2, 1)[1].sin(),
@@ -330,6 +331,19 @@ def test_an_input_with_a_history_is_changed_in_place(jit):
         (fn(h, w) + h.sin()).sum().backward()
         yield h, h._version, x.grad, w.grad
     yield outcome(fn, leaf(4), leaf(4))
+
+
+@scenario()
+def test_a_foreach_write_gives_views_their_new_history(jit):
+    def f(x, w):
+        rows = [(x * 2)[0], (x * w)[1]]
+        torch._foreach_mul_(rows, [w[0], w[1]])
+        return rows[0].sin() + rows[1]
+
+    fn = jit(f)
+    for _ in range(3):
+        x, w = leaf(2, 3), leaf(2, 3)
+        yield torch.autograd.grad(fn(x, w).sum(), (x, w))
 
 
 @scenario()

@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import thunder_magic as thunder
-from programs import programs, seeded
+from programs import is_compiled, programs, seeded
 
 
 def loss_of(tensors, used):
@@ -57,6 +57,5 @@ def test_gradients_are_eagers(program, used, twice, inside):
             torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)
         else:
             assert got == want, (got, want)
-    report = thunder.explain(jitted)
-    if not (inside and want == "modified") and "has made invalid" not in report:
-        assert "Ran eagerly" not in report, report
+    if not (inside and want == "modified"):
+        is_compiled(jitted)

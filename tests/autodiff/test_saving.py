@@ -168,6 +168,13 @@ def test_a_checkpoint_in_a_step_around_a_jitted_function(jit):
         yield inside(x, w), x.grad, w.grad, torch.rand(1)
 
 
+@scenario()
+def test_the_result_of_a_checkpoint_may_be_overwritten(jit):
+    fn = jit(lambda x: checkpoint(torch.exp, x, use_reentrant=False))
+    for _ in range(3):
+        yield torch.autograd.grad(fn(x := leaf(5)).mul_(2).sum(), x)
+
+
 @scenario(falls_back="side effects")
 def test_a_checkpoint_repeats_its_side_effects(jit):
     norm = nn.BatchNorm1d(3)

@@ -4,11 +4,11 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 
 import thunder_magic as thunder
 from gpu.workloads import WORKLOADS, adam_step
-from programs import check, programs
+from programs import check, programs, seeded
 from thunder_compiler.ir import Kernel
 
 # Compiling one program takes a second or two.
@@ -75,13 +75,7 @@ def test_generated_programs(backend):
     count = int(os.environ.get("THUNDER_MAGIC_EXAMPLES", EXAMPLES.get(backend.name, 10)))
     fused = []
 
-    @settings(
-        max_examples=count,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
+    @seeded(count)
     @given(programs())
     def run(program):
         jitted = check(program, [backend.executor], backend.device)

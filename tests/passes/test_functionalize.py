@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import thunder_magic as thunder
+from scenarios import scenario
 from support import agree, assert_same
 from thunder_compiler.ir import effects, prims
 
@@ -219,3 +220,16 @@ def test_input_that_overlaps_itself_is_written_eagerly(executor):
         assert jitted(base.expand(2, 3)) == 18
         assert base.tolist() == [2, 2, 2]
     assert "its elements share memory" in thunder.explain(jitted)
+
+
+def test_a_product_that_reads_its_own_result(executor):
+    def run(jit):
+        fn = jit(lambda x, y: x.addmm_(y, x), executors=[executor])
+        for _ in range(3):
+            yield fn(torch.randn(3, 4), torch.randn(3, 3))
+
+    scenario(falls_back="reads elements that it also writes")(run)()
+
+
+def test_a_scan_into_its_own_operand(executor):
+    agree(lambda x: torch.cumsum(x, 0, out=x), randn((3, 4)), executors=[executor])

@@ -94,6 +94,11 @@ class Joined:
             raise Escaped from error
         return tuple(found[: self.count])
 
+    def _carrier(self, port: Port, made: Sequence[Any]) -> Tensor:
+        """Autograd refuses writes into a view that a Function returns."""
+        tensor = made[self.carriers[port]].detach()
+        return tensor.view_as(tensor) if port in self.tape.read_only else tensor
+
     def _attach(
         self, call: rerun.Call, inputs: Sequence[Any], made: Sequence[Any]
     ) -> tuple[Any, ...]:
@@ -110,7 +115,7 @@ class Joined:
         for step in self.tape.steps:
             if isinstance(step, Segment):
                 outputs = tuple(
-                    made[self.carriers[port]].detach() if port in self.carriers else _stand_in(seed)
+                    self._carrier(port, made) if port in self.carriers else _stand_in(seed)
                     for port, seed in zip(step.entries, (v.tensor for v in step.seeds), strict=True)
                 )
                 payload = (call, step, self.backwards.get(step, _UNRECORDED), everything, outputs)

@@ -49,10 +49,11 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
         for segment in segments
     ]
     root = effects.Storages(computation.ops).root
-    eager_saves = [_read_by(segment, root) for segment in segments]
+    in_checkpoints = [op for op in computation.ops if op.origin in tape.regions]
+    made_again = {v for op in in_checkpoints for leaf in op.leaves() for v in leaf.outputs}
+    eager_saves = [_read_by(segment, root, made_again) for segment in segments]
     visible = [root(value) for value in (*computation.inputs, *results)]
     watched = [[i for i, v in enumerate(visible) if v in roots] for roots in eager_saves]
-    in_checkpoints = (op for op in computation.ops if op.origin in tape.regions)
     reread = {root(value) for op in in_checkpoints for value in op.inputs}
     free = {i for row in watched for i in row} | {i for i in range(count) if visible[i] in reread}
 
@@ -136,9 +137,14 @@ def _from_outside(ops: Iterable[Op], own: Iterable[Value]) -> list[Value]:
     return found
 
 
-def _read_by(segment: Segment, root: Callable[[Value], Value]) -> set[Value]:
-    """The memory that eager's nodes keep."""
-    return {root(v) for v in _from_outside(segment.ops, segment.seeds) if v.is_tensor}
+def _read_by(
+    segment: Segment, root: Callable[[Value], Value], made_again: set[Value]
+) -> set[Value]:
+    """The memory that eager's nodes keep. What a checkpoint makes again comes as an alias."""
+    unpacked = {op for op in segment.ops if op.name == "alias" and root(op.args[0]) in made_again}
+    own = [*segment.seeds, *(op.result for op in unpacked)]
+    ops = (op for op in segment.ops if op not in unpacked)
+    return {root(v) for v in _from_outside(ops, own) if v.is_tensor}
 
 
 def _consuming(trace: Trace) -> Callable[[list[Any]], Any]:

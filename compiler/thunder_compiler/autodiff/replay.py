@@ -136,7 +136,7 @@ def gradients(graph: Graph, segment: Segment, grads: Sequence[Tensor | None]) ->
     for number in segment.nodes:
         node = graph.nodes[number]
         flow.run(number, functools.partial(_in_python, node) if segment.custom else node)
-    return list(flow.arrived.values())
+    return [flow.arrived.pop(port, None) for port in segment.exits]  # a port may come twice
 
 
 def _in_python(node: autograd.Node, *grads: Tensor | None) -> tuple[Any, ...]:

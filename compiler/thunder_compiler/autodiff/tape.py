@@ -99,6 +99,7 @@ class Tape:
     ports: list[Port | None] = field(default_factory=list)
     rebased: dict[Port, int] = field(default_factory=dict)  # the new histories of inputs
     constants: set[int] = field(default_factory=set)  # results that only share memory with a port
+    read_only: set[Port] = field(default_factory=set)  # the views that custom Functions return
     cut_views: dict[int, Port] = field(default_factory=dict)  # made under `no_grad`, by result
     overwritten: set[int] = field(default_factory=set)  # inputs seen to change before a slow path
     script: list[Noted | Applied] | None = None

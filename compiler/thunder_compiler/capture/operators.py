@@ -32,7 +32,7 @@ def handle(recorder: Recorder, operator: Any, args: tuple[Any, ...], kwargs: dic
     with recorder.session.guarded(recorder.dry):
         finish = _prepare(recorder, operator, args, kwargs)
     try:
-        out = dispatch.run_unrecorded(operator, args, kwargs)
+        out = operator(*args, **kwargs)
     except Exception as error:
         # Whether a view can be taken follows from the guards, so the same happens every time.
         if not recorder.dry and not operator.is_view:
@@ -42,6 +42,7 @@ def handle(recorder: Recorder, operator: Any, args: tuple[Any, ...], kwargs: dic
     if finish:
         with recorder.session.guarded(recorder.dry):
             finish(out)
+    dispatch.advance_versions(operator, args)
     return out
 
 

@@ -19,6 +19,8 @@ from thunder_compiler.torch_private.operators import bind
 
 aten = torch.ops.aten
 _SPLITS = ("unbind", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+# Like elementwise operators, these read each element before they write it.
+_IN_STEP = ("cumsum", "cumprod", "sort", "tril", "triu", "_softmax", "_log_softmax")
 
 
 def functionalize(trace: Trace) -> Trace:
@@ -184,7 +186,7 @@ class _State:
                     "pass a clone of it",
                 )
         first = written[0]
-        if is_elementwise(op) and any(_overlap_in_part(first, value) for value in op.inputs):
+        if _reads_what_it_writes(op, written):
             raise Unsupported(
                 f"{op.name} reads elements that it also writes, so their order decides the result",
                 "Pass a clone of what is read.",
@@ -303,8 +305,15 @@ def _alike(a: Value, b: Value) -> bool:
     return (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
 
 
-def _overlap_in_part(a: Value, b: Value) -> bool:
-    """Whether an element that is written in `a` is read in `b` for another one."""
+def _reads_what_it_writes(op: Op, written: list[Value]) -> bool:
+    slots, roots = set(_written_slots(op)), set(map(_root, written))
+    read = [v for slot, v in enumerate(op.inputs) if slot not in slots and _root(v) in roots]
+    in_step = is_elementwise(op) or op.name in _IN_STEP
+    return any(_overlap(a, b, in_step) for b in read for a in written)
+
+
+def _overlap(a: Value, b: Value, in_step: bool) -> bool:
+    """Whether `b` holds elements of `a`. With `in_step`, each may meet itself."""
     if _root(a) is not _root(b) or a.tensor.numel <= 1:
         return False
     axes = [
@@ -312,7 +321,7 @@ def _overlap_in_part(a: Value, b: Value) -> bool:
         for v in (a, b)
     ]
     if _offset(a) == _offset(b) and axes[0] == axes[1] and a.tensor.numel == b.tensor.numel:
-        return False
+        return not in_step
     if _offset(a) + a.tensor.extent <= _offset(b) or _offset(b) + b.tensor.extent <= _offset(a):
         return False
     with traits.plain_torch():

@@ -68,9 +68,14 @@ class Watcher(TorchDispatchMode):
 def run_unrecorded(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an operator from inside a dispatch mode, with the effects that it has without one."""
     out = operator(*args, **kwargs)
+    advance_versions(operator, args)
+    return out
+
+
+def advance_versions(operator: Any, args: tuple[Any, ...]) -> None:
+    """Do this last: a view whose `grad_fn` is read afterwards misses autograd's update of it."""
     if _advances_versions_itself(operator):
         torch.autograd.graph.increment_version(args[0])
-    return out
 
 
 @functools.cache

@@ -95,6 +95,11 @@ def _find_steps(
     tape.cut_views = {position: graph.port(edge_of(base)) for position, base in cut.items()}
     tape.node_names = [node_name(node) for node in graph.nodes]
     ports = {graph.port(edge): x for edge, x in edges.items()}
+    tape.read_only = {
+        port
+        for port, x in ports.items()
+        if x.grad_fn in training.applied and autograd.base_of(x) is not None
+    }
     by_port = {step.port: step for step in (view.step(graph) for view in views)}
     alone = {i for i, node in enumerate(graph.nodes) if node in training.applied}
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -43,7 +43,7 @@ def _run_engine(
         graph = Graph(edges, session.training.input_edges())
     library = library_nodes(session, graph)
     session.training.refuse_unknown_nodes(graph, library)
-    reached = _leaves_reached(session, graph, edges, wanted)
+    reached = _leaves_reached(session, graph, edges, wanted, accumulates)
     leaves = [x for x in reached if not wanted or any(x is y for y in wanted)]
     before = [(x, get_grad(session, x)) for x in leaves] if accumulates else []
     # On a GPU the engine would work on a thread of its own, which the capture does not see.
@@ -58,7 +58,9 @@ def _run_engine(
     return found
 
 
-def _leaves_reached(session: Session, graph: Graph, edges: list[Edge], wanted: Any) -> list[Tensor]:
+def _leaves_reached(
+    session: Session, graph: Graph, edges: list[Edge], wanted: Any, accumulates: bool
+) -> list[Tensor]:
     """The tensors at which gradients may end. They must go no further than the call's inputs."""
     recorder, reads = session.recorder, session.reads
     ports = [*map(graph.port, edges), *(port for row in graph.next_ports for port in row if port)]
@@ -78,7 +80,9 @@ def _leaves_reached(session: Session, graph: Graph, edges: list[Edge], wanted: A
             )
         if not tensor.is_leaf:
             reads.probe(tensor, "{0}.retains_grad", tensor.retains_grad)
-            if not wanted or tensor.retains_grad or any(x is not tensor for x in outside):
+            is_wanted = accumulates and any(x is tensor for x in wanted)  # then its node runs
+            ends_here = wanted and not is_wanted and all(x is tensor for x in outside)
+            if not ends_here or tensor.retains_grad:
                 raise Unsupported(
                     f"the backward goes on through {name}, into a graph from before the call",
                     "Detach it, or call backward() outside the jitted function.",

@@ -165,6 +165,9 @@ class Taping:
         """The user's `backward` runs as Python when autograd gets there, so it may do anything."""
         _, applied = self.training.applied[node]
         segment.custom = applied
+        if not self.training.under_hooks:
+            with self.recorder.paused():
+                _ = node.saved_tensors  # raises if the call has changed one of them since
         seeds = dict(zip(segment.entries, segment.seeds, strict=True))
         grads = [seeds.get(port) for port in self.graph.ports(segment.nodes[0])]
         ports = self.graph.next_ports[segment.nodes[0]]

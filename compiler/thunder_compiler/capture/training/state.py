@@ -117,8 +117,10 @@ class Training(contextlib.ExitStack):
     def note_reshape(self, operator: Any, old: Value, args: Any, kwargs: Any) -> None:
         """An operator such as `squeeze_` has made a tensor, which was `old`, a new value."""
         recorder, tensor = self.session.recorder, args[0]
-        new = recorder.value_of(tensor)
-        if new is not old and torch.is_grad_enabled() and tensor.requires_grad:
+        if torch.is_grad_enabled() and tensor.requires_grad:
+            new = recorder.value_of(tensor)
+            if new is old:  # it has changed nothing, but autograd makes a node all the same
+                new = recorder.window(tensor, old)
             op = Op(operator, (old, *recorder.convert(args[1:])), kwargs, new)
             self.instead[recorder.ops[-1]] = Noted(op, (link_of(tensor),))
 
