@@ -140,11 +140,14 @@ def _is_sound(line, scope, names):
     if _races(line, scope, names):
         return False
     before = set(scope)
+    torch.set_warn_always(True)  # or a line would be refused only the first time
     try:
         with warnings.catch_warnings(action="error"):
             exec(line, scope)
     except (RuntimeError, IndexError, TypeError, ValueError, Warning):
         return False
+    finally:
+        torch.set_warn_always(False)
     made = [scope[name] for name in scope.keys() - before]
     sizes = [t.double().nan_to_num(0, 0, 0).abs() for t in made]
     return all(t.numel() <= 70_000 and t.ndim <= 5 and (t < 100).all() for t in sizes)
