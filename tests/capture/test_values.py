@@ -142,7 +142,7 @@ def test_lengths_that_torch_reads_directly(jit):
 
 @scenario(falls_back="is new in most calls")
 def test_data_that_never_repeats_ends_up_eager(jit):
-    f = jit(lambda x: x[x > 0] * 2)
+    f = jit(lambda x: x[x > 0][1:] * 2)
     for size in range(40):
         yield f(torch.arange(50.0) - size)
 
@@ -313,3 +313,44 @@ def test_integers_beyond_64_bits(jit):
     f = jit(lambda x, n: (x + n, hash(Key())))
     for number in (1, 2, 2**63 + 1, 2**63 + 1, 3):
         yield outcome(f, torch.randn(3), number)
+
+
+@scenario(misses=2)
+def test_a_shape_from_the_data_is_not_checked_unless_it_is_needed(jit):
+    layer = torch.nn.Linear(40, 3).requires_grad_(False)
+
+    def f(x, scale):
+        rows = F.relu(layer(x[x[:, 0] > 0].float()) * scale)
+        return (
+            rows,
+            rows.sum(0).exp() + x[x > 0].mean(),
+            (x * 3).long().unique(),
+            x.relu().nonzero(),
+        )
+
+    f = jit(f)
+    for step, positives in enumerate((9, 20, 33, 0, 1, 50)):
+        x = torch.randn(50, 40)
+        x[:, 0] = torch.where(torch.randperm(50) < positives, 1, -1)
+        yield f(x, step / 2)
+
+
+@scenario()
+def test_a_shape_from_the_data_is_checked_where_it_is_needed(jit):
+    weight = torch.ones(1, requires_grad=True)
+    uses = (
+        lambda y: y.sum() / len(y),
+        lambda y: y.exp().numel(),
+        lambda y: y[-1] * 2,
+        lambda y: outcome(lambda: y.view(2, -1).sum(0)),
+        lambda y: torch.cat([y, y]).mul_(2),
+        lambda y: (str(y), [*y], y.tolist()),
+        lambda y: torch.autograd.grad((y * weight).mean(), weight),
+    )
+    for use in uses:
+        f = jit(lambda x, use=use: use(x[x > 0]))
+        for positives in (2, 3, 3, 4, 1, 4):
+            yield f(
+                torch.where(torch.randperm(5) < positives, 1, -1)
+                * torch.randint(1, 9, (5,)).float()
+            )

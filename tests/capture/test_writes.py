@@ -325,3 +325,22 @@ def test_a_write_that_overlaps_what_it_reads_runs_in_eagers_order(jit):
     f = jit(lambda x: x[:, 1:].add_(x[:, :-1]) * 1)
     for _ in range(3):
         yield f(torch.randn(3, 4))
+
+
+@scenario(falls_back="changes the shape or the memory of out", misses=2)
+def test_an_empty_out_is_resized(jit):
+    f = jit(lambda x, out: torch.mul(x, 2, out=out).sum())
+    for step in range(4):
+        memory = torch.zeros(9 * (step == 3))
+        out = memory[:0]
+        yield f(torch.randn(2, 3).t(), out), out, out.stride(), out._version, memory
+
+
+@scenario(falls_back="spent", misses=3)
+def test_an_iterator_over_a_list_advances(jit):
+    def f(x):
+        return x * next(batches, 2) + next(batches, 3)
+
+    f, batches = jit(f), iter(list(torch.randn(7, 3)))
+    for _ in range(5):
+        yield f(torch.randn(3)), batches.__length_hint__()

@@ -209,6 +209,30 @@ def _next(session: Session, iterator: Any, *default: Any) -> Any:
         return default[0]
 
 
+_LIST_ITERATOR: Any = type(iter([]))
+
+
+@substitute(_LIST_ITERATOR.__next__)
+def _next_in_list(session: Session, iterator: Any) -> Any:
+    """An iterator from outside is its list and a run-time position, and the epilogue moves it."""
+    if not session.reads.is_outside(iterator):
+        return next(iterator)
+    reads, (_, (items,), *position) = session.reads, iterator.__reduce__()
+    reads.probe(iterator, "({0}.__length_hint__() > 0)", iterator.__length_hint__() > 0)
+    if position and position[0] < len(items):
+        items = reads.attribute(iterator, "items", items, "{0}.__reduce__()[1][0]")
+        index = reads.attribute(iterator, "position", position[0], "{0}.__reduce__()[2]")
+        if (item := session.containers.moving_item(items, index)) is not MISSING:
+            reads.overwrite(iterator, "position", protocols.binary(session, index, 1, "ADD"))
+            session.writes.call(next, iterator)
+            next(iterator)
+            return item
+    raise Unsupported(
+        "the call advances an iterator from outside, whose list is spent or in use",
+        "Take the item outside the function, and pass it in.",
+    )
+
+
 @substitute(reversed)
 def _reversed(session: Session, sequence: Any) -> Any:
     if session.lookup(type(sequence), "__reversed__") is not MISSING:

@@ -160,14 +160,34 @@ def _results(
 
 def _is_repeated(recorder: Recorder, tensor: Tensor, name: str) -> bool:
     """Whether the epilogue can change the shape of this input in the same way."""
-    return name in _REORDERING and recorder.session.reads.is_outside(tensor)
+    if name not in _REORDERING or not recorder.session.reads.is_outside(tensor):
+        return False
+    same_mode = torch.is_inference_mode_enabled() == recorder.session.ambient.inference
+    return same_mode and not tensor.requires_grad
+
+
+def _fill_empty_input(recorder: Recorder, tensor: Tensor, new: Value) -> None:
+    """An `out` that had no memory is given that of the result."""
+    session, version = recorder.session, dispatch.version(tensor)
+    session.reads.probe(tensor, "{0}.untyped_storage().nbytes()", 0)
+    with recorder.paused():
+        recorder.bind(data := tensor.data, new)
+    session.writes.attribute(tensor, "data", data)
+
+    def expect_one_write() -> None:
+        if dispatch.version(tensor) != version + 1:
+            raise Unsupported("an `out` argument is resized, and then written again")
+
+    session.at_finish.append(expect_one_write)
 
 
 def _reshape(
     recorder: Recorder, tensor: Tensor, old: Value, was: Any, name: str, only_metadata: bool
 ) -> None:
     """The tensor object stays, but from now on it stands for another value."""
-    if recorder.session.reads.is_outside(tensor) and not _is_repeated(recorder, tensor, name):
+    is_input = recorder.session.reads.is_outside(tensor)
+    is_filled = is_input and not (only_metadata or was[-1]) and not tensor.is_inference()
+    if is_input and not is_filled and not _is_repeated(recorder, tensor, name):
         raise Unsupported(
             f"{name} changes the shape or the memory of {old.name} in place",
             "Use the form of the operation that returns a new tensor.",
@@ -182,6 +202,8 @@ def _reshape(
         recorder.emit(
             aten.empty_strided.default, layout, new, dtype=tensor.dtype, device=tensor.device
         )
+        if is_filled:
+            _fill_empty_input(recorder, tensor, new)
     elif dispatch.storage_address(tensor) == was[0]:
         recorder.window(tensor, old)
     else:
@@ -227,5 +249,5 @@ def _is_about_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _whereabouts(tensor: Tensor) -> tuple[Any, ...]:
-    address = dispatch.storage_address(tensor)
-    return address, tensor.shape, tensor.stride(), tensor.storage_offset()
+    address, size = dispatch.storage_address(tensor), tensor.untyped_storage().nbytes()
+    return address, tensor.shape, tensor.stride(), tensor.storage_offset(), size

@@ -215,6 +215,8 @@ class Reads:
             return value
         ref = self.ref(tensor)
         if not isinstance(ref, Value):
+            if self.session.loose.sizes:
+                self.session.loose.need(self.session.recorder.known(tensor))
             return None
         if type(tensor) in WRAPPERS:
             return self.session.distributed.subclasses.describe(tensor, ref)

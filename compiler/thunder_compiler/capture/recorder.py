@@ -184,6 +184,7 @@ class Recorder:
     def value_of(self, tensor: Tensor) -> Value:
         """The tensor's value. One from outside becomes an input."""
         if value := self.known(tensor):
+            self.session.loose.need(value)
             return value
         if type(tensor) in WRAPPERS:
             return self.session.distributed.subclasses.value_of(tensor)

@@ -52,6 +52,7 @@ class Capture:
     epilogue: Trace | None = None
     tape: Tape | None = None
     checks: list[Any] = field(default_factory=list)
+    era: tuple[int, int] = (0, 0)  # captures of one era make the same checks on the same data
     setting: Setting = field(default_factory=Setting)
 
 
@@ -135,6 +136,7 @@ def _finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any)
     for callback in session.at_finish:
         callback()
     session.distributed.finish()
+    session.loose.sizes.clear()  # a result may have any shape
     rebuilder = session.writes.finish(result)
     tape = record_backward(recorder, rebuilder.real_results)
     if tape is not None and session.reads.is_overwritten("shape"):
@@ -156,6 +158,7 @@ def _finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any)
         epilogue=rebuilder.trace(),
         tape=tape,
         checks=recorder.checks,
+        era=session.scalars.era(),
         setting=_setting(session, rebuilder.real_results, tape),
     )
 

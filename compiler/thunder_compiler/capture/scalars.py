@@ -63,6 +63,7 @@ class Scalars:
     def __init__(self, session: Session, history: dict[str, Any]) -> None:
         self.session = session
         self._history = history  # what earlier recordings have read, by name; None if it changed
+        self._changed_before = self._count_changed()
         self.in_arguments = True  # until the function itself begins
         self.tracked: dict[int, Tracked] = {}
         self._originals: dict[int, tuple[Any, Any]] = {}
@@ -74,6 +75,13 @@ class Scalars:
         if self._history[name] is None:
             return Change.SEEN
         return Change.LIKELY if self.in_arguments else Change.UNLIKELY
+
+    def _count_changed(self) -> int:
+        return sum(scalar is None for scalar in list(self._history.values()))
+
+    def era(self) -> tuple[int, int]:
+        """How much was known to change, before this recording and after it."""
+        return self._changed_before, self._count_changed()
 
     def is_restless(self, number: Any, at_least: Change = Change.LIKELY) -> bool:
         return id(number) in self.tracked and self.tracked[id(number)].change >= at_least

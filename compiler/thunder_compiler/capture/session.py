@@ -21,6 +21,7 @@ from thunder_compiler.capture.containers import Containers
 from thunder_compiler.capture.current import current
 from thunder_compiler.capture.distributed import Distributed
 from thunder_compiler.capture.kinds import DESCRIPTORS, is_a
+from thunder_compiler.capture.loose import Loose
 from thunder_compiler.capture.positions import Positions
 from thunder_compiler.capture.reads import Reads
 from thunder_compiler.capture.recorder import Recorder
@@ -77,6 +78,7 @@ class Session:
         self._jitted_calls: Counter[Any] = Counter()
         self.reads = Reads(self)
         self.scalars = Scalars(self, self._history)
+        self.loose = Loose(self)
         self.positions = Positions(self)
         self.saved_numbers = SavedNumbers(self)
         self.containers = Containers(self)

@@ -42,7 +42,8 @@ def get_field(session: Session, descriptor: Any, tensor: Tensor, name: str) -> A
             return getter(session, tensor, name)
         if name not in _METADATA:
             raise Unsupported(f"the call reads a tensor's {name}")
-        session.reads.describe(tensor)
+        if name in ("shape", "nbytes") or session.reads.is_outside(tensor):
+            session.reads.describe(tensor)
     return descriptor.__get__(tensor)
 
 

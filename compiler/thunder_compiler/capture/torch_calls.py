@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy
 import torch
 
 from thunder_compiler.capture import inspection, positions
-from thunder_compiler.capture.kinds import ATOMS, NUMBERS, builtin_base, is_a
+from thunder_compiler.capture.kinds import NUMBERS, is_a
 from thunder_compiler.capture.numbers import bind_numbers, stays_whole
 from thunder_compiler.capture.protocols import OPERATORS
 from thunder_compiler.capture.recorder import root_of, tensors_in
+from thunder_compiler.capture.torch_arguments import FROM_DATA, Arguments, prepared, with_numbers
 from thunder_compiler.decompositions.numbers import has_opaque_number
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Op, TorchCall, Value, effects, prims, values_in
@@ -47,8 +48,7 @@ _READ_INTEGERS = frozenset(
 )
 # These write their results through a pointer.
 _OPAQUE = frozenset(["_pad_packed_sequence", "histogramdd", "_saturate_weight_to_fp16"])
-_FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "Tensor", "new"])
-_SHORT_LIST = 64
+_CONVERSIONS = frozenset(["float", "double", "long", "int", "bool", "cpu", "type_as"])
 _UNSUPPORTED = frozenset(["apply_", "map_", "map2_", "frombuffer", "from_file", "_print"])
 _SYNTAX = {
     "__getitem__": "{0}[{1}]",
@@ -90,59 +90,18 @@ def operator_target(operator: Any) -> TorchCall | None:
     return TorchCall(words[1], "", operator) if words[0] != "profiler" else None
 
 
-class _Arguments:
-    """The arguments of a call for a trace. `numbers` are those that may become run-time values."""
-
-    def __init__(self, session: Session, is_data: bool) -> None:
-        self.session, self.is_data = session, is_data
-        self.numbers: list[Any] = []
-        self.literal = True  # whether a trace can hold them
-        self.nested_tensors = False
-        self.foreign = ""  # the class of an argument that torch may only refuse
-
-    def convert(self, thing: Any, depth: int = 0) -> Any:
-        kind, session = type(thing), self.session
-        if kind in ATOMS:
-            is_data = self.is_data and kind is not str
-            if (kind in NUMBERS or is_data) and id(thing) in session.scalars.tracked:
-                self.numbers.append(thing)
-            else:
-                session.scalars.pin(thing)
-            return thing
-        if issubclass(kind, Tensor | torch.Generator):
-            self.nested_tensors |= depth > 0
-            return session.recorder.convert(physical(thing) if is_a(thing, Tensor) else thing)
-        if issubclass(kind, tuple | list):
-            session.containers.expand(thing)
-            base = builtin_base(kind)
-            items = [self.convert(item, depth + 1) for item in base.__iter__(thing)]
-            return items if issubclass(kind, list) else tuple(items)
-        if kind is slice:
-            return slice(*self.convert((thing.start, thing.stop, thing.step), depth))
-        if kind is numpy.ndarray or is_a(thing, int | float | str | type):
-            inspection.inspect(session, thing)
-            if kind is numpy.ndarray:
-                self.literal = False
-                session.shared_arrays.append(thing)
-            return thing
-        if hasattr(kind, "__torch_function__"):
-            raise Unsupported(f"a torch call takes a {kind.__name__}")
-        self.foreign = kind.__name__
-        return thing
-
-
 def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> Any:
     if target.name in _METADATA or (target.name == "type" and len(args) + len(kwargs) == 1):
-        inspection.inspect(session, (args, kwargs))
+        with session.loose.suspended() if target.name == "dim" else contextlib.nullcontext():
+            inspection.inspect(session, (args, kwargs))
         return target.fn(*args, **kwargs)
-    if session.scalars.tracked and target.name not in _FROM_DATA:
-        args = tuple(map(session.scalars.plain, args))
-        kwargs = {key: session.scalars.plain(arg) for key, arg in kwargs.items()}
-    elif target.name in _FROM_DATA:
-        args = tuple([_item_by_item(session, arg) for arg in args])
-    if target.name in positions.CALLS:
-        args = positions.with_integers(session, target.name, args)
-    recorder, arguments = session.recorder, _Arguments(session, target.name in _FROM_DATA)
+    args, kwargs = prepared(session, target.name, args, kwargs)
+    with session.loose.suspended():
+        return _run(session, target, args, kwargs)
+
+
+def _run(session: Session, target: TorchCall, args: Any, kwargs: dict[str, Any]) -> Any:
+    recorder, arguments = session.recorder, Arguments(session, target.name in FROM_DATA)
     with session.guarded():
         if target.name in _UNSUPPORTED:
             raise Unsupported(f"{target.name} has effects that a trace cannot repeat")
@@ -163,6 +122,7 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
         if arguments.foreign:
             session.give_up(f"{target.name} takes a {arguments.foreign}")
         inspection.inspect(session, arguments.numbers)
+        session.loose.tighten(values_in((literal, named)))
         for value, found in items:
             recorder.check(value, found)
         raise
@@ -178,18 +138,11 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
             op = Op(target, literal, named, origin=origin)
             arguments.literal &= counts[1] == recorder.reshaped and not kwargs.get("requires_grad")
             if recorder.dispatched == counts[0]:
+                session.loose.tighten(() if target.name in _CONVERSIONS else op.inputs)
                 _expect_no_effect(session, target.name, arguments, out)
             else:
                 _finish(session, op, arguments, start, items, out)
     return out
-
-
-def _item_by_item(session: Session, data: Any) -> Any:
-    """A short list from outside as one whose numbers are run-time values."""
-    if type(data) is not list or not session.reads.is_outside(data) or len(data) > _SHORT_LIST:
-        return data
-    session.containers.measure(data)
-    return [session.containers.item(data, i) for i in range(len(data))]
 
 
 def _guard_hidden_reads(session: Session, name: str, real: Any) -> None:
@@ -206,7 +159,7 @@ def _guard_hidden_reads(session: Session, name: str, real: Any) -> None:
         session.recorder.guard_offset(session.recorder.value_of(tensors_in(real)[0]))
 
 
-def _expect_no_effect(session: Session, name: str, arguments: _Arguments, out: Any) -> None:
+def _expect_no_effect(session: Session, name: str, arguments: Arguments, out: Any) -> None:
     """A call that reached no operator may only have handed back what it was given."""
     inspection.inspect(session, arguments.numbers)
     if out is NotImplemented:
@@ -218,7 +171,7 @@ def _expect_no_effect(session: Session, name: str, arguments: _Arguments, out: A
 
 
 def _finish(
-    session: Session, op: Op, arguments: _Arguments, start: int, items: Any, out: Any
+    session: Session, op: Op, arguments: Arguments, start: int, items: Any, out: Any
 ) -> None:
     """Replace the operations from `start` on by the call, as far as a trace can repeat it."""
     recorder, results = session.recorder, [physical(x) for x in tensors_in(out)]
@@ -229,27 +182,32 @@ def _finish(
     count = len(out) if isinstance(out, tuple | list) else 1
     replayable = arguments.literal and session.ambient.is_plain()
     replayable &= out is None or len(results) == count
-    checks = any(part.target is prims.check for part in parts)
+    checks = sum(part.target is prims.check for part in parts)
     op = op.replace(result=_result(session, out, set(made)))
 
-    hidden = _hidden(op, parts, arguments) or "numbers" * stays_whole(
-        session, op, parts, arguments.numbers
-    )
+    hidden = _hidden(op, parts, arguments)
+    if not hidden and stays_whole(session, op, parts, arguments.numbers):
+        hidden = "numbers"
+    is_fresh = replayable and bool(values) and all(v in made and not v.place for v in values)
+    if is_fresh and (session.loose.sizes or checks):
+        if _is_separable(parts, made, results) and session.loose.takes(op, parts):
+            del recorder.checks[len(recorder.checks) - checks :]
+            recorder.ops.append(with_numbers(session, op, arguments.numbers))
+            session.loose.add(op)
+            return
+    session.loose.tighten(op.inputs)
     bound = None if hidden else bind_numbers(session, op, parts, arguments.numbers, items, results)
     if hidden or (bound is None and items):
-        is_fresh = values and all(v in made and not v.place for v in values)
-        writes = any(root_of(v) not in made for part in parts for v in effects.written(part))
-        needs_parts = writes or checks or any(x.requires_grad for x in results)
-        if replayable and is_fresh and not needs_parts:
-            recorder.ops.append(_with_numbers(session, op, arguments.numbers))
-            recorder.check_layouts(values if items or op.name not in _FROM_DATA else [])
+        if is_fresh and not checks and _is_separable(parts, made, results):
+            recorder.ops.append(with_numbers(session, op, arguments.numbers))
+            recorder.check_layouts(values if items or op.name not in FROM_DATA else [])
             return
         if hidden == "tensors":
             raise Unsupported(f"{op.name} reads or writes data where the capture cannot see it")
     if bound is None:
         inspection.inspect(session, arguments.numbers)
     else:
-        op, parts = _with_numbers(session, op, arguments.numbers), bound
+        op, parts = with_numbers(session, op, arguments.numbers), bound
         if arguments.numbers:  # a part may take one that the call does not, such as `1 - p`
             numbers = {value for part in parts for value in part.inputs if value.type in NUMBERS}
             replayable &= numbers <= made.union(op.inputs)
@@ -262,7 +220,13 @@ def _finish(
             recorder.check_layouts([value for value in values if value in made])
 
 
-def _hidden(op: Op, parts: list[Op], arguments: _Arguments) -> str:
+def _is_separable(parts: list[Op], made: set[Value], results: list[Tensor]) -> bool:
+    """Whether a trace can do without the parts: no pass needs their writes or their gradients."""
+    writes = any(root_of(v) not in made for part in parts for v in effects.written(part))
+    return not writes and not any(x.requires_grad for x in results)
+
+
+def _hidden(op: Op, parts: list[Op], arguments: Arguments) -> str:
     """What the parts leave out of the call's work: "tensors", "numbers" or nothing.
 
     `torch.tensor([a, b])` reads its tensors and numbers with the dispatcher turned off.
@@ -313,21 +277,6 @@ def _hides_work(op: Op, parts: list[Op]) -> bool:
     return (
         allocates and has_elements and "empty" not in op.name and op.name not in ("new", "Tensor")
     )
-
-
-def _with_numbers(session: Session, op: Op, numbers: list[Any]) -> Op:
-    def convert(thing: Any) -> Any:
-        if type(thing) in (tuple, list):
-            return type(thing)(map(convert, thing))
-        return (
-            slice(*convert([thing.start, thing.stop, thing.step]))
-            if type(thing) is slice
-            else session.scalars.operand(thing)
-        )
-
-    if not numbers:
-        return op
-    return op.replace(args=convert(op.args), kwargs={k: convert(v) for k, v in op.kwargs.items()})
 
 
 def _result(session: Session, out: Any, made: set[Value]) -> Any:

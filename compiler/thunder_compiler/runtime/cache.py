@@ -301,7 +301,7 @@ class Cache:
 
 def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:
     """Whether the entry's path agrees with what is now known of this call's data."""
-    if entry.capture.gave_up:
+    if entry.capture.gave_up or entry.capture.era != tried.capture.era:
         return True
     known = [*tried.checks[: failure.index], failure.found]
     return len(entry.checks) >= len(known) and all(map(same, known, entry.checks))
