@@ -65,7 +65,7 @@ def test_draws_of_python_and_numpy(jit):
         random.shuffle(order)
         scale = random.choice([1.0, 2.0, 3.0]) + random.gauss(0, 1) + numpy.random.beta(0.4, 0.4)
         noise = torch.from_numpy(source.normal(size=4)) + x[numpy.random.randint(3)]
-        return x[order] * scale + noise + x[random.randrange(3)]
+        return x[order][numpy.random.permutation(3)] * scale + noise + x[random.randrange(3)]
 
     f, source = jit(f), numpy.random.default_rng(0)
     random.seed(0)

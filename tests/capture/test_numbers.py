@@ -44,6 +44,7 @@ WRITES = {
     "view": lambda x, i: x[i],
     "assign": lambda x, i: _put(x, i, x.sum(0)),
     "assign_number": lambda x, i: _put(x, (i, i % 4), i),
+    "assign_half": lambda x, i: (_put(x.bfloat16(), i, i / 7), _put(x.int(), i, i * 1.5)),
     "assign_window": lambda x, i: _put(x, slice(i, i + 2), torch.ones(2, 4)),
     "add_to": lambda x, i: _add_to(x, (slice(None), i % 4), 2),
     "row_to_row": lambda x, i: _put(x, i, x[i * i % 5]),

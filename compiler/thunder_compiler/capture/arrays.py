@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 _FROM_NUMPY = TorchCall("from_numpy", "torch.from_numpy", torch.from_numpy)
 
 
-def _may_vary(session: Session, thing: Any) -> bool:
-    is_drawn = id(thing) in session.drawn_arrays
-    return is_drawn or (type(thing) is numpy.ndarray and session.reads.is_outside(thing))
-
-
 def _as_tensor(session: Session, array: numpy.ndarray) -> torch.Tensor:
     if id(array) not in session.drawn_arrays:
         return _as_input(session, array)
@@ -50,7 +45,7 @@ def _as_input(session: Session, array: numpy.ndarray) -> torch.Tensor:
 def _register_conversion(fn: Any, copies: bool) -> None:
     @substitute(fn)
     def convert(session: Session, *args: Any, **options: Any) -> Any:
-        if len(args) != 1 or not _may_vary(session, args[0]):
+        if len(args) != 1 or not session.may_vary(args[0]):
             return natives.call(session, fn, *args, **options)
         if options.keys() - {"dtype", "device"} or session.ambient.default_device:
             raise Unsupported(f"{fn.__name__} takes a NumPy array together with unusual options")

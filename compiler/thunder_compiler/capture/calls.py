@@ -19,8 +19,10 @@ from thunder_compiler.capture import (
     builtins,  # noqa: F401
     copying,  # noqa: F401
     func_transforms,  # noqa: F401
+    iteration,  # noqa: F401
     memoized,
     natives,
+    output,  # noqa: F401
     protocols,
     seeds,  # noqa: F401
     substitutes,

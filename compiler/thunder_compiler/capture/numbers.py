@@ -240,7 +240,7 @@ def _bind_assigned(session: Session, number: Any, parts: list[Op]) -> Changes | 
     if len(made) != 1:
         return None
     kind = made[0].result.tensor
-    if kind.dtype not in (torch.float32, torch.float64, torch.int64):
+    if not (kind.dtype.is_floating_point or kind.dtype in (torch.int32, torch.int64)):
         return None
     if not _guard_range(session, number, {kind.dtype}):
         return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy
 import torch
 
 from thunder_compiler.capture import aliasing
@@ -45,6 +46,13 @@ def with_integers(session: Session, name: str, args: tuple[Any, ...]) -> tuple[A
             and {*map(type, index)} == {int}
         ):
             return session.call(torch.tensor, index, device="cpu")
+        if (
+            type(index) is numpy.ndarray
+            and position == 1
+            and index.ndim
+            and index.dtype.char in "l?"
+        ):
+            return session.call(torch.as_tensor, index) if session.may_vary(index) else index
         index = session.scalars.plain(index)
         is_number = type(index) is Tensor and not index.ndim and index.dtype in _INTEGERS
         return session.call_method(index, "item") if is_number and not in_functorch() else index

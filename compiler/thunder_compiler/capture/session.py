@@ -189,6 +189,11 @@ class Session:
         self.reads.overwrite(tensor, "shape", None)
         self.writes.call(operator, tensor, *axes)
 
+    def may_vary(self, thing: Any) -> bool:
+        """Whether it is a NumPy array that can hold other numbers in the next call."""
+        is_drawn = id(thing) in self.drawn_arrays
+        return is_drawn or (type(thing) is numpy.ndarray and self.reads.is_outside(thing))
+
     def use_array(self, array: numpy.ndarray) -> None:
         if self.reads.is_outside(array):
             self.give_up("the call reads a NumPy array from outside", "Pass it as a tensor.")
