@@ -39,7 +39,7 @@ def _version(package: str) -> str | None:
 def _versions() -> Iterator[Finding]:
     yield Finding("ok", "Python", f"{platform.python_version()} on {platform.platform()}")
     yield Finding("ok", "thunder-magic", _version("thunder-magic") or "not installed by pip")
-    for package in ("torch", "llvmlite", "bytecode", "ipython", "ipywidgets", "anywidget"):
+    for package in ("torch", "llvmlite", "ipython", "ipywidgets", "anywidget"):
         if version := _version(package):
             yield Finding("ok", package, version)
         else:

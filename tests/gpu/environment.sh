@@ -5,7 +5,7 @@ set -eu
 
 venv=${1:-.venv-gpu}
 needed_gb=10
-packages="torch==2.10.0 nvfuser-cu128-torch210 numpy llvmlite bytecode pytest hypothesis"
+packages="torch==2.10.0 nvfuser-cu128-torch210 numpy llvmlite pytest hypothesis"
 
 if [ "$(cat "$venv/packages" 2>/dev/null)" = "$packages" ]; then
     exit 0

@@ -23,7 +23,7 @@ backends=$("$python" - <<'PYTHON'
 import importlib.util
 import sys
 
-needed = ["numpy", "llvmlite", "bytecode", "triton", "pytest", "hypothesis"]
+needed = ["numpy", "llvmlite", "triton", "pytest", "hypothesis"]
 if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
     sys.exit(f"Install these first: {sys.executable} -m pip install {' '.join(missing)}")
 

@@ -11,13 +11,25 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from bytecode import BinaryOp, Bytecode, FreeVar, Instr
+from thunder_compiler.capture import assembly
+from thunder_compiler.capture.assembly import Step
 
 HookFactory = Callable[..., Any]  # (name, operands, *constants) -> hook
-Steps = list[tuple[Any, ...]]
+Steps = list[Step]
 
 _NULL_FIRST = sys.version_info < (3, 13)  # whether a call's NULL lies under its callable
 _EXTRA_STACK = 4
+_POP, _NULL = ("POP_TOP", 0), ("PUSH_NULL", 0)
+# What the arguments of `BINARY_OP`, `COMPARE_OP` and `CALL_INTRINSIC_1` stand for.
+_BINARY = """
+    ADD AND FLOOR_DIVIDE LSHIFT MATRIX_MULTIPLY MULTIPLY REMAINDER OR POWER RSHIFT SUBTRACT
+    TRUE_DIVIDE XOR
+""".split()
+_BINARY += [f"INPLACE_{name}" for name in _BINARY]
+_COMPARISONS = ("LT", "LE", "EQ", "NE", "GT", "GE")
+_COMPARISON_SHIFT = {11: 0, 12: 4, 13: 5}[sys.version_info.minor]
+_AS_BOOL = 16  # a flag beside the comparison
+_POSITIVE = 5
 
 # The hook and the number of operands of each instruction that a hook replaces as it stands.
 _EXPRESSIONS = {
@@ -88,140 +100,140 @@ class _Rewriter:
         self.hook = hook
         self.calls_only = calls_only
         self.names = names
-        self.old = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
+        self.old = assembly.disassemble(code)
+        self.constants = list(code.co_consts)
+        self.loads: dict[tuple[Any, ...], Step] = {}  # of each hook
         self.previous = ""  # the instruction before, unless a jump lands here
         self.decorating = False
         # A comprehension puts its variables back when it ends, and what it stores may be NULL.
-        clears = (i for i in self.old if isinstance(i, Instr) and i.name == "LOAD_FAST_AND_CLEAR")
-        self.restored = [getattr(item.arg, "name", item.arg) for item in clears]
+        self.restored = {arg for name, arg, _ in self.old if name == "LOAD_FAST_AND_CLEAR"}
+        own = dict.fromkeys(code.co_varnames + code.co_cellvars)
+        self.variables, self.first_free = (*own, *code.co_freevars), len(own)
 
     def run(self) -> CodeType:
-        items = list(self._items())
-        self.old[:] = items
+        fields = assembly.assemble(self.code, self.old, list(self._steps()))
         size = self.code.co_stacksize + _EXTRA_STACK
-        return self.old.to_code(stacksize=size, compute_exception_stack_depths=False)
+        return self.code.replace(co_consts=tuple(self.constants), co_stacksize=size, **fields)
 
-    def _items(self) -> Iterator[Any]:
-        items: list[Any] = list(self.old)
-        for position, item in enumerate(items):
-            if not isinstance(item, Instr):
+    def _steps(self) -> Iterator[Steps]:
+        boundaries = assembly.boundaries(self.code, self.old)
+        for position, (name, arg, offset) in enumerate(self.old):
+            if offset in boundaries:
                 self.previous = ""
-                yield item
-                continue
-            steps = None
-            if item.name in _CALLS:
-                steps = self._call(item, items, position)
+            if name in _CALLS:
+                steps = self._call(name, arg, position)
             else:
-                self._track_decorators(item)
-                steps = None if self.calls_only else self._replace(item)
-            self.previous = item.name
-            for step in steps or [()]:
-                yield Instr(*step, location=item.location) if step else item
+                self._track_decorators(name, arg)
+                steps = None if self.calls_only else self._replace(name, arg)
+            self.previous = name
+            yield steps or [(name, arg)]
 
-    def _track_decorators(self, item: Instr) -> None:
+    def _track_decorators(self, name: str, arg: int) -> None:
         """After a `def`, each call with no arguments applies a decorator."""
-        if item.name == "LOAD_CONST" and isinstance(item.arg, CodeType):
-            self.decorating = item.arg.co_name != "<lambda>"
-        elif item.name not in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
+        if name == "LOAD_CONST" and isinstance(self.constants[arg], CodeType):
+            self.decorating = self.constants[arg].co_name != "<lambda>"
+        elif name not in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
             self.decorating = False
 
     def _apply(self, name: str, operands: int, *constants: Any) -> Steps:
-        pack: Steps = [] if operands == 1 else [("BUILD_TUPLE", operands)]
-        hook = self.hook(name, operands, *constants)
-        return [*pack, ("LOAD_CONST", hook), ("SWAP", 2), ("BINARY_SUBSCR",)]
+        key = (name, operands, *constants)
+        if key not in self.loads:
+            self.loads[key] = ("LOAD_CONST", len(self.constants))
+            self.constants.append(self.hook(*key))
+        pack = [] if operands == 1 else [("BUILD_TUPLE", operands)]
+        return [*pack, self.loads[key], ("SWAP", 2), ("BINARY_SUBSCR", 0)]
 
     def _exchange(self, name: str, depth: int, *constants: Any) -> Steps:
         swap: Steps = [("SWAP", depth)] if depth > 1 else []
         return [*swap, *self._apply(name, 1, *constants), *swap]
 
-    def _call(self, item: Instr, items: list[Any], position: int) -> Steps | None:
-        """An empty step stands for the instruction itself."""
+    def _call(self, name: str, arg: int, position: int) -> Steps | None:
         if self.previous in ("KW_NAMES", "PRECALL"):
             return None  # nothing may come between these and their call
-        count: Any = item.arg
-        if item.name == "KW_NAMES":
-            count = next(later.arg for later in items[position + 1 :] if isinstance(later, Instr))
+        count = self.old[position + 1].arg if name == "KW_NAMES" else arg
         steps: Steps = []
-        if item.name == "CALL_FUNCTION_EX":
+        if name == "CALL_FUNCTION_EX":
             count = 1 + (count & 1)
             steps = [] if self.calls_only else self._exchange("iterable", count)
-        elif item.name == "CALL_KW":
+        elif name == "CALL_KW":
             count += 1
         # A decorator, and the function of a comprehension, lie where NULL usually does.
         takes_self = count == 0 and (self.decorating or self.previous == "GET_ITER")
         depth = count + (2 if takes_self or not _NULL_FIRST else 1)
-        return [*steps, *self._exchange("callee", depth), ()]
+        return [*steps, *self._exchange("callee", depth), (name, arg)]
 
-    def _with_null(self, steps: Steps, null: bool) -> Steps:
+    def _with_null(self, steps: Steps, null: int) -> Steps:
         if not null:
             return steps
-        return [*steps, ("PUSH_NULL",), ("SWAP", 2)] if _NULL_FIRST else [*steps, ("PUSH_NULL",)]
+        return [*steps, _NULL, ("SWAP", 2)] if _NULL_FIRST else [*steps, _NULL]
 
-    def _replace(self, item: Instr) -> Steps | None:
-        name = item.name
-        arg: Any = item.arg
+    def _replace(self, name: str, arg: int) -> Steps | None:
         if name in _EXPRESSIONS:
             return self._apply(*_EXPRESSIONS[name])
         if name in _STATEMENTS:
-            return [*self._apply(*_STATEMENTS[name]), ("POP_TOP",)]
+            return [*self._apply(*_STATEMENTS[name]), _POP]
         if name in _NAMED_STATEMENTS:
-            return [*self._apply(*_NAMED_STATEMENTS[name], arg), ("POP_TOP",)]
+            return [*self._apply(*_NAMED_STATEMENTS[name], self.code.co_names[arg]), _POP]
         if name in _PREPARED:
-            return [*self._exchange(*_PREPARED[name]), ()]
+            return [*self._exchange(*_PREPARED[name]), (name, arg)]
         if name in _UNARY:
             return self._apply("unary", 1, _UNARY[name])
         if name.startswith(("LOAD_", "STORE_", "DELETE_", "IMPORT_")):
             return self._variable(name, arg)
         if name.endswith(("_IF_TRUE", "_IF_FALSE")):
             is_bool = self.previous in _GIVES_BOOL or not _NULL_FIRST
-            return None if is_bool else [*self._apply("truth", 1), ()]
+            return None if is_bool else [*self._apply("truth", 1), (name, arg)]
         if name.endswith("_OR_POP"):
             jump = name.replace("JUMP", "POP_JUMP_FORWARD").removesuffix("_OR_POP")
-            return [("COPY", 1), *self._apply("truth", 1), (jump, arg), ("POP_TOP",)]
+            return [("COPY", 1), *self._apply("truth", 1), (jump, arg), _POP]
         return self._operator(name, arg)
 
-    def _variable(self, name: str, arg: Any) -> Steps | None:
+    def _variable(self, name: str, arg: int) -> Steps | None:
+        words = self.code.co_names
         if name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
-            null, word = arg if isinstance(arg, tuple) else (name == "LOAD_METHOD", arg)
+            has_flag = name == "LOAD_GLOBAL" or sys.version_info >= (3, 12)
+            index, null = divmod(arg, 2) if has_flag else (arg, name == "LOAD_METHOD")
             hook = ("get_global", 0) if name == "LOAD_GLOBAL" else ("get_attribute", 1)
-            return self._with_null(self._apply(*hook, word), null)
+            return self._with_null(self._apply(*hook, words[index]), null)
         if name == "LOAD_SUPER_ATTR":
-            return self._with_null(self._apply("super_attribute", 3, arg[2]), arg[0])
-        if name.endswith("_DEREF") and isinstance(arg, FreeVar):
+            return self._with_null(self._apply("super_attribute", 3, words[arg >> 2]), arg & 1)
+        if name in ("LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF") and arg >= self.first_free:
             cell = ("LOAD_CLOSURE" if _NULL_FIRST else "LOAD_FAST", arg)
             if name == "LOAD_DEREF":
-                return [(), cell, *self._apply("get_cell", 2, arg.name)]
+                return [(name, arg), cell, *self._apply("get_cell", 2, self.variables[arg])]
             if name == "STORE_DEREF":
-                return [cell, *self._apply("set_cell", 2), ()]
-            return [cell, *self._apply("delete_cell", 1), ("POP_TOP",), ()]
+                return [cell, *self._apply("set_cell", 2), (name, arg)]
+            return [cell, *self._apply("delete_cell", 1), _POP, (name, arg)]
         if name == "IMPORT_NAME":
-            return self._apply("import", 2, arg)
+            return self._apply("import", 2, words[arg])
         if name == "IMPORT_FROM":
-            return [(), *self._apply("imported", 2, arg), ("UNPACK_SEQUENCE", 2)]
+            return [(name, arg), *self._apply("imported", 2, words[arg]), ("UNPACK_SEQUENCE", 2)]
         if name.startswith("STORE_FAST") and self.names and self.previous.startswith(_GIVES_RESULT):
-            words = arg if isinstance(arg, tuple) else (arg,)
-            if all(isinstance(word, str) and word not in self.restored for word in words):
-                return [*self._apply("name", 1, words[0]), ()]
+            slots = (arg,) if name == "STORE_FAST" else divmod(arg, 16)
+            if self.restored.isdisjoint(slots):
+                return [*self._apply("name", 1, self.variables[slots[0]]), (name, arg)]
         return None
 
-    def _operator(self, name: str, arg: Any) -> Steps | None:
+    def _operator(self, name: str, arg: int) -> Steps | None:
         if name == "BINARY_OP":
-            return self._apply("binary", 2, BinaryOp(arg).name)
+            return self._apply("binary", 2, _BINARY[arg])
         if name == "COMPARE_OP":
-            steps = self._apply("binary", 2, arg.name.removesuffix("_CAST"))
-            return [*steps, *self._apply("truth", 1)] if arg.name.endswith("_CAST") else steps
+            steps = self._apply("binary", 2, _COMPARISONS[arg >> _COMPARISON_SHIFT])
+            return (
+                [*steps, *self._apply("truth", 1)] if arg & _AS_BOOL and not _NULL_FIRST else steps
+            )
         if name == "CONTAINS_OP":
             return self._apply("contains", 2, bool(arg))
         if name == "IS_OP":
             return self._apply("same", 2, bool(arg))
-        if name == "CALL_INTRINSIC_1" and arg.name == "INTRINSIC_UNARY_POSITIVE":
+        if name == "CALL_INTRINSIC_1" and arg == _POSITIVE:
             return self._apply("unary", 1, "pos")
         if name == "FORMAT_VALUE":
             count = 2 if arg & 4 else 1
             convert = self._exchange("text", count, _CONVERSIONS[arg & 3]) if arg & 3 else []
             return [*convert, *self._apply("format", count)]
         if name == "CONVERT_VALUE":
-            return self._apply("text", 1, _CONVERSIONS[int(arg)])
+            return self._apply("text", 1, _CONVERSIONS[arg])
         if name in ("BUILD_STRING", "BUILD_SET", "BUILD_MAP") and arg:
             count = arg * 2 if name == "BUILD_MAP" else arg
             return [("BUILD_TUPLE", count), *self._apply(name.lower(), 1)]
