@@ -18,6 +18,9 @@ _PAIR = {"vocab_size": 50, "d_model": 16, "pad_token_id": 0, "decoder_start_toke
     for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
 }
 
+# On torch 2.10 the default looks at the addresses of tensors, which no trace can do.
+_EXPERTS = {"experts_implementation": "batched_mm"} if torch.__version__ < "2.11" else {}
+
 
 def _tokens(length):
     return torch.randint(3, 50, (2, length))
@@ -38,7 +41,7 @@ def _speech():
 
 # The class of each, its sizes and its inputs.
 MODELS = {
-    "MixtralForCausalLM": (_TEXT | {"num_local_experts": 4}, _text),
+    "MixtralForCausalLM": (_TEXT | {"num_local_experts": 4} | _EXPERTS, _text),
     "Gemma2ForCausalLM": (_TEXT | {"head_dim": 8, "sliding_window": 4}, _text),
     "MambaForCausalLM": ({"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1}, _text),
     "BartForConditionalGeneration": (_PAIR, _text),

@@ -44,7 +44,7 @@ def main(folder, words):
             check()
             outcomes[name] = ""
         except pytest.skip.Exception as skipped:
-            outcomes[name] = f"skipped: {skipped}"
+            outcomes[name] = f"skipped, as {skipped}"
         except BaseException:
             outcomes[name] = traceback.format_exc()
         print(f"rank {rank}: {name}: {outcomes[name] or 'passed'}", flush=True)

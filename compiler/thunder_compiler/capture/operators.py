@@ -10,7 +10,7 @@ import torch
 from thunder_compiler.capture.recorder import Recorder, problem_with, root_of, tensors_in
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, TensorType, Value, effects, prims
-from thunder_compiler.torch_private import dispatch
+from thunder_compiler.torch_private import autograd, dispatch
 from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
 
 aten = torch.ops.aten
@@ -114,7 +114,7 @@ def _record(
         _note_node(recorder, node, op, operands)
     op.origin = op.origin or recorder.new_origin(name)
     recorder.ops.append(op)
-    latest = dispatch.next_node_number() - 1
+    latest = autograd.next_sequence_number() - 1
     recorder.origins_by_node.setdefault(latest, op.origin)
     recorder.session.training.note(op, operands)
     if op in recorder.session.training.links:
@@ -220,7 +220,7 @@ def _depend_on_offset(recorder: Recorder, source: Value, name: str) -> None:
 
 def _note_node(recorder: Recorder, node: Any, op: Op, operands: list[Tensor]) -> None:
     """The operation runs in an autograd node, which may have saved run-time numbers."""
-    number = dispatch.node_number(node)
+    number = autograd.sequence_number(node)
     recorder.session.positions.by_windows |= node.name().endswith(_WINDOW_NODES)
     if recorder.items is None:  # and not in a torch call, as a hook makes one
         has_node = torch.is_grad_enabled() and any(x.requires_grad for x in operands)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from thunder_compiler.capture.kinds import NUMBERS
 from thunder_compiler.ir import Op, Value
-from thunder_compiler.torch_private import dispatch
+from thunder_compiler.torch_private import autograd
 from thunder_compiler.torch_private.operators import bind, operator_name, schema
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class SavedNumbers:
             new = tuple(self._put(saved, *pair) for pair in zip(args, kinds.values(), strict=False))
             kwargs = {key: self._put(saved, arg, kinds[key]) for key, arg in kwargs.items()}
         if has_node and name in _LINEAR:  # `create_graph`: this operator has a formula too
-            self.by_node[dispatch.next_node_number() - 1] = saved
+            self.by_node[autograd.next_sequence_number() - 1] = saved
         elif has_node:
             self._doubtful += saved.numbers
         return new, kwargs

@@ -12,7 +12,6 @@ from thunder_compiler.torch_private.distributed import WRAPPERS
 _C: Any = torch._C
 TensorBase = _C.TensorBase
 storage_address: Callable[[torch.Tensor], int] = _C._storage_address
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 # The namespaces of the functions that only call the dispatcher, by the public path of each.
 FUNCTION_NAMESPACES: dict[str, Any] = {
@@ -99,10 +98,6 @@ def _is_composite(operator: Any) -> bool:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
 
 
 def running_node() -> Any:
