@@ -69,7 +69,7 @@ VALUES = [
     "{x}.diff(dim={d})",
     "torch.diag_embed({x})",
     "{x}.gather({d}, {x}.argsort(dim={d}, stable=True))",
-    "{x}.select_scatter({x}.select({d}, {j}) * 2, {d}, {i})",
+    "{x}.clone().select_scatter({x}.select({d}, {j}) * 2, {d}, {i})",
     "torch.full_like({x}, {n})",
     "torch.nn.functional.pad({x}, (1, -1), value={n})",
     "torch.nn.functional.pad({x}[None], (1, 1) * {x}.ndim, mode='replicate')",

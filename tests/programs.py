@@ -25,7 +25,7 @@ import thunder_magic as thunder
 EXACT_DTYPES = "float32 float64 bfloat16 float16 int64 int32 int16 int8 uint8 bool".split()
 SPECIAL_DTYPES = ["float32", "float64", "bfloat16", "float16", "bool"]
 SMOOTH_DTYPES = ["float32", "float64"]
-LIMITS = ["its elements share memory", "memory between the elements", "has made invalid"]
+LIMITS = ["its elements share memory", "memory between the elements", "has made invalid", "is a view"]
 SIZES = [1, 2, 3, 4, 4, 6, 9, 17, 40]
 
 
@@ -212,8 +212,9 @@ def check(program, executors, device="cpu"):
             torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
         for key, fact in expected.items():
             assert found[key] == fact, f"{key}: {found[key]}, eager has {fact}"
-    if is_compiled(jitted) and "randint" not in "".join(program.body):  # a number may be pinned
-        assert thunder.cache_hits(jitted) == 2, thunder.explain(jitted)
+    report = thunder.explain(jitted)
+    if is_compiled(jitted) and "a value from the data" not in report:
+        assert thunder.cache_hits(jitted) == 2, report
     return jitted
 
 

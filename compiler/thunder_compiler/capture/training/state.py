@@ -35,9 +35,13 @@ class _Saved(NamedTuple):
 def link_of(tensor: Tensor) -> Link:
     if not tensor.requires_grad:
         return Link.CONSTANT
+    try:
+        is_leaf = tensor.is_leaf
+    except RuntimeError:  # a write has made this view's history invalid, so it is being detached
+        return Link.CONSTANT
     if leads_nowhere(tensor):
         return Link.NOWHERE
-    return Link.LEAF if tensor.is_leaf else Link.COMPUTED
+    return Link.LEAF if is_leaf else Link.COMPUTED
 
 
 class Training(contextlib.ExitStack):
