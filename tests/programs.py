@@ -25,7 +25,7 @@ import thunder_magic as thunder
 EXACT_DTYPES = "float32 float64 bfloat16 float16 int64 int32 int16 int8 uint8 bool".split()
 SPECIAL_DTYPES = ["float32", "float64", "bfloat16", "float16", "bool"]
 SMOOTH_DTYPES = ["float32", "float64"]
-LIMITS = ["its elements share memory", "memory between the elements", "has made invalid", "is a view"]
+LIMITS = ["elements share memory", "memory between the elements", "has made invalid", "is a view"]
 SIZES = [1, 2, 3, 4, 4, 6, 9, 17, 40]
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from thunder_compiler.autodiff.autocast import Narrowing
-from thunder_compiler.autodiff.join import Backward, Joined
+from thunder_compiler.autodiff.join import Joined
+from thunder_compiler.autodiff.nodes import Backward
 from thunder_compiler.autodiff.saving import describe
 from thunder_compiler.autodiff.split import Half, split
 from thunder_compiler.autodiff.tape import Segment, Tape

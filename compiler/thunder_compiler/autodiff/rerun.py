@@ -31,7 +31,7 @@ class Plan:
         self.results = [*computation.outputs, *tape.bases]
         self.tensors = [i for i, value in enumerate(self.inputs) if value.is_tensor]
         replayed = computation.ops if tape.script is not None else ()
-        roots = {v.place.root if v.place else v for op in replayed for v in effects.written(op)}
+        roots = {v.root for op in replayed for v in effects.written(op)}
         self.written = {i for i in self.tensors if self.inputs[i] in roots}
         self.written.update(tape.rebased.values())
         drawing = [op for op in replayed if effects.is_random(op)]

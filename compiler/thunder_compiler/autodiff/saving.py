@@ -115,7 +115,7 @@ def choose(
             return UNCUTTABLE  # a view keeps all of its base
         rate = _KEEP if value in stored else _STORE_AND_KEEP
         rate = _KEEP_IN_CHECKPOINT if inside else rate if value in atoms.maker else _COPY_AND_KEEP
-        return 1 + rate * bytes_of(value)
+        return 1 + rate * value.span
 
     network, pending = Network(), list(dict.fromkeys(wanted))
     seen: set[Value | Op] = set(pending)
@@ -152,10 +152,6 @@ def _cost_to_repeat(atoms: Atoms, op: Op) -> int:
     return rate * sum(value.tensor.numel for value in op.outputs if value.is_tensor)
 
 
-def bytes_of(value: Value) -> int:
-    return value.tensor.extent * value.tensor.dtype.itemsize if value.is_tensor else 0
-
-
 def describe(
     saved: Iterable[Value], inputs: Collection[Value], eager: Collection[Value] | None = None
 ) -> tuple[str, ...]:
@@ -165,8 +161,9 @@ def describe(
     total = f"Saved for backward, beside inputs: {_amount(own)}."
     if eager is not None:
         total += f" Eager saves {_amount([value for value in eager if value not in given])}."
-    return total, *(f"  {v.name}: {v.type_text}, {bytes_of(v):,} bytes" for v in own)
+    return total, *(f"  {v.name}: {v.type_text}, {v.span:,} bytes" for v in own)
 
 
 def _amount(values: Sequence[Value]) -> str:
-    return f"{sum(map(bytes_of, values)):,} bytes in {len(values)} tensor{'s' * (len(values) != 1)}"
+    size = sum(value.span for value in values)
+    return f"{size:,} bytes in {len(values)} tensor{'s' * (len(values) != 1)}"

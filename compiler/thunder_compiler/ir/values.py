@@ -135,6 +135,20 @@ class Value:
         return self.type
 
     @property
+    def root(self) -> Value:
+        """The recorded tensor that owns its memory."""
+        return self.place.root if self.place else self
+
+    @property
+    def offset(self) -> int:
+        return self.place.offset if self.place else 0
+
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to its last, gaps included. 0 if it is no tensor."""
+        return self.tensor.extent * self.tensor.dtype.itemsize if self.is_tensor else 0
+
+    @property
     def type_text(self) -> str:
         return str(self.type) if isinstance(self.type, TensorType) else self.type.__name__
 

@@ -36,7 +36,7 @@ def fold_constants(trace: Trace) -> Trace:
                 ops.append(op)
                 continue
             viewing = effects.is_view(op)
-            size = 0 if viewing else sum(map(_bytes, op.outputs))
+            size = 0 if viewing else sum(value.span for value in op.outputs)
             # A result is new memory on each call, and what is uninitialized is about to be filled.
             wanted = returned.isdisjoint(map(storages.root, op.outputs)) and "empty" not in op.name
             if not wanted or size > min(MAX_TENSOR_BYTES, budget) or not _evaluate(op, known):
@@ -48,10 +48,6 @@ def fold_constants(trace: Trace) -> Trace:
             else:
                 ops += [_constant(value, known[value], op) for value in op.outputs]
     return remove_dead_code(trace.with_ops(ops))
-
-
-def _bytes(value: Value) -> int:
-    return value.tensor.extent * value.tensor.dtype.itemsize if value.is_tensor else 0
 
 
 def _is_uniform(op: Op) -> bool:

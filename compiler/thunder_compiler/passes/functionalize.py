@@ -13,14 +13,12 @@ from thunder_compiler.ir import Expression, Op, Origin, Trace, Value, effects, m
 from thunder_compiler.ir.values import Place
 from thunder_compiler.passes import foreach
 from thunder_compiler.passes.dead_code import open_where_needed
-from thunder_compiler.passes.pure_forms import is_elementwise, on_copy, packed
-from thunder_compiler.torch_private import traits
+from thunder_compiler.passes.overlap import reads_what_it_writes
+from thunder_compiler.passes.pure_forms import is_elementwise, on_copy, packed, written_slots
 from thunder_compiler.torch_private.operators import bind
 
 aten = torch.ops.aten
 _SPLITS = ("unbind", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
-# Like elementwise operators, these read each element before they write it.
-_IN_STEP = ("cumsum", "cumprod", "sort", "tril", "triu", "_softmax", "_log_softmax")
 
 
 def functionalize(trace: Trace) -> Trace:
@@ -42,14 +40,6 @@ def _split(op: Op) -> list[Op]:
         return foreach.split(op)
     parts = tuple(piece for part in op.parts for piece in _split(part))
     return [op] if parts == op.parts else list(parts)
-
-
-def _root(value: Value) -> Value:
-    return value.place.root if value.place else value
-
-
-def _offset(value: Value) -> int:
-    return value.place.offset if value.place else 0
 
 
 class _State:
@@ -78,18 +68,18 @@ class _State:
 
     def _note_view(self, view: Value, op: Op) -> None:
         self.makers[view] = op
-        if _root(view) in self.current:
-            self.current[_root(view)][view] = view
+        if view.root in self.current:
+            self.current[view.root][view] = view
         else:
             self.early.add(view)
 
     def _renaming(self, op: Op) -> dict[Value, Value]:
-        return {value: self.read(value) for value in op.inputs if _root(value) in self.current}
+        return {value: self.read(value) for value in op.inputs if value.root in self.current}
 
     def _visit_call(self, call: Op, written: list[Value]) -> None:
         """A call stays whole unless it writes into memory that it did not make."""
         made = {value for leaf in call.leaves() for value in leaf.outputs} if written else set()
-        if not all(_root(value) in made for value in written):
+        if not all(value.root in made for value in written):
             for part in call.parts:
                 self.visit(part)
             return
@@ -103,7 +93,7 @@ class _State:
 
     def read(self, value: Value) -> Value:
         """What holds the present contents of a recorded value."""
-        root = _root(value)
+        root = value.root
         known = self.current.get(root)
         if known is None:
             return value
@@ -121,16 +111,16 @@ class _State:
             if step.args[0] in known:
                 break
         else:
-            self.read(_root(view))
+            self.read(view.root)
         for step in reversed(steps):
             old, base = step.result, known[step.args[0]]
-            new = known[old] = Value(old.name, old.type, Place(_root(base), _offset(old)))
+            new = known[old] = Value(old.name, old.type, Place(base.root, old.offset))
             self.ops.append(step.replace(args=(base, *step.args[1:]), result=new))
         return known[view]
 
     def _steps(self, view: Value) -> Iterator[Op]:
         """The operations that lead from the root to a view, the last one first."""
-        root = _root(view)
+        root = view.root
         while view is not root:
             op = self.makers.get(view)
             if op is None or op.name == "as_strided" or not effects.is_view(op):
@@ -141,7 +131,7 @@ class _State:
             view = op.args[0]
 
     def _window(self, view: Value) -> Op:
-        root, type, offset = _root(view), view.tensor, _offset(view)
+        root, type, offset = view.root, view.tensor, view.offset
         return Op(prims.strided, (root, type.shape, type.strides, offset), {}, view, self.origin)
 
     def _emit(self, primitive: prims.Primitive, name: str, *args: object) -> Value:
@@ -168,17 +158,17 @@ class _State:
         return all(s.args[0].tensor.dtype == dtype and s.name != "_neg_view" for s in steps)
 
     def _covers(self, view: Value) -> bool:
-        type, root = view.tensor, _root(view)
+        type, root = view.tensor, view.root
         filled = type.is_dense and root.tensor.is_dense and type.numel == root.tensor.numel > 0
         return view is root or (filled and self._is_plain(view))
 
     def _record(self, value: Value, new: Value) -> None:
-        root = _root(value)
+        root = value.root
         self.current[root], self.whole[root] = {value: new}, value
         self.writers[root] = self.origin
 
     def _mutate(self, op: Op, written: list[Value]) -> None:
-        roots = [_root(value) for value in written]
+        roots = [value.root for value in written]
         for root in roots:
             if root.tensor.overlaps:
                 raise Unsupported(
@@ -186,7 +176,7 @@ class _State:
                     "pass a clone of it",
                 )
         first = written[0]
-        if _reads_what_it_writes(op, written):
+        if reads_what_it_writes(op, written):
             raise Unsupported(
                 f"{op.name} reads elements that it also writes, so their order decides the result",
                 "Pass a clone of what is read.",
@@ -199,11 +189,11 @@ class _State:
                 self._mutate_window(op, first)
                 return
         alone = len(set(roots)) == len(roots)
-        bases = {v: v if alone and self._covers(v) else _root(v) for v in written}
+        bases = {v: v if alone and self._covers(v) else v.root for v in written}
         inputs = op.inputs
         slots = {
             slot: () if bases[inputs[slot]] is inputs[slot] else self._path(inputs[slot])
-            for slot in _written_slots(op)
+            for slot in written_slots(op)
         }
         operands = [self.read(bases[v] if i in slots else v) for i, v in enumerate(inputs)]
         firsts = {bases[inputs[slot]]: slot for slot in reversed(slots)}
@@ -223,12 +213,12 @@ class _State:
                 base, axis, index = step.args[:3]
                 size, stride = base.tensor.shape[axis], base.tensor.strides[axis]
                 start = f"{{0}} % {size}" if step.name == "select" else f"range({size})[{{0}}:][0]"
-                moves.append((index, f"{start} * {stride}", _offset(step.result) - _offset(base)))
+                moves.append((index, f"{start} * {stride}", step.result.offset - base.offset))
         return moves
 
     def _position(self, view: Value) -> int | Value:
         moves = self._moves(view)
-        offset: int | Value = _offset(view) - sum(recorded for *_, recorded in moves)
+        offset: int | Value = view.offset - sum(recorded for *_, recorded in moves)
         for index, share, _ in moves:
             before, offset = offset, Value("offset", int)
             target = Expression("offset", share + " + {1}")
@@ -237,16 +227,14 @@ class _State:
 
     def _mutate_window(self, op: Op, view: Value) -> None:
         """Compute the new elements of a part of a root, and put them into a copy of the root."""
-        root, type = _root(view), view.tensor
+        root, type = view.root, view.tensor
         new = Value(view.name, packed(type))
         source = op.args[1] if op.name == "copy_" else None
-        plain_copy = (
-            isinstance(source, Value) and _alike(source, view) and _root(source) is not root
-        )
+        plain_copy = isinstance(source, Value) and _alike(source, view) and source.root is not root
         if isinstance(source, Value) and plain_copy:
             new = self.read(source)
         else:
-            (slot,) = _written_slots(op)
+            (slot,) = written_slots(op)
             self.ops.append(on_copy(op, [self.read(v) for v in op.inputs], {slot: ()}, {slot: new}))
         base = self.read(root)
         offset = self._position(view)
@@ -263,7 +251,7 @@ class _State:
             writes.append(Op(prims.write, (root, self.read(root)), {}, None, self.origin))
         results: dict[Value, list[Value]] = {}
         for value in dict.fromkeys(trace.outputs):
-            results.setdefault(_root(value), []).append(value)
+            results.setdefault(value.root, []).append(value)
         for root in changed:
             self.current[root] = {root: root} | {
                 v: v for v in results.get(root, ()) if v in self.early
@@ -282,20 +270,11 @@ def _piece(op: Op, view: Value) -> Op | None:
     if op.name not in _SPLITS:
         return None
     base, axis = op.args[0], bind(op.target, op.args, op.kwargs)["dim"]
-    start = (_offset(view) - _offset(base)) // max(base.tensor.strides[axis], 1)
+    start = (view.offset - base.offset) // max(base.tensor.strides[axis], 1)
     if op.name == "unbind":
         return Op(aten.select.int, (base, axis, start), {}, view, op.origin)
     stop = start + view.tensor.shape[axis]
     return Op(aten.slice.Tensor, (base, axis, start, stop), {}, view, op.origin)
-
-
-def _written_slots(op: Op) -> list[int]:
-    """The positions of the written tensors among the inputs. One may be read as well."""
-    marks = [Value(value.name, value.type) for value in op.inputs]
-    supply = iter(marks)
-    args, kwargs = map_values(lambda _: next(supply), (op.args, op.kwargs))
-    found = set(effects.written(op.replace(args=args, kwargs=kwargs)))
-    return [slot for slot, mark in enumerate(marks) if mark in found]
 
 
 def _alike(a: Value, b: Value) -> bool:
@@ -305,35 +284,7 @@ def _alike(a: Value, b: Value) -> bool:
     return (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
 
 
-def _reads_what_it_writes(op: Op, written: list[Value]) -> bool:
-    slots, roots = set(_written_slots(op)), set(map(_root, written))
-    read = [v for slot, v in enumerate(op.inputs) if slot not in slots and _root(v) in roots]
-    in_step = is_elementwise(op) or op.name in _IN_STEP
-    return any(_overlap(a, b, in_step) for b in read for a in written)
-
-
-def _overlap(a: Value, b: Value, in_step: bool) -> bool:
-    """Whether `b` holds elements of `a`. With `in_step`, each may meet itself."""
-    if _root(a) is not _root(b) or a.tensor.numel <= 1:
-        return False
-    axes = [
-        [pair for pair in zip(v.tensor.shape, v.tensor.strides, strict=True) if pair[0] > 1]
-        for v in (a, b)
-    ]
-    if _offset(a) == _offset(b) and axes[0] == axes[1] and a.tensor.numel == b.tensor.numel:
-        return not in_step
-    if _offset(a) + a.tensor.extent <= _offset(b) or _offset(b) + b.tensor.extent <= _offset(a):
-        return False
-    with traits.plain_torch():
-        marks = torch.zeros(_root(a).tensor.extent, dtype=torch.bool, device="cpu")
-        written, read = (
-            marks.as_strided(v.tensor.shape, v.tensor.strides, _offset(v)) for v in (a, b)
-        )
-        written.fill_(True)
-        return bool(read.any())
-
-
 def _same_window(a: Value, b: object) -> bool:
     if not isinstance(b, Value):
         return False
-    return _root(a) is _root(b) and a.type == b.type and _offset(a) == _offset(b)
+    return a.root is b.root and a.type == b.type and a.offset == b.offset

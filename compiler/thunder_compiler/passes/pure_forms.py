@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.ir import Op, TensorType, Value, map_values, prims
+from thunder_compiler.ir import Op, TensorType, Value, effects, map_values, prims
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.ir.values import dense_strides
 from thunder_compiler.torch_private import traits
@@ -46,6 +46,15 @@ def is_elementwise(op: Op) -> bool:
         and not traits.is_seeded(op.target)
         and traits.functional_variant(op.target) is not None
     )
+
+
+def written_slots(op: Op) -> list[int]:
+    """The positions of the written tensors among the inputs. One may be read as well."""
+    marks = [Value(value.name, value.type) for value in op.inputs]
+    supply = iter(marks)
+    args, kwargs = map_values(lambda _: next(supply), (op.args, op.kwargs))
+    found = set(effects.written(op.replace(args=args, kwargs=kwargs)))
+    return [slot for slot, mark in enumerate(marks) if mark in found]
 
 
 def _parts(op: Op, own_result: Any, copies: tuple[Value, ...]) -> Iterator[Op]:

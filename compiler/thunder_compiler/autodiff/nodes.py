@@ -1,0 +1,141 @@
+"""The nodes through which autograd runs a compiled backward."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thunder_compiler.autodiff import replay, rerun
+from thunder_compiler.autodiff.autocast import Narrowing
+from thunder_compiler.autodiff.tape import Segment
+from thunder_compiler.errors import CheckFailed
+from thunder_compiler.ir import TensorType, Value
+from thunder_compiler.torch_private import ambient, autograd
+from thunder_compiler.torch_private.distributed import WRAPPERS, arrived
+
+Tensor = torch.Tensor
+
+
+@dataclass
+class Backward:
+    """A compiled segment. `run` empties its one argument, a list of what was saved and the seeds.
+
+    Positions count through the call's inputs and then the forward's results. `watched` is saved
+    only so that autograd notices a change in place, as it does in eager.
+    """
+
+    run: Callable[[list[Any]], Sequence[Tensor]] | None
+    tensors: list[int]
+    types: list[TensorType]
+    numbers: list[tuple[int, int]]  # where among the saved, and the position
+    watched: list[int]
+    is_narrowed: Narrowing
+
+
+UNRECORDED = Backward(None, [], [], [], [], Narrowing(()))
+
+
+class Compiled(torch.autograd.Function):
+    """One segment of one call. Its outputs have been computed already."""
+
+    @staticmethod
+    def forward(ctx: Any, payload: Any, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.segment, backward, everything, outputs = payload
+        ctx.backward = backward
+        ctx.numbers = [(where, everything[i]) for where, i in backward.numbers]
+        ctx.save_for_backward(*[everything[i] for i in backward.tensors + backward.watched])
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, segment, backward = ctx.call, ctx.segment, ctx.backward
+        if segment.spent:
+            raise RuntimeError(rerun.SPENT)
+        if WRAPPERS:  # the result of an asynchronous collective
+            grads = tuple(grad if grad is None else arrived(grad) for grad in grads)
+        arguments: list[Any] = []
+        if segment.keeps or backward.tensors or backward.watched:  # else it can run again and again
+            arguments += map(_as_typed, ctx.saved_tensors, backward.types)
+        if not autograd.graph_is_kept():
+            autograd.release_saved(ctx)
+            ctx.call = None
+        if not segment.exits or (segment.custom is None and all(grad is None for grad in grads)):
+            return (None,) * len(ctx.needs_input_grad)
+        # Neither a dispatch mode nor autocast reaches into a kernel.
+        changed = ambient.dispatch_modes() or (ambient.any_autocast() and backward.is_narrowed())
+        needs_nodes = torch.is_grad_enabled() or (changed and call and call.inputs)
+        if backward.run and not needs_nodes and _suits(segment, grads):
+            for where, number in ctx.numbers:
+                arguments.insert(where, number)
+            arguments += grads if segment.custom else map(_as_seed, grads, segment.seeds)
+            try:
+                with contextlib.nullcontext() if segment.custom else ambient.no_autocast():
+                    found = iter(backward.run(arguments))
+                return None, *[value and next(found) for value in segment.grads]
+            except CheckFailed:
+                pass
+        if call is None:
+            raise RuntimeError(rerun.SPENT)
+        return None, *autograd.apart_from_engine(
+            lambda: replay.gradients(call.graph, segment, grads)
+        )
+
+
+apply_compiled = autograd.bare_apply(Compiled)
+
+
+class Overwritten(torch.autograd.Function):
+    """Gives an input, which holds its new elements already, the history of those."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, new: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, grad
+
+
+def overwritten(tensor: Tensor, new: Tensor) -> Tensor:
+    with autograd.keeping_version(tensor):  # the forward has advanced it
+        return Overwritten.apply(tensor, new)
+
+
+def _suits(segment: Segment, grads: Sequence[Tensor | None]) -> bool:
+    return segment.custom is not None or all(
+        port not in segment.needed if grad is None else autograd.is_plain(grad)
+        for port, grad in zip(segment.entries, grads, strict=True)
+    )
+
+
+def _as_seed(grad: Tensor | None, seed: Value) -> Tensor:
+    return _empty(seed.tensor).zero_() if grad is None else _as_typed(grad, seed.tensor)
+
+
+def _as_typed(tensor: Tensor, type: TensorType) -> Tensor:
+    """Kernels trust their types. A gradient, or what an unpack hook gives, has any strides."""
+    if tensor.shape != type.shape or tensor.dtype is not type.dtype or tensor.device != type.device:
+        raise RuntimeError(
+            f"a tensor that was saved for the backward as {type} is now {TensorType.of(tensor)}"
+        )
+    if tensor.stride() == type.strides:
+        return tensor
+    if all(type.strides):
+        return _empty(type).copy_(tensor.detach())
+    new, once = _empty(type), tuple(slice(None if stride else 1) for stride in type.strides)
+    new[once] = tensor.detach()[once]
+    return new
+
+
+def _empty(type: TensorType) -> Tensor:
+    return torch.empty_strided(type.shape, type.strides, dtype=type.dtype, device=type.device)
+
+
+def stand_in(type: TensorType) -> Tensor:
+    """Carries a gradient from one segment to another, and holds one element."""
+    return _empty(TensorType(type.shape, (0,) * type.ndim, type.dtype, type.device))
