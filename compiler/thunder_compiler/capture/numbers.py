@@ -2,7 +2,8 @@
 
 Torch passes a number on as a constant. It is put back only where the call is known to hand it to
 one operator. Anywhere else it is pinned. An operand of a pointwise operation costs nothing as a
-run-time value, so it always is one. Other numbers may cost a fusion, and must be *restless* first.
+run-time value, so it always is one. Any other must be *restless* first, and where it would cost a
+fusion it must have been seen to change.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ import torch
 from thunder_compiler.capture import inspection, positions, saved_numbers
 from thunder_compiler.capture.kinds import NUMBERS, same
 from thunder_compiler.capture.scalars import Change
-from thunder_compiler.decompositions.numbers import FILLS, is_operand
+from thunder_compiler.decompositions.expansion import find_rule
+from thunder_compiler.decompositions.numbers import FILLS, OTHERS, is_operand
 from thunder_compiler.ir import Op, Value, prims
 from thunder_compiler.torch_private.ambient import in_functorch
 from thunder_compiler.torch_private.operators import schema
@@ -189,8 +191,12 @@ class _Binding:
 
     def _may_vary(self, given: Given, name: str) -> bool:
         session, kind, (number, item) = self.session, self.types[name], given
-        restless = item is not None or session.scalars.is_restless(number)
-        if not is_operand(self.target.target, kind):
+        is_opaque = not is_operand(self.target.target, kind)
+        costs_fusion = is_opaque and self.stem not in OTHERS and find_rule(self.target.target)
+        is_whole_power = name == "exponent" and type(number) is int  # a product, if it is fixed
+        needed = Change.SEEN if costs_fusion or is_whole_power else Change.LIKELY
+        restless = item is not None or session.scalars.is_restless(number, needed)
+        if is_opaque:
             is_free = self.target.target.namespace != "aten" or type(number) is float
             is_free |= "number" in kind or (self.stem in _FREE_INTEGERS and name != "size")
             if not (restless and is_free):

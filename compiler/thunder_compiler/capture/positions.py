@@ -169,7 +169,8 @@ class Positions:
             if isinstance(x, Tensor) and x.requires_grad and (value := recorder.known(x)) in moving:
                 self.fixed_roots.add(root_of(value))
         for op, move in self._moves.items():
-            if root_of(op.result) in self.fixed_roots:
+            is_pinned = any(id(number) not in scalars.tracked for number in move.numbers)
+            if is_pinned or root_of(op.result) in self.fixed_roots:
                 self._pin_all(move.numbers)
         for op, move in self._moves.items():
             if not any(id(number) in scalars.tracked for number in move.numbers):

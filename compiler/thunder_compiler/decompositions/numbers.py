@@ -9,7 +9,7 @@ from thunder_compiler.torch_private.operators import bind, operator_name, schema
 # Their last number is the value that they fill in.
 FILLS = frozenset(["fill", "full", "full_like", "new_full", "masked_fill", "scalar_tensor"])
 _ELEMENTWISE = frozenset(["leaky_relu", "hardtanh", "elu", "softplus", "threshold", "lerp", "rsub"])
-_OTHERS = frozenset(
+OTHERS = frozenset(
     """
     arange constant_pad_nd nan_to_num select_backward slice_backward tril triu native_layer_norm
     native_batch_norm native_batch_norm_backward _native_batch_norm_legit_functional
@@ -29,7 +29,7 @@ def is_operand(operator: Any, kind: str) -> bool:
 
 def has_opaque_number(op: Op) -> bool:
     """Whether an ATen operation takes a run-time number that no rule expects."""
-    if op.name in _OTHERS or not any(map(_is_number, op.inputs)):
+    if op.name in OTHERS or not any(map(_is_number, op.inputs)):
         return False
     arguments = bind(op.target, op.args, op.kwargs)
     return any(
