@@ -354,3 +354,25 @@ def test_a_shape_from_the_data_is_checked_where_it_is_needed(jit):
                 torch.where(torch.randperm(5) < positives, 1, -1)
                 * torch.randint(1, 9, (5,)).float()
             )
+
+
+@scenario()
+def test_flags_of_cudnn_do_not_stop_a_call_on_the_cpu(jit):
+    def f(x):
+        with torch.backends.cudnn.flags(enabled=False):
+            inside = torch.backends.cudnn.enabled
+        return x.exp(), inside, torch.backends.cudnn.enabled
+
+    f = jit(f)
+    for enabled in (True, True, False, False):
+        with torch.backends.cudnn.flags(enabled=enabled):
+            yield f(torch.randn(3)), torch.backends.cudnn.enabled
+
+
+@scenario(misses=2)
+def test_ctc_loss_depends_on_its_lengths_and_not_on_its_targets(jit):
+    f = jit(lambda x, *integers: F.ctc_loss(x.log_softmax(-1), *integers))
+    for lengths in ([2, 1], [2, 1], [1, 2], [2, 1]):
+        x, targets = torch.randn(5, 2, 9, requires_grad=True), torch.randint(1, 9, (3,))
+        loss = f(x, targets, torch.tensor([5, 5]), torch.tensor(lengths))
+        yield loss, torch.autograd.grad(loss, x)

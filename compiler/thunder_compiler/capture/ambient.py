@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -55,7 +56,7 @@ class Ambient:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.start = _state()
-        self.autocast_changed = self.attention_changed = False
+        self.autocast_changed = self.attention_changed = self.cudnn_changed = False
         self._asked: set[Any] = set()
         self.grad_enabled: bool = self.start["grad mode"]
         self.inference: bool = self.start["inference mode"]
@@ -117,14 +118,12 @@ class Ambient:
         return self.session.reads.read(call, (getter, *args), f"{getter.__name__}()", found, False)
 
     def finish(self) -> None:
-        recorder = self.session.recorder
-        if torch.cuda.is_initialized():  # a replayed `device="cuda"` means the current one
-            if any(
-                v.is_tensor and v.tensor.device.type == "cuda"
-                for op in recorder.ops
-                for v in op.outputs
-            ):
-                self.ask(ambient.current_cuda_device)
+        values = (value for op in self.session.recorder.ops for value in op.inputs + op.outputs)
+        if torch.cuda.is_initialized():
+            if any(value.is_tensor and value.tensor.device.type == "cuda" for value in values):
+                self.ask(ambient.current_cuda_device)  # a replayed `device="cuda"` means that one
+                if self.cudnn_changed:
+                    raise Unsupported("the call changes a flag of cuDNN", "Set it outside.")
         for subject, found in _state().items():
             if found != self.start[subject]:
                 raise Unsupported(
@@ -155,6 +154,19 @@ def _register_attention(fn: Any) -> None:
 
 for _switch in ambient.ATTENTION_SWITCHES:
     _register_attention(_switch)
+
+
+def _set_cudnn_flag(fn: Any, session: Session, *args: Any) -> None:
+    if fn is ambient.SET_PRECISION and args[:1] != ("cuda",):
+        raise Unsupported("the call changes the precision of float32", "Set it outside.")
+    inspection.inspect(session, args)
+    fn(*args)
+    session.ambient.cudnn_changed = True
+    session.writes.call(fn, *args)
+
+
+for _setter in (*ambient.CUDNN_SETTERS, ambient.SET_PRECISION):
+    substitute(_setter)(functools.partial(_set_cudnn_flag, _setter))
 
 
 @substitute(ambient.dispatch_modes)

@@ -39,13 +39,12 @@ _METADATA = frozenset(
         "_has_compatible_shallow_copy_type",
     ]
 )
-# These read integer tensors through a pointer, where the dispatcher does not see it.
-_READ_INTEGERS = frozenset(
-    [
-        *("tensor_split", "ctc_loss", "_ctc_loss", "lstm", "gru", "rnn_tanh", "rnn_relu"),
-        *("_pack_padded_sequence", "_pad_packed_sequence"),
-    ]
-)
+# From this argument on, these read integer tensors through a pointer, unseen by the dispatcher.
+_READ_INTEGERS = {
+    **{"tensor_split": 1, "ctc_loss": 2, "_ctc_loss": 2},
+    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], 0),
+    **dict.fromkeys(["_pack_padded_sequence", "_pad_packed_sequence"], 0),
+}
 # These write their results through a pointer.
 _OPAQUE = frozenset(["_pad_packed_sequence", "histogramdd", "_saturate_weight_to_fp16"])
 _CONVERSIONS = frozenset(["float", "double", "long", "int", "bool", "cpu", "type_as"])
@@ -109,7 +108,7 @@ def _run(session: Session, target: TorchCall, args: Any, kwargs: dict[str, Any])
             raise Unsupported(f"the rule of {target.name} for torch.func is not observed")
         literal = tuple([arguments.convert(arg) for arg in args])
         named = {key: arguments.convert(arg) for key, arg in kwargs.items()}
-        _guard_hidden_reads(session, target.name, (args, kwargs))
+        _guard_hidden_reads(session, target.name, args, kwargs)
     if not session.active:
         return target.fn(*args, **kwargs)
     outer, start = (recorder.origin, recorder.items), len(recorder.ops)
@@ -145,9 +144,9 @@ def _run(session: Session, target: TorchCall, args: Any, kwargs: dict[str, Any])
     return out
 
 
-def _guard_hidden_reads(session: Session, name: str, real: Any) -> None:
+def _guard_hidden_reads(session: Session, name: str, args: Any, kwargs: Any) -> None:
     if name in _READ_INTEGERS:
-        for tensor in tensors_in(real)[name == "tensor_split" :]:
+        for tensor in tensors_in((args[_READ_INTEGERS[name] :], kwargs)):
             if tensor.is_cpu and not tensor.is_floating_point() and tensor.ndim <= 1:
                 with session.recorder.paused():
                     contents = tensor.tolist()
@@ -156,7 +155,7 @@ def _guard_hidden_reads(session: Session, name: str, real: Any) -> None:
     elif name == "scaled_dot_product_attention":
         session.ambient.guard_attention()
     elif name.startswith("as_strided"):
-        session.recorder.guard_offset(session.recorder.value_of(tensors_in(real)[0]))
+        session.recorder.guard_offset(session.recorder.value_of(tensors_in((args, kwargs))[0]))
 
 
 def _expect_no_effect(session: Session, name: str, arguments: Arguments, out: Any) -> None:

@@ -51,6 +51,9 @@ ATTENTION_SWITCHES = (
     *(*_ATTENTION_GETTERS, _C._get_sdp_priority_order, _C._set_sdp_priority_order),
     *(fn for name, fn in vars(_C).items() if name.startswith("_set_sdp_use_")),
 )
+# A computation on the CPU does not depend on these. The last takes the name of a backend first.
+CUDNN_SETTERS = tuple(fn for name, fn in vars(_C).items() if "_set_cudnn_" in name)
+SET_PRECISION = _C._set_fp32_precision_setter
 AttentionBackend = _C._SDPBackend
 
 
