@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import thunder_magic as thunder
+from scenarios import scenario
 from support import agree, assert_same
 
 runs = []
@@ -146,3 +147,23 @@ def test_under_vmap():
     jitted = thunder.jit(fn)
     for _ in range(2):
         assert_same(jitted(x := matrix()), fn(x))
+
+
+@torch.library.custom_op("tests::square", mutates_args=())
+def square(x: torch.Tensor) -> torch.Tensor:
+    return x * x
+
+
+square.register_autograd(
+    lambda ctx, grad: grad * 2 * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0].detach()),
+)
+
+
+@scenario()
+def test_what_an_operator_saves_detached_has_no_second_derivative(jit):
+    fn = jit(lambda x: square(x).sin())
+    for _ in range(3):
+        x = torch.randn(3, requires_grad=True)
+        (slope,) = torch.autograd.grad(fn(x).sum(), x, create_graph=True)
+        yield torch.autograd.grad(slope.sum(), x)

@@ -32,6 +32,7 @@ FORMULAS = {
     "detach and data": lambda x, w: x * x.detach() + w * w.data + x.sin().detach_(),
     "complex": lambda x, w: torch.fft.rfft(x * w).abs(),
     "inverse transform": lambda x, w: (torch.fft.ifft(x) * w).real + torch.fft.ihfft(w).abs()[0, 1],
+    "reflections": lambda x, w: torch.ormqr((x / 4).T.contiguous().T[:, :2], w[0, :2], w),
     "attention": lambda x, w: F.scaled_dot_product_attention(*(t[None, None] for t in (x, w, x))),
     "convolution": lambda x, w: F.conv1d(x[None], w[None, :, :3]).relu(),
 }

@@ -64,8 +64,7 @@ def _statistics(
     x: Term, axes: Sequence[int], eps: Operand, add: Reduce = Term.sum
 ) -> tuple[Term, Term]:
     """The mean, and the reciprocal of the standard deviation."""
-    mean, squares = moments(x, axes, add)
-    mean = squares.isnan().where(squares, mean)  # as in eager's running mean
+    mean, squares, _ = moments(x, axes, add)
     return mean, (squares / x.count(axes) + x.builder.tensor(eps, x.dtype)).rsqrt()
 
 
@@ -197,7 +196,7 @@ def batch_norm_and_update(
     x, axes = x.widened(), _all_but_channels(x)
     weight, bias, new_mean, new_variance = _per_channel(x, *arguments[:4])
     if training:
-        (mean, squares), count = moments(x, axes), x.count(axes)
+        (_, squares, mean), count = moments(x, axes), x.count(axes)
         mean, squares, rate = stored(mean), stored(squares), b.tensor(momentum, x.dtype)
         scale = stored(1 / (stored(squares / count) + b.tensor(eps, x.dtype)).sqrt())
         if new_mean is not None:

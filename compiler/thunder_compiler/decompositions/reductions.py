@@ -81,8 +81,8 @@ rule("argmax")(lambda *arguments: _largest(*arguments)[1])
 rule("argmin")(lambda *arguments: _smallest(*arguments)[1])
 
 
-def moments(x: Term, axes: Sequence[int], add: Reduce = Term.sum) -> tuple[Term, Term]:
-    """The mean, and the sum of squared deviations from it.
+def moments(x: Term, axes: Sequence[int], add: Reduce = Term.sum) -> tuple[Term, Term, Term]:
+    """The mean, the sum of squared deviations from it, and a mean that keeps infinities.
 
     The second pass also corrects the rounding of the first, so that equal elements give zero.
     """
@@ -90,9 +90,9 @@ def moments(x: Term, axes: Sequence[int], add: Reduce = Term.sum) -> tuple[Term,
     deviation = x - rough
     drift, squares = add(deviation, axes), add(deviation * deviation, axes)
     error = drift / x.count(axes)
-    fits = squares < math.inf  # else the correction would turn an infinity into NaN
-    corrected = (squares - drift * error).maximum(0)
-    return fits.where(rough + error, rough), fits.where(corrected, squares)
+    mean, excess = rough + error, drift * error
+    squares -= (excess < math.inf).where(excess, 0)  # an overflow stays infinite
+    return mean, (squares < 0).where(0, squares), mean.isnan().where(rough, mean)
 
 
 @rule("var_mean.correction")
@@ -101,7 +101,7 @@ def var_mean(b: Call, x: Term, dims: Dims, correction: Any, keepdim: bool) -> tu
     expect(not isinstance(correction, Term), "its correction varies")
     freedom = x.count(axes) - (1 if correction is None else correction)
     expect(freedom > 0, "eager warns that it has no degrees of freedom")
-    average, squares = moments(x.cast(torch.float64) if b.on_cpu else x.widened(), axes)
+    _, squares, average = moments(x.cast(torch.float64) if b.on_cpu else x.widened(), axes)
     return squares / freedom, _as_running_mean(x.widened(), axes, average)
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,6 +24,8 @@ Tensor = torch.Tensor
 
 # Of the nodes with several results, these treat a missing gradient just as they treat zeros.
 _INDIFFERENT = ("Split", "Unbind", "Rnn", "Lstm", "Gru", "Foreach")
+# Under a dispatch mode these take another path, which gives other strides.
+_MODE_DEPENDENT = ("Ormqr", "LinalgHouseholderProduct")
 
 
 class Taping:
@@ -102,7 +104,8 @@ class Taping:
             if not (whole and origin in self.calls and self._supplied(origin, numbers, flow)):
                 for number in numbers:
                     recorder.node = self.graph.nodes[number]
-                    flow.run(number, self.sharding.formula(recorder.node))
+                    formula = self.sharding.formula(recorder.node)
+                    flow.run(number, _laid_out_as_in_eager(recorder.node, formula))
         if any(map(_draws, recorder.ops[start:])):
             raise Unsupported("a derivative formula draws random numbers")
         made = {value for op in recorder.ops[start:] for value in op.outputs}
@@ -178,6 +181,21 @@ class Taping:
         target = TorchCall(f"{applied.name}_backward", "", applied.backward)
         args = (grads, applied.saved, applied.attributes)
         self.recorder.ops.append(Op(target, args, {}, tuple(results), origin))
+
+
+def _laid_out_as_in_eager(node: autograd.Node, formula: Callable[..., Any]) -> Callable[..., Any]:
+    if not node.name().startswith(_MODE_DEPENDENT):
+        return formula
+
+    def run(*grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        with autograd.unseen_by_modes():
+            layouts = [None if x is None else x.stride() for x in formula(*grads)]
+        return tuple(
+            x if x is None else x.new_empty_strided(x.shape, strides).copy_(x)
+            for x, strides in zip(formula(*grads), layouts, strict=True)
+        )
+
+    return run
 
 
 def _draws(op: Op) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -107,6 +108,7 @@ def note_library_node(session: Session, node: autograd.Node) -> None:
     ]
     saved, attributes = _convert(session, ([*node.saved_tensors], vars(node)), cls)
     backward = _Backward(cls, node, is_tensor, made, materialize=True)
+    backward.detached = [x is not None and not x.requires_grad for x in node.saved_tensors]
     applied = Applied(op.name, backward, arguments, made, saved, attributes, op.origin)
     ops = session.recorder.ops
     last = max(i for i, other in enumerate(ops) if other.origin is op.origin)
@@ -200,8 +202,10 @@ class _Backward:
     ) -> None:
         self.cls, self.needs, self.is_tensor = cls, node.needs_input_grad, is_tensor
         self.types = [value.tensor if value and materialize else None for value, _ in outputs]
+        self.detached: list[bool] = []  # an unobserved `setup_context` may detach what it saves
 
     def __call__(self, grads: Any, saved: Any, attributes: dict[str, Any]) -> tuple[Any, ...]:
+        saved = [x.detach() if cut else x for x, cut in itertools.zip_longest(saved, self.detached)]
         ctx = types.SimpleNamespace(
             saved_tensors=tuple(saved), needs_input_grad=self.needs, **attributes
         )
