@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 import thunder_magic as thunder
 from support import agree, assert_same
+from thunder_compiler.capture.inspection import watched
 
 
 def _thread_state():
@@ -117,3 +119,15 @@ def test_a_dropped_function_is_freed_with_its_module():
     gc.collect()
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_collection_during_a_c_function_is_not_taken_for_its_callback():
+    session, rows = mock.Mock(), [()] * (10 * gc.get_threshold()[0])
+    gc.callbacks.append(callback := lambda phase, info: None)
+    try:
+        assert len(watched(session, list, [map(list, rows)], {})) == len(rows)
+    finally:
+        gc.callbacks.remove(callback)
+    assert not session.give_up.called and gc.isenabled()
+    watched(session, list, [map(lambda row: row, rows[:1])], {})
+    assert session.give_up.called

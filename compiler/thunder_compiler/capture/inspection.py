@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
+from thunder_compiler.capture.collector import collector_paused
 from thunder_compiler.capture.current import current
 from thunder_compiler.capture.kinds import (
     ATOMS,
@@ -179,8 +180,9 @@ def watched(session: Session, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any
             if not (ours or is_rewritten(code) or code in _HARMLESS):
                 session.give_up(f"{fn.__name__} calls {code.co_qualname}, which is not observed")
 
-    sys.setprofile(notice)
-    try:
-        return fn(*args, **kwargs)
-    finally:
-        sys.setprofile(previous)
+    with collector_paused():  # its callbacks and finalizers would look like calls that `fn` makes
+        sys.setprofile(notice)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            sys.setprofile(previous)

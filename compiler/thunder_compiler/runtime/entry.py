@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from thunder_compiler import autodiff
+from thunder_compiler.capture.collector import collector_paused
 from thunder_compiler.capture.run import Capture
 from thunder_compiler.errors import ThunderWarning, Unsupported
 from thunder_compiler.ir import Program, Source, Trace, prims
@@ -75,7 +74,8 @@ class Entry:
         """Runs the passes, once. If one fails, the entry falls back."""
         with self._lock:
             if self._program is None:
-                with _collector_paused():
+                # The passes make many objects that stay, so a collection would find nothing.
+                with collector_paused():
                     self._program = self._build()
                 self.compilation.is_built = True
                 events.announce(self.record, "fell back" if self.fallback else "compiled")
@@ -117,18 +117,6 @@ class Entry:
         self.fall_back(Fallback(reason, _REPORT, calls=0, details=details))
         if is_news and not self.options.strict:
             warn_of_fault(self.record.name, reason)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The passes make many objects that stay, so the collector would walk the heap for nothing."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def warn_of_fault(name: str, reason: str) -> None:
