@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from support import agree
+
 aten = torch.ops.aten
 FLOATS = [torch.float32, torch.bfloat16]
 
@@ -139,3 +141,19 @@ def test_negative_log_likelihood(matches, shape, reduction, weighted):
 def test_loss_with_every_target_ignored(matches):
     target = torch.full((4,), -100)
     matches(lambda x: F.nll_loss(x, target), torch.randn(4, 5), backward=True, scaled=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_batch_norm_rounds_its_statistics_where_eager_does(dtype):
+    def statistics(x, mean, variance):
+        ones = torch.ones_like(mean)
+        return *torch.native_batch_norm(x, ones, ones, mean, variance, True, 0.5, 0.6)[1:], variance
+
+    def inputs():
+        return (torch.randn(8, 200, 81) * 5).to(dtype), *torch.rand(2, 200).to(dtype).unbind()
+
+    jitted = agree(statistics, inputs)
+    x, mean, variance = inputs()
+    expected = statistics(x, mean.clone(), variance.clone())
+    for ours, theirs in zip(jitted(x, mean, variance), expected, strict=True):
+        assert (ours != theirs).sum() <= 4  # those that float32's own error tips over

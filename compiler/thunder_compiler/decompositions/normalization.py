@@ -8,7 +8,7 @@ import torch
 
 from thunder_compiler.decompositions.reductions import Reduce, moments
 from thunder_compiler.decompositions.table import Call, axes_of, expect, rule
-from thunder_compiler.ir.builder import SIXTEEN_BIT, Operand, Term
+from thunder_compiler.ir.builder import SIXTEEN_BIT, Operand, Term, converted
 
 Terms = tuple[Term, ...]
 
@@ -193,15 +193,21 @@ def batch_norm_and_update(
         """With 16-bit parameters, the CPU keeps its statistics in 16 bits."""
         return statistic.widened(b.outs[1].dtype)
 
+    def divided(squares: Term, count: int) -> Term:
+        """In bfloat16 it rounds the sum, the count and the quotient as well."""
+        if b.outs[1].dtype is not torch.bfloat16:
+            return squares / count
+        return stored(stored(squares) / converted(count, torch.bfloat16))
+
     x, axes = x.widened(), _all_but_channels(x)
     weight, bias, new_mean, new_variance = _per_channel(x, *arguments[:4])
     if training:
         (_, squares, mean), count = moments(x, axes), x.count(axes)
-        mean, squares, rate = stored(mean), stored(squares), b.tensor(momentum, x.dtype)
-        scale = stored(1 / (stored(squares / count) + b.tensor(eps, x.dtype)).sqrt())
+        mean, rate = stored(mean), b.tensor(momentum, x.dtype)
+        scale = stored(1 / (divided(squares, count) + b.tensor(eps, x.dtype)).sqrt())
         if new_mean is not None:
             new_mean = rate * mean + (1 - rate) * new_mean
-            new_variance = rate * stored(squares / (count - 1)) + (1 - rate) * new_variance
+            new_variance = rate * divided(squares, count - 1) + (1 - rate) * new_variance
     else:
         mean, scale = new_mean, 1 / (new_variance + b.tensor(eps, x.dtype)).sqrt()
     slope = _affine(scale, weight)
