@@ -376,3 +376,17 @@ def test_ctc_loss_depends_on_its_lengths_and_not_on_its_targets(jit):
         x, targets = torch.randn(5, 2, 9, requires_grad=True), torch.randint(1, 9, (3,))
         loss = f(x, targets, torch.tensor([5, 5]), torch.tensor(lengths))
         yield loss, torch.autograd.grad(loss, x)
+
+
+@scenario()
+def test_a_shape_from_the_data_decides_the_rank_or_the_number_of_results(jit):
+    uses = (
+        lambda y: torch.squeeze_copy(y).ndim,
+        lambda y: torch.corrcoef(y).ndim,
+        torch.unbind_copy,
+        lambda y: len(torch.split_copy(y, 2)),
+    )
+    for use in uses:
+        f = jit(lambda x, mask, use=use: use(x[mask]))
+        for rows in (2, 3, 4, 1, 3):
+            yield f(torch.randn(5, 3), torch.arange(5) < rows)

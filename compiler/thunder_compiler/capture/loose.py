@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 _MAY_ALIAS = ("reshape", "flatten", "ravel", "contiguous", "dropout")
 
 
+def _has_varying_form(part: Op) -> bool:
+    """Whether sizes decide how many axes or results it has, which no check covers."""
+    if part.name == "squeeze":
+        return len(part.args) == 1
+    return part.name == "squeeze_copy" or type(part.result) is list
+
+
 class Loose:
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -49,6 +56,8 @@ class Loose:
         if any(word in call.name for word in _MAY_ALIAS):
             return False
         if any(part.is_aten and part.target.namespace != "aten" for part in parts):
+            return False
+        if any(map(_has_varying_form, parts)):
             return False
         if any(value in self.sizes for value in call.inputs):
             return True
