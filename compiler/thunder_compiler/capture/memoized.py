@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import functools
 import gc
+import operator
+import sys
+import types
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.kinds import is_a, is_atomic
+from thunder_compiler.capture.kinds import is_a, is_atomic, is_builtin_class
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Held
 
 if TYPE_CHECKING:
     from thunder_compiler.capture.session import Session
+
+_MEMOIZED = type(functools.cache(len))
+_HOLDERS = dict | list | set | collections.deque | types.CellType
 
 
 def call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
@@ -36,12 +45,17 @@ def call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
     arguments = (literal(args), {name: literal(arg) for name, arg in kwargs.items()})
     inspection.key(session, (args, tuple(kwargs.values())))
     with session.unobserved():
+        before = [] if _find_entry(fn, args, kwargs) else _contents(reads.objects())
         try:
             found = fn(*args, **kwargs)
         except Exception:
             session.give_up(f"the memoized {fn.__name__} raised", lasting=False)
             raise
         entry = _find_entry(fn, args, kwargs)
+        has_written = not all(_is_unchanged(*pair) for pair in before)
+    if has_written:  # the capture still goes by what it read before
+        session.give_up(f"the memoized {fn.__name__} changed an object in use", lasting=False)
+        return found
     if entry is None:
         session.give_up(f"the result of the memoized {fn.__name__} is not in its cache")
         return found
@@ -49,6 +63,25 @@ def call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
     ref, subject = reads.hold(fn, fn.__name__), f"whether {fn.__name__}(...) is in its cache"
     reads.read("({1} in {0})", (Held("cache", entry[0]), literal(entry[1])), subject, True)
     return reads.read("{0}(*{1}, **{2})", (ref, *arguments), f"{fn.__name__}(...)", found)
+
+
+def _contents(things: list[Any]) -> list[tuple[Any, list[Any]]]:
+    """What each object and its namespace hold. Other caches and lazy C fields may fill up."""
+    things = [x for x in things if type(x) is not _MEMOIZED]
+    owners = [x for x in things if type(x).__dictoffset__ and not is_a(x, type)]
+    for owner in owners:
+        with contextlib.suppress(AttributeError):
+            things.append(object.__getattribute__(owner, "__dict__"))
+    things += [x.__globals__ for x in things if type(x) is types.FunctionType]
+    things += [y for x in things if is_a(x, type) for y in gc.get_referents(x) if type(y) is dict]
+    things = [x for x in things if is_a(x, _HOLDERS) or not is_builtin_class(type(x))]
+    return [(x, gc.get_referents(x)) for x in {id(x): x for x in things}.values()]
+
+
+def _is_unchanged(thing: Any, before: list[Any]) -> bool:
+    now = gc.get_referents(thing)
+    may_grow = type(thing) is dict and (thing is sys.modules or "__spec__" in thing)  # by imports
+    return (may_grow or len(now) == len(before)) and all(map(operator.is_, now, before))
 
 
 def _find_entry(fn: Any, args: Any, kwargs: dict[str, Any]) -> tuple[dict[Any, Any], Any] | None:

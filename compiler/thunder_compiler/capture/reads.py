@@ -80,6 +80,10 @@ class Reads:
             return copy[2]
         return self.hold(thing, _name_of(thing)) if is_a(thing, FIXTURES) else None
 
+    def objects(self) -> list[Any]:
+        """The outside objects that the call has reached so far."""
+        return [thing for thing, _ in self._refs.values()]
+
     def original(self, thing: Any) -> Any:
         """The outside object of which the call was given this copy, or else the thing itself."""
         copy = self._copies.get(id(thing))
