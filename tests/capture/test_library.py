@@ -8,12 +8,14 @@ import io
 import logging
 import random
 import sys
+import types
 import warnings
 
 import numpy
 import torch
 import torch.nn.functional as F
 
+import thunder_magic as thunder
 from scenarios import outcome, scenario
 
 
@@ -168,3 +170,79 @@ def test_logs_and_streams(jit):
         logger.disabled = step > 2
         with contextlib.redirect_stdout(text):
             yield f(torch.randint(9, (3,))), text.getvalue()
+
+
+def _has_hits(made):
+    assert all(map(thunder.cache_hits, made))
+
+
+@scenario(falls_back="changed an object in use", after=_has_hits)
+def test_a_memoized_function_changes_what_the_call_has_read(jit):
+    state = types.SimpleNamespace(count=0, keys=[])
+
+    @functools.cache
+    def table(key):
+        state.count += 1
+        state.keys.append(key)
+        return key * 2
+
+    f = jit(lambda x: (state.count, len(state.keys), x + table(3), state.count, len(state.keys)))
+    for _ in range(4):
+        yield f(torch.randn(2))
+        state.count = 0
+        state.keys.clear()
+
+
+@scenario(falls_back="more than text and numbers")
+def test_a_log_record_that_falls_back_names_the_line_of_the_call(jit):
+    logger, places = logging.Logger("places"), []
+    logger.addFilter(lambda record: places.append((record.funcName, record.lineno)))
+
+    def f(x):
+        logger.warning("%s", x)
+        return x + 1
+
+    f = jit(f)
+    for _ in range(2):
+        yield f(torch.randn(2)), places
+
+
+@scenario(falls_back="unusual arguments")
+def test_a_warning_that_falls_back_names_the_line_of_the_call(jit):
+    def f(x):
+        warnings.warn("careful", source=x, stacklevel=1)
+        return x + 1
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield jit(f)(torch.randn(2))
+    yield [(each.filename, each.lineno) for each in caught if str(each.message) == "careful"]
+
+
+@scenario(misses=1)
+def test_output_sees_each_store_that_came_before_it(jit):
+    logger, state, seen = logging.Logger("stages"), types.SimpleNamespace(stage=""), []
+    logger.addFilter(lambda record: seen.append(state.stage))
+    stream = io.StringIO()
+
+    def f(x):
+        for state.stage in ("first", "second"):
+            logger.warning("done")
+        with contextlib.redirect_stdout(stream):
+            print("aside")
+        return x + 1
+
+    f = jit(f)
+    for _ in range(3):
+        yield f(torch.randn(2)), seen, stream.getvalue()
+
+
+@scenario(misses=1)
+def test_a_shallow_copy_that_is_returned_has_its_own_version(jit):
+    f = jit(lambda x: (copy.copy(x), x.data))
+    for _ in range(3):
+        x, weight = torch.randn(2), torch.randn(2, requires_grad=True)
+        loss = (x * weight).sum()
+        for alias in f(x):
+            alias.add_(1)
+        yield x, torch.autograd.grad(loss, weight)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import io
 import itertools
 import logging
+import sys
+import traceback
 import warnings
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from thunder_compiler.capture import inspection
@@ -45,6 +48,12 @@ for _stream in (io.TextIOWrapper, io.StringIO):
     _register_stream(_stream.flush)
 
 
+def _frames_below(frame: FrameType) -> list[FrameType]:
+    """From the caller up to this frame. A record must name the user's line, not one of these."""
+    stack = (each for each, _ in traceback.walk_stack(sys._getframe(1)))
+    return list(itertools.takewhile(lambda each: each is not frame, stack))
+
+
 def _log(logger: logging.Logger, level: int, place: Any, message: Any, args: Any) -> None:
     file, line, function = place
     logger.handle(logger.makeRecord(logger.name, level, file, line, message, args, None, function))
@@ -55,10 +64,14 @@ def _logged(
     session: Session, logger: Any, level: int, message: Any, args: Any, **more: Any
 ) -> None:
     """The level is known to be enabled. Handlers get the record when the computation has ended."""
-    if more or not session.reads.is_outside(logger) or not is_atomic((message, args)):
-        raise Unsupported("a logger is given more than text and numbers", "Use an f-string.")
     frames = map(session.caller, itertools.count(1))
     frame = next(each for each in frames if each.f_globals is not vars(logging))
+    if more or not session.reads.is_outside(logger) or not is_atomic((message, args)):
+        session.give_up("a logger is given more than text and numbers", "Use an f-string.")
+        ours = [each for each in _frames_below(frame) if each.f_globals is not vars(logging)]
+        more["stacklevel"] = more.get("stacklevel", 1) + len(ours)
+        vars(logging.Logger)["_log"](logger, level, message, args, **more)
+        return
     place = (frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
     with session.unobserved():
         _log(logger, level, place, message, args)
@@ -103,7 +116,10 @@ def _warn(
     **more: Any,
 ) -> None:
     if source is not None or more or not (type(message) is str or is_a(message, Warning)):
-        raise Unsupported("the call gives a warning with unusual arguments")
+        session.give_up("the call gives a warning with unusual arguments")
+        depth = len(_frames_below(session.caller(max(stacklevel, 1)))) + 1
+        warnings.warn(message, category, depth, source, **more)
+        return
     frame = session.caller(max(stacklevel, 1))
     place = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>"))
     registry = frame.f_globals.setdefault("__warningregistry__", {})

@@ -7,6 +7,7 @@ import functools
 import sys
 import traceback
 import types
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ class Session:
         self.twins: dict[int, tuple[Any, Any]] = {}
         self.set_variables: Counter[Any] = Counter()
         self.shared_arrays: list[numpy.ndarray] = []
+        self.data_aliases = weakref.WeakValueDictionary[int, torch.Tensor]()  # from `.data`, by id
         self.drawn_arrays: dict[int, tuple[numpy.ndarray, Value]] = {}
         self.copied_tensors: dict[int, Any] = {}  # by the memo of each `deepcopy`
         self.at_finish: list[Callable[[], None]] = []

@@ -39,7 +39,10 @@ def get_field(session: Session, descriptor: Any, tensor: Tensor, name: str) -> A
         return torch_calls.call(session, target, tensor)
     with session.guarded():
         if getter := find_attribute(name):
-            return getter(session, tensor, name)
+            found = getter(session, tensor, name)
+            if name == "data":
+                session.data_aliases[id(found)] = found
+            return found
         if name not in _METADATA:
             raise Unsupported(f"the call reads a tensor's {name}")
         if name in ("shape", "nbytes") or session.reads.is_outside(tensor):

@@ -73,6 +73,7 @@ class Writes:
             stores[key] = self._add("store", template, args)
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._stores.clear()  # a stream or a log handler may see what was stored so far
         template = _call_template("{0}", 1, len(args), bool(kwargs))
         self._add(fn.__name__, template, (Held(fn.__name__, fn), *args, kwargs))
 
@@ -225,7 +226,11 @@ class Rebuilder:
             raise Unsupported(f"the call makes a {type(tensor).__name__}")
         if value in recorder.input_tensors or value in self.results:
             value = recorder.alias(tensor, value)  # the same memory, but another Python object
-        self._made[id(tensor)] = self.result(tensor, value)
+        self.result(tensor, value)
+        is_data = id(tensor) in self.session.data_aliases
+        if is_data and not tensor.requires_grad and tensor.grad is None:
+            value = self._new(tensor, "{0}.data", value)  # with a version counter of its own
+        self._made[id(tensor)] = value
         self._attributes(tensor, value)
         return value
 
