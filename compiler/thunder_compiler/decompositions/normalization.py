@@ -188,26 +188,29 @@ def batch_norm_and_update(
     training, momentum, eps = arguments[4:]
     is_packed = x.type.is_contiguous or x.permute([*_all_but_channels(x), 1]).type.is_contiguous
     expect(is_packed or x.dtype not in SIXTEEN_BIT, "eager rounds each step for these strides")
+    by_step = b.outs[1].dtype is torch.bfloat16
 
     def stored(statistic: Term) -> Term:
         """With 16-bit parameters, the CPU keeps its statistics in 16 bits."""
         return statistic.widened(b.outs[1].dtype)
 
+    def step(x: Term) -> Term:
+        """In bfloat16, but not in float16, it also rounds each step on the way to them."""
+        return stored(x) if by_step else x
+
     def divided(squares: Term, count: int) -> Term:
-        """In bfloat16 it rounds the sum, the count and the quotient as well."""
-        if b.outs[1].dtype is not torch.bfloat16:
-            return squares / count
-        return stored(stored(squares) / converted(count, torch.bfloat16))
+        return step(step(squares) / (converted(count, torch.bfloat16) if by_step else count))
 
     x, axes = x.widened(), _all_but_channels(x)
     weight, bias, new_mean, new_variance = _per_channel(x, *arguments[:4])
     if training:
         (_, squares, mean), count = moments(x, axes), x.count(axes)
-        mean, rate = stored(mean), b.tensor(momentum, x.dtype)
+        mean, rate = step(mean), b.tensor(momentum, x.dtype)
         scale = stored(1 / (divided(squares, count) + b.tensor(eps, x.dtype)).sqrt())
         if new_mean is not None:
             new_mean = rate * mean + (1 - rate) * new_mean
             new_variance = rate * divided(squares, count - 1) + (1 - rate) * new_variance
+        mean = stored(mean)
     else:
         mean, scale = new_mean, 1 / (new_variance + b.tensor(eps, x.dtype)).sqrt()
     slope = _affine(scale, weight)
