@@ -11,6 +11,7 @@ from thunder_compiler.autodiff import replay, rerun
 from thunder_compiler.autodiff.autocast import Narrowing
 from thunder_compiler.autodiff.tape import Segment
 from thunder_compiler.errors import CheckFailed
+from thunder_compiler.executors.results import copy_as
 from thunder_compiler.ir import TensorType, Value
 from thunder_compiler.torch_private import ambient, autograd
 from thunder_compiler.torch_private.distributed import WRAPPERS, arrived
@@ -123,13 +124,7 @@ def _as_typed(tensor: Tensor, type: TensorType) -> Tensor:
         raise RuntimeError(
             f"a tensor that was saved for the backward as {type} is now {TensorType.of(tensor)}"
         )
-    if tensor.stride() == type.strides:
-        return tensor
-    if all(type.strides):
-        return _empty(type).copy_(tensor.detach())
-    new, once = _empty(type), tuple(slice(None if stride else 1) for stride in type.strides)
-    new[once] = tensor.detach()[once]
-    return new
+    return tensor if tensor.stride() == type.strides else copy_as(tensor.detach(), type)
 
 
 def _empty(type: TensorType) -> Tensor:

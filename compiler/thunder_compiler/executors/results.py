@@ -28,6 +28,8 @@ def with_strides(tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
 
 def copy_as(tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
     new = tensor.new_empty_strided(type.shape, type.strides)
+    if all(type.strides):
+        return new.copy_(tensor)
     once = each_element_once(type.strides)
     new[once].copy_(tensor[once])
     return new

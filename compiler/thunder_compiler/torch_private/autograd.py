@@ -161,7 +161,4 @@ def _batching(levels: int) -> Iterator[None]:
 
 
 group_by_device_and_dtype = torch._C._group_tensors_by_device_and_dtype
-graph_capture_check = getattr(
-    torch.optim.Optimizer, "_accelerator_graph_capture_health_check", None
-) or getattr(torch.optim.Optimizer, "_cuda_graph_capture_health_check")  # noqa: B009
 FUSED_UPDATES = (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_, torch._fused_adagrad_)

@@ -33,13 +33,6 @@ def _accelerator(session: Session, check_available: bool = False) -> torch.devic
         return torch.accelerator.current_accelerator(check_available)
 
 
-@substitute(autograd.graph_capture_check)
-def _skip_check(session: Session, optimizer: torch.optim.Optimizer) -> None:
-    """It asks whether the caller is capturing a CUDA graph, which is no part of the computation."""
-    with session.unobserved():
-        autograd.graph_capture_check(optimizer)
-
-
 def _register_fused(update: Any) -> None:
     @substitute(update)
     def with_tensor_rate(session: Session, *args: Any, lr: Any, **options: Any) -> None:
