@@ -73,7 +73,7 @@ def data(shape, dtype, special=False):
 
 
 @st.composite
-def programs(draw, max_lines=10, writes=True, gradients=False):
+def programs(draw, gradients=False):
     def pick(options):
         return options[draw(st.integers(0, len(options) - 1))]
 
@@ -86,7 +86,7 @@ def programs(draw, max_lines=10, writes=True, gradients=False):
     views = templates.VIEWS
     values = templates.VALUES + (templates.EXACT_VALUES if exact else templates.SMOOTH_VALUES)
     changes = templates.WRITES + (templates.EXACT_WRITES if exact else templates.SMOOTH_WRITES)
-    kinds = [values, values, views, *([changes, changes, views] if writes else [])]
+    kinds = [values, values, views, changes, changes, views]
     shape = [pick(SIZES) for _ in range(pick([2, 2, 3, 1]))]
     program, scope = Program({}, [], []), {"torch": torch, "data": data}
     for name in "abc"[: pick([1, 2, 3])]:
@@ -104,7 +104,7 @@ def programs(draw, max_lines=10, writes=True, gradients=False):
         program.inputs[name] = pick(layouts + shared)
         exec(f"{name} = {program.inputs[name]}", scope)
     names = list(program.inputs)
-    for number in range(draw(st.integers(1, max_lines))):
+    for number in range(draw(st.integers(1, 10))):
         kind = pick(kinds)
         line = pick(kind).format(**_operands(pick, scope, names, dtypes))
         name = f"v{number}" if kind is views or kind is values else None
@@ -212,14 +212,14 @@ def check(program, executors, device="cpu"):
             torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
         for key, fact in expected.items():
             assert found[key] == fact, f"{key}: {found[key]}, eager has {fact}"
-    report = thunder.explain(jitted)
-    if is_compiled(jitted) and "a value from the data" not in report:
-        assert thunder.cache_hits(jitted) == 2, report
+    assert_served(jitted)
     return jitted
 
 
-def is_compiled(jitted):
-    """Asserts that nothing but a documented limit has made the function fall back."""
-    fallbacks = [line for line in thunder.explain(jitted).splitlines() if "Ran eagerly" in line]
+def assert_served(jitted):
+    """Of three calls the last two were hits, unless a documented limit stood in the way."""
+    report = thunder.explain(jitted)
+    fallbacks = [line for line in report.splitlines() if "Ran eagerly" in line]
     assert all(any(limit in line for limit in LIMITS) for line in fallbacks), fallbacks
-    return not fallbacks
+    if not fallbacks and "a value from the data" not in report:
+        assert thunder.cache_hits(jitted) == 2, report

@@ -1,7 +1,5 @@
 """Compares jitted functions with eager."""
 
-import warnings
-
 import torch
 
 import thunder_magic as thunder
@@ -33,6 +31,11 @@ def assert_same(got, want, **tolerances):
         assert got == want
 
 
+def stage(jitted, name):
+    """The trace after the pass of this name."""
+    return next(trace for trace in thunder.last_traces(jitted) if trace.stage == name)
+
+
 def agree(fn, make_inputs, *, calls=3, rtol=None, atol=None, **options):
     """Call `fn` eagerly and jitted on fresh inputs, and return the jitted function.
 
@@ -46,9 +49,7 @@ def agree(fn, make_inputs, *, calls=3, rtol=None, atol=None, **options):
             torch.manual_seed(seed)
             inputs = make_inputs()
             inputs = inputs if isinstance(inputs, tuple) else (inputs,)
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", thunder.ThunderWarning)
-                seen.append((run(*inputs), inputs, torch.rand(1)))
+            seen.append((run(*inputs), inputs, torch.rand(1)))
         assert_same(*seen, rtol=rtol, atol=atol)
     assert thunder.cache_hits(jitted) == calls - 1, thunder.explain(jitted)
     return jitted

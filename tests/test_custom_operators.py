@@ -126,6 +126,7 @@ def test_its_error_is_raised():
     jitted = thunder.jit(lambda x, factor: scale(x, factor) + 1)
     for _ in range(2):
         jitted(matrix(), 1.0)
+    assert thunder.cache_hits(jitted) == 1
     with pytest.raises(ValueError, match="the factor is negative"):
         jitted(matrix(), -1.0)
 
@@ -140,6 +141,7 @@ def test_the_python_of_a_composite_runs_on_each_call(requires_grad):
         runs.append("more")
         x = matrix().requires_grad_(requires_grad)
         assert_same(jitted(x), fn(x))
+    assert thunder.cache_hits(jitted) == (0 if requires_grad else 2), thunder.explain(jitted)
 
 
 def test_under_vmap():
@@ -147,6 +149,7 @@ def test_under_vmap():
     jitted = thunder.jit(fn)
     for _ in range(2):
         assert_same(jitted(x := matrix()), fn(x))
+    assert "for torch.func is not observed" in thunder.explain(jitted)
 
 
 @torch.library.custom_op("tests::square", mutates_args=())

@@ -156,12 +156,14 @@ def test_a_backward_function_that_leaves_the_call():
         x = torch.randn(4)
         y, backward = jitted(x)
         assert_same((y, backward(x)), (x.sin(), (x * x.cos(),)))
+    assert "a tensor of a torch.func transform" in thunder.explain(jitted)
 
 
 def test_errors_are_eagers():
     jitted = thunder.jit(lambda x, y: vmap(torch.add)(x, y))
     for _ in range(2):
         jitted(torch.ones(3), torch.ones(3))
+    assert thunder.cache_hits(jitted) == 1
     with pytest.raises(ValueError, match="same size in the mapped dimension"):
         jitted(torch.ones(3), torch.ones(4))
 

@@ -19,7 +19,6 @@ def _examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(_examples, PAGES)), ids=lambda page: page.name)
-@pytest.mark.filterwarnings("error::thunder_magic.ThunderWarning")
 def test_examples_run_in_order(page, tmp_path, monkeypatch):
     shells = pytest.importorskip("IPython.core.interactiveshell")
     monkeypatch.chdir(tmp_path)

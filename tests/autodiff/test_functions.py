@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.autograd import Function
 
-from autodiff.tensors import leaf, outcome
-from scenarios import scenario
+from autodiff.tensors import leaf
+from scenarios import outcome_by_type, scenario
 
 
 class Round(Function):
@@ -126,7 +126,7 @@ def test_backward_runs_once_and_sees_the_state_of_its_own_time(jit):
         a, b = leaf(3), leaf(3)
         y = fn(a, b)
         state["scale"] = scale
-        yield outcome(y.sum().backward), a.grad, b.grad, state["calls"]
+        yield outcome_by_type(y.sum().backward), a.grad, b.grad, state["calls"]
 
 
 @scenario()
@@ -211,7 +211,7 @@ def test_a_view_that_a_function_returns_refuses_writes(jit):
     fn = jit(lambda x: Reverse.apply(x * 2, 0.5))
     for _ in range(3):
         y = fn(x := leaf(3))
-        yield outcome(y.mul_, 2), torch.autograd.grad(y.sin().sum(), x)
+        yield outcome_by_type(y.mul_, 2), torch.autograd.grad(y.sin().sum(), x)
 
 
 @scenario()
@@ -226,4 +226,4 @@ def test_one_tensor_as_two_arguments_has_a_second_derivative(jit):
 def test_a_write_into_what_a_function_saved_raises_in_the_backward(jit):
     fn = jit(lambda x: Product.apply(x, x + 1).mul_(2))
     for _ in range(3):
-        yield outcome(fn(leaf(3)).sum().backward)
+        yield outcome_by_type(fn(leaf(3)).sum().backward)

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import thunder_magic as thunder
-from autodiff.tensors import leaf, outcome
-from scenarios import scenario
+from autodiff.tensors import leaf
+from scenarios import outcome_by_type, scenario
 from thunder_compiler.autodiff import replay
 
 FORMULAS = {
@@ -49,7 +49,11 @@ def test_first_and_second_derivatives(name, executors):
             grads = torch.autograd.grad(y.sin().sum(), (x, w), create_graph=twice)
             yield y, grads, torch.rand(1)
             if twice:
-                yield outcome(sum(grad.square().sum() for grad in grads).backward), x.grad, w.grad
+                yield (
+                    outcome_by_type(sum(grad.square().sum() for grad in grads).backward),
+                    x.grad,
+                    w.grad,
+                )
 
     scenario(rtol=1e-4, atol=1e-4)(run)()
 
@@ -69,7 +73,7 @@ def test_results_go_backward_one_by_one(jit):
     for _ in range(3):
         a, b = leaf(3), leaf(3)
         for y in fn(a, b):
-            yield outcome(y.sum().backward), a.grad, b.grad
+            yield outcome_by_type(y.sum().backward), a.grad, b.grad
 
 
 @scenario()
@@ -96,7 +100,7 @@ def test_retained_and_freed_graphs(jit):
         x = leaf(4)
         y = fn(x)
         for retain in (True, True, False, False):
-            yield outcome(y.backward, torch.randn(4), retain_graph=retain), x.grad
+            yield outcome_by_type(y.backward, torch.randn(4), retain_graph=retain), x.grad
 
 
 @scenario()
@@ -118,7 +122,7 @@ def test_writes_before_the_backward_raise_just_where_eager_raises(spoiled):
             w, kept, spare = leaf(64), torch.randn(64), torch.randn(64)
             first, second = fn(w, kept, spare)
             (kept, spare, first, second)[spoiled].mul_(2)
-            yield outcome((first + second).sum().backward)
+            yield outcome_by_type((first + second).sum().backward)
             yield w.grad if spoiled in (1, 2) else None
 
     scenario()(run)()
@@ -259,7 +263,7 @@ def test_an_operator_with_no_derivative_raises_in_the_backward(jit):
     for _ in range(3):
         x = leaf(3)
         for y in fn(x):
-            yield outcome(y.sum().backward), x.grad
+            yield outcome_by_type(y.sum().backward), x.grad
 
 
 @scenario()
@@ -331,7 +335,7 @@ def test_an_input_with_a_history_is_changed_in_place(jit):
         h = x * 2
         (fn(h, w) + h.sin()).sum().backward()
         yield h, h._version, x.grad, w.grad
-    yield outcome(fn, leaf(4), leaf(4))
+    yield outcome_by_type(fn, leaf(4), leaf(4))
 
 
 @scenario()
@@ -372,7 +376,7 @@ def test_a_graph_that_saves_nothing_can_run_again(formula):
         fn = jit(formula)
         for _ in range(3):
             y = fn(x := leaf(3))
-            yield y.backward(), outcome(y.backward), x.grad
+            yield y.backward(), outcome_by_type(y.backward), x.grad
 
     scenario()(run)()
 
@@ -382,7 +386,7 @@ def test_a_piece_of_a_split_refuses_writes(jit):
     fn = jit(lambda a: (a * 2).unbind()[0].t())
     for _ in range(3):
         piece = fn(x := leaf(2, 2, 2))
-        yield outcome(piece.mul_, 3), torch.autograd.grad(piece.sum(), x)
+        yield outcome_by_type(piece.mul_, 3), torch.autograd.grad(piece.sum(), x)
 
 
 @scenario()
@@ -398,7 +402,7 @@ def test_a_view_that_was_made_without_gradients_leads_nowhere(jit):
         *views, g, y = f(w := leaf(2, 3))
         yield views, [view.is_leaf for view in views], y
         yield torch.autograd.grad(y + sum(view.sum() for view in views), w, create_graph=twice)
-        yield outcome(views[1].mul_, 2), g.mul_(2), outcome(torch.sin, views[2])
+        yield outcome_by_type(views[1].mul_, 2), g.mul_(2), outcome_by_type(torch.sin, views[2])
 
 
 @scenario()

@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import thunder_magic as thunder
-from programs import is_compiled, programs, seeded
+from programs import assert_served, programs, seeded
 
 
 def loss_of(tensors, used):
@@ -58,4 +58,4 @@ def test_gradients_are_eagers(program, used, twice, inside):
         else:
             assert got == want, (got, want)
     if not (inside and want == "modified"):
-        is_compiled(jitted)
+        assert_served(jitted)

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from autodiff.tensors import leaf
 from scenarios import scenario
-from thunder_magic import jit, last_traces
+from support import stage
+from thunder_magic import cache_hits, jit
 
 ROW = 64 * 64 * 4  # the bytes of one activation
 
@@ -38,7 +39,7 @@ def saved_bytes(fn, *args):
 
 
 def noted_bytes(fn):
-    (trace,) = (t for t in last_traces(fn) if t.stage == "save or recompute")
+    trace = stage(fn, "save or recompute")
     return [int(n.replace(",", "")) for n in re.findall(r"([\d,]+) bytes", trace.notes[0])]
 
 
@@ -58,7 +59,9 @@ def test_torch_alone_saves_what_eager_saves():
     def f(x):
         return x.sin().cos().sin()
 
-    assert saved_bytes(jit(f, executors=["torch"]), leaf(64, 64)) == saved_bytes(f, leaf(64, 64))
+    fn = jit(f, executors=["torch"])
+    assert saved_bytes(fn, leaf(64, 64)) == saved_bytes(f, leaf(64, 64))
+    assert cache_hits(fn) == 1
 
 
 @pytest.mark.parametrize("ending", ["backward", "retained", "dropped"])
@@ -78,6 +81,7 @@ def test_saved_values_are_freed_with_the_graph(ending):
         assert [ref() is not None for ref in storages] == [ending == "retained"] * 2
     finally:
         gc.enable()
+    assert cache_hits(fn) == 1
 
 
 def block(x, w):
@@ -94,6 +98,7 @@ def stack(x, w):
 def test_a_checkpoint_saves_only_what_enters_it(executors):
     fn = jit(stack, executors=executors)
     assert saved_bytes(fn, leaf(64, 64), leaf(64, 64)) == 2 * ROW
+    assert cache_hits(fn) == 1
 
 
 def test_a_checkpoint_is_honoured_inside_a_whole_step():

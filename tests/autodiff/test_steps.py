@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import thunder_magic as thunder
-from autodiff.tensors import leaf, outcome
-from scenarios import scenario
+from autodiff.tensors import leaf
+from scenarios import outcome_by_type, scenario
 
 OPTIMIZERS = {
     "sgd": optim.SGD,
@@ -136,7 +136,7 @@ def test_a_returned_loss_has_a_freed_graph(jit):
     for _ in range(3):
         w = leaf(3)
         loss, fresh = step(w)
-        yield loss, outcome(loss.backward), outcome(fresh.sum().backward), w.grad
+        yield loss, outcome_by_type(loss.backward), outcome_by_type(fresh.sum().backward), w.grad
 
 
 @scenario()
@@ -209,7 +209,7 @@ def test_a_tensor_leaves_with_its_gradient(jit):
         yield x, x.grad
 
 
-@scenario(falls_back="has a hook")
+@scenario(falls_back="has a hook", hits=2)
 def test_a_hook_that_is_added_to_a_parameter_later(jit):
     w, step = leaf(3), jit(lambda w: w.sin().sum().backward())
     for call in range(6):
@@ -218,7 +218,7 @@ def test_a_hook_that_is_added_to_a_parameter_later(jit):
         yield step(w), w.grad
 
 
-@scenario(falls_back="graph from before the call")
+@scenario(falls_back="graph from before the call", hits=1)
 def test_a_backward_that_leaves_the_call(jit):
     step = jit(lambda h: h.sin().sum().backward())
     for through in (False, False, True, True):
@@ -238,7 +238,7 @@ def test_a_step_that_raises_changes_no_weight(jit):
         optimizer.step()
 
     for label in (0, 1, 2, 7, 1):
-        yield outcome(step, torch.randn(6, 4), torch.full((6,), label))
+        yield outcome_by_type(step, torch.randn(6, 4), torch.full((6,), label))
         yield model[0].weight, model[0].weight.grad
 
 

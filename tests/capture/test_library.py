@@ -15,7 +15,6 @@ import numpy
 import torch
 import torch.nn.functional as F
 
-import thunder_magic as thunder
 from scenarios import outcome, scenario
 
 
@@ -32,7 +31,7 @@ def test_copies_of_tensors(jit):
         yield f(x, torch.randn(3)), x, x._version
 
 
-@scenario(falls_back="share their memory")
+@scenario(falls_back="share their memory", hits=2)
 def test_a_deep_copy_keeps_shared_memory(jit):
     def f(x, y):
         a, b = copy.deepcopy([x, y])
@@ -139,7 +138,7 @@ def test_a_memoized_function_draws_in_its_turn(jit):
         yield f(torch.randn(3))
 
 
-@scenario(falls_back="turn a warning into an error")
+@scenario(falls_back="turn a warning into an error", hits=2)
 def test_a_warning_that_is_an_error_stops_the_call_at_its_line(jit):
     def f(x):
         x.add_(1)
@@ -172,11 +171,7 @@ def test_logs_and_streams(jit):
             yield f(torch.randint(9, (3,))), text.getvalue()
 
 
-def _has_hits(made):
-    assert all(map(thunder.cache_hits, made))
-
-
-@scenario(falls_back="changed an object in use", after=_has_hits)
+@scenario(falls_back="changed an object in use", hits=2)
 def test_a_memoized_function_changes_what_the_call_has_read(jit):
     state = types.SimpleNamespace(count=0, keys=[])
 

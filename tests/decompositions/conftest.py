@@ -29,6 +29,9 @@ def compile_parts(op, executor):
     assert parts, why_not(op)
     trace = Trace("parts", tuple(op.inputs), parts, tuple(op.outputs))
     checker.check(trace)
+    for part in parts:
+        refusal = resolve(executor)[0].decline(part)
+        assert not refusal or not part.result.tensor.numel, f"{part}: {refusal}"
     return optimize(trace, Options(resolve(executor), strict=True))[-1].to_function()
 
 
@@ -114,8 +117,3 @@ def reason():
     return lambda operator, *args: why_not(
         Op(operator, tuple(lift(args, {})), {}, lift(operator(*args), {}))
     )
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)

@@ -147,7 +147,8 @@ def test_loss_with_every_target_ignored(matches):
 def test_batch_norm_rounds_its_statistics_where_eager_does(dtype):
     def statistics(x, mean, variance):
         ones = torch.ones_like(mean)
-        return *torch.native_batch_norm(x, ones, ones, mean, variance, True, 0.5, 0.6)[1:], variance
+        saved = torch.native_batch_norm(x, ones, ones, mean, variance, True, 0.5, 0.6)[1:]
+        return *saved, mean, variance
 
     def inputs():
         return (torch.randn(8, 200, 81) * 5).to(dtype), *torch.rand(2, 200).to(dtype).unbind()

@@ -23,7 +23,7 @@ def agree(fn, make=data, calls=4, hits=3, **options):
     for call in range(calls):
         ours, theirs = make(call), make(call)
         assert_close((*counted(jitted, ours), ours), (*counted(fn, theirs), theirs))
-    assert hits is None or thunder.cache_hits(jitted) == hits, thunder.explain(jitted)
+    assert thunder.cache_hits(jitted) == hits, thunder.explain(jitted)
     return jitted
 
 
@@ -185,6 +185,7 @@ def check_one_rank_runs_eagerly_throughout():
     for call in range(3):
         mixed = jitted if dist.get_rank() else all_four
         assert_close(mixed(data(call)), all_four(data(call)))
+    assert thunder.cache_hits(jitted) == 2 * dist.get_rank()
 
 
 def collectives_until(error, fn, *args):
@@ -222,6 +223,7 @@ def check_an_error_before_a_collective_keeps_the_rank_out_of_it():
     jitted = thunder.jit(fn)
     for call in range(2):
         jitted(data(call), torch.tensor([1]))
+    assert thunder.cache_hits(jitted) == 1
     assert collectives_until(IndexError, jitted, data(0), torch.tensor([9])) == 0
 
 
@@ -242,6 +244,7 @@ def check_results_too_large_to_keep():
     jitted = thunder.jit(pick)
     for call in range(2):
         assert jitted(large(call), torch.tensor([0])).item() == 4 * (call + 1)
+    assert thunder.cache_hits(jitted) == 1
     bad = torch.tensor([JOURNAL_BYTES])
     assert collectives_until((IndexError, RuntimeError), jitted, large(0), bad) == 1
 

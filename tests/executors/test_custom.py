@@ -68,7 +68,7 @@ def test_a_python_function_of_torch_gets_its_own_arguments():
         centred = x - x.mean(-1, keepdim=True)
         return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
 
-    executor = make(F.layer_norm, counted(layer_norm), checker=lambda x, shape, *_: len(shape) == 1)
+    executor = make(F.layer_norm, layer_norm, checker=lambda x, shape, *_: len(shape) == 1)
     for shape, name in (([6], "mine"), ([4, 6], "torch")):
         layer = torch.nn.LayerNorm(shape, eps=0.1).requires_grad_(False)
         assert claim_of(agree(layer, inputs, executors=[executor]), "layer_norm").executor == name
@@ -149,7 +149,7 @@ def test_writes_and_views_are_not_replaced():
 
 
 def test_several_results():
-    executor = make(torch.sort, counted(lambda x: (x.msort(), x.argsort(0))))
+    executor = make(torch.sort, lambda x: (x.msort(), x.argsort(0)))
     jitted = agree(lambda x: torch.sort(x)[1], lambda: (torch.randn(9),), executors=[executor])
     assert claim_of(jitted, "sort").executor == "mine"
 

@@ -69,7 +69,7 @@ class NvFuserCompiled(NvFuserMeaning):
 
 
 def compile_for_h100(fused):
-    """Schedules and compiles on meta tensors. Gives nvFuser's CUDA source."""
+    """Schedules and compiles on meta tensors."""
     fd = fusion.defined(fused.definition, fused.device)
     inputs = [
         torch.empty_strided(v.type.shape, v.type.strides, dtype=v.type.dtype, device="meta")
@@ -83,7 +83,6 @@ def compile_for_h100(fused):
         if "driver version is insufficient" not in str(error):  # the launch needs a real driver
             raise
     assert fd.fec.is_compiled(inputs)
-    return fd, inputs
 
 
 _BACKENDS = {

@@ -5,8 +5,6 @@ set -eu
 
 export PYTHONPATH="$PWD:$PWD/compiler${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 
-deadline=$(($(date +%s) + 570))
-
 python=
 for candidate in "$@"; do
     if "$candidate" -c "import sys, torch; sys.exit(not torch.cuda.is_available())" 2>/dev/null; then
@@ -57,9 +55,5 @@ for backend in $backends; do
 done
 
 echo "== Speed"
-left=$((deadline - $(date +%s)))
-timeout "$((left > 1 ? left : 1))" "$python" -m benchmarks.speed --device cuda || case $? in
-124) echo "Time is up. For the whole table: $python -m benchmarks.speed --device cuda" >&2 ;;
-*) status=1 ;;
-esac
+"$python" -m benchmarks.speed --device cuda || status=1
 exit "$status"

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from gpu import backends
+from gpu.traces import triton_regions
 from thunder_compiler.executors.triton import driver
 from thunder_compiler.executors.triton import program as programs
-from thunder_compiler.fusion import regions
-from thunder_compiler.ir import Kernel, Op, TensorType, Trace, Value, prims
+from thunder_compiler.ir import TensorType, Value
 
 pytestmark = backends.needs("triton-compile")
 STREAM = 0x7F12_3456_789A
@@ -26,10 +26,14 @@ class Driver:
     def integer(self, name):
         return ctypes.c_int.in_dll(self.library, name)
 
-    def last(self):
+    def take_last(self):
+        """The last launch and its parameters, which the driver then forgets."""
         count = self.integer("parameter_count").value
         launch = (ctypes.c_uint64 * 10).in_dll(self.library, "last_launch")
-        return list(launch), list((ctypes.c_uint64 * count).in_dll(self.library, "last_parameters"))
+        parameters = (ctypes.c_uint64 * count).in_dll(self.library, "last_parameters")
+        found = list(launch), list(parameters)
+        launch[:], parameters[:] = [0] * 10, [0] * count
+        return found
 
 
 @pytest.fixture(scope="module")
@@ -50,18 +54,12 @@ def program(mock, monkeypatch):
     cpu = torch.device("cpu")
     x = Value("x", TensorType.dense([600, 1024], torch.float32, cpu))
     counts = Value("counts", TensorType.dense([600, 1], torch.int64, cpu))
-    scale, step, ops = Value("scale", float), Value("step", int), []
 
-    def emit(primitive, *args):
-        result = Value("v", primitive.infer(*args))
-        ops.append(Op(primitive, args, {}, result, executor="triton"))
-        return result
+    def build(emit, x, counts, scale, step):
+        total = emit.sum(emit.mul(x, scale), (1,))
+        return emit.add(total, emit.cast(emit.add(counts, step), torch.float32))
 
-    total = emit(prims.sum, emit(prims.mul, x, scale), (1,))
-    result = emit(prims.add, total, emit(prims.cast, emit(prims.add, counts, step), torch.float32))
-    found = []
-    trace = Trace("case", (x, counts, scale, step), tuple(ops), (result,))
-    regions.fuse(trace, "triton", lambda region: found.append(region) or Kernel("k", print))
+    found = triton_regions(build, x, counts, Value("scale", float), Value("step", int))
     made = programs.Program(*found, lambda _: backends.H100)
     outputs = made.allocate()
     made.device, made.allocate = torch.device("cuda", 1), lambda: outputs
@@ -85,7 +83,7 @@ def test_passes_the_driver_what_tritons_launcher_does(mock, program, monkeypatch
         pytest.skip("later launchers need a real driver")
     args = arguments(program, torch.zeros(600, 1024))
     results = programs.OnGpu(program)(*args)
-    ours = mock.last()
+    ours = mock.take_last()
     assert mock.library.context_depth() == 0
     assert struct.unpack("Q", struct.pack("d", -0.1))[0] in ours[1] and 2**64 - 3 in ours[1]
     assert ours[0][7:9] == [STREAM, 2**40 + 1]
@@ -99,7 +97,7 @@ def test_passes_the_driver_what_tritons_launcher_does(mock, program, monkeypatch
         theirs.CudaLauncher(compiled.src, compiled.metadata)(
             *grid, STREAM, function, compiled.packed_metadata, None, None, None, *operands
         )
-    assert mock.last() == ours
+    assert mock.take_last() == ours
 
 
 def test_an_odd_address_gets_a_kernel_without_wide_loads(program, monkeypatch):
@@ -119,7 +117,7 @@ def test_launches_from_a_thread_that_has_no_context(mock, program):
     thread = threading.Thread(target=lambda: results.extend(run(*args)))
     thread.start()
     thread.join()
-    assert results[0].data_ptr() in mock.last()[1]
+    assert results[0].data_ptr() in mock.take_last()[1]
 
 
 def test_a_refused_launch_raises_and_restores_the_context(mock, program):

@@ -6,7 +6,8 @@ import math
 import pytest
 import torch
 
-from thunder_compiler.ir import Kernel, Op, Primitive, TensorType, Trace, Value, prims
+from gpu.traces import Emitter
+from thunder_compiler.ir import Kernel, Primitive, TensorType, Trace, Value, prims
 
 FLOATS = [torch.float32, torch.float64]
 HALVES = [torch.float16, torch.bfloat16]
@@ -27,22 +28,6 @@ def test_no_primitive_is_left_out():
     tested = itertools.chain(ORDER, BITWISE, *EXACT, *ROUNDED, *ON_INTEGERS, OTHERS.split())
     everything = {name for name, x in vars(prims).items() if isinstance(x, Primitive)}
     assert {*tested, *LEFT_TO_TORCH} == everything
-
-
-class Emitter:
-    """`emit.add(x, y)` appends `prims.add(x, y)`."""
-
-    def __init__(self, executor):
-        self.ops, self._executor = [], executor
-
-    def __getattr__(self, name):
-        def emit(*args):
-            type = getattr(prims, name).infer(*args)
-            result = Value(name, type) if type else None
-            self.ops.append(Op(getattr(prims, name), args, {}, result, executor=self._executor))
-            return result
-
-        return emit
 
 
 def compare(backend, build, *args, exact=True):

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from gpu import backends
-from gpu.test_primitives import Emitter
+from gpu.traces import triton_regions
 from thunder_compiler.executors.triton.program import Program, compile_kernel
-from thunder_compiler.fusion import regions
-from thunder_compiler.ir import Kernel, TensorType, Trace, Value
+from thunder_compiler.ir import TensorType, Value
 
 pytestmark = backends.needs("triton-compile")
 
@@ -17,11 +16,7 @@ pytestmark = backends.needs("triton-compile")
 def programs_of(build, *shapes, dtype=torch.float32):
     """No tensor is made, so sizes cost nothing."""
     inputs = [Value("x", TensorType.dense(shape, dtype, torch.device("cpu"))) for shape in shapes]
-    emit, found = Emitter("triton"), []
-    result = build(emit, *inputs)
-    trace = Trace("case", tuple(inputs), tuple(emit.ops), (result,))
-    regions.fuse(trace, "triton", lambda region: found.append(region) or Kernel("k", print))
-    return [Program(region, lambda _: backends.H100) for region in found]
+    return [Program(region, lambda _: backends.H100) for region in triton_regions(build, *inputs)]
 
 
 def kernels_of(*args, **kwargs):

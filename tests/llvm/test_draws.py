@@ -47,7 +47,8 @@ def test_extreme_chances_and_a_draw_into_an_argument(chance):
 
 
 def test_an_unused_mask_is_still_drawn():
-    agree(lambda x: (F.dropout(x, 0.5), torch.rand(2))[1], lambda: torch.ones(8192))
+    fn = agree(lambda x: (F.dropout(x, 0.5), torch.rand(2))[1], lambda: torch.ones(8192))
+    assert drawn_by(fn) == ["llvm"]
 
 
 def test_small_masks_stay_on_torch():

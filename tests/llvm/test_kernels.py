@@ -177,9 +177,13 @@ def test_sums_over_columns_join_a_sweep_over_rows(shape, loads, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(480, 300), (331, 257), (7, 3, 37, 260)])
-def test_sums_over_columns_take_several_rows_at_a_time(shape):
+def test_sums_over_columns_take_several_rows_at_a_time(shape, monkeypatch):
+    joined, join = [], staging.merging.joined
+    monkeypatch.setattr(staging.merging, "joined", lambda rows: joined.append(rows) or join(rows))
     axes = tuple(range(len(shape) - 1))
-    agree(lambda x: (x.sum(axes), (x + 1).amax(axes), x * 2), lambda: whole(*shape))
+    jitted = agree(lambda x: (x.sum(axes), (x + 1).amax(axes), x * 2), lambda: whole(*shape))
+    assert {claim.executor for claim in thunder.claims(jitted)} == {"llvm"}
+    assert staging._ROWS_AT_ONCE in map(len, joined)
 
 
 def test_a_product_is_rounded_before_it_is_added():

@@ -104,7 +104,7 @@ def test_running_a_cell_again_leaks_no_widgets_and_no_tensors(kernel):
 
     def after(runs):
         for _ in range(runs):
-            kernel.run(f"%%thunder\nw = torch.ones(64)\n{F}f(x * w); f(x * w);")
+            assert kernel.run(f"%%thunder\nw = torch.ones(64)\n{F}f(x * w); f(x * w);") == "ok"
         for _ in range(2):  # A collected function's widget is closed when the cell ends.
             kernel.value(census)
         return kernel.value(census)

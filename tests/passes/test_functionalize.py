@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import thunder_magic as thunder
 from scenarios import scenario
-from support import agree, assert_same
+from support import agree, assert_same, stage
 from thunder_compiler.ir import effects, prims
 
 pytestmark = pytest.mark.parametrize("executor", ["torch", "llvm"])
@@ -22,10 +22,6 @@ def allocated(fn, *args):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         fn(*args)
     return sum(max(event.self_cpu_memory_usage, 0) for event in recording.events())
-
-
-def stage(jitted, name):
-    return next(trace for trace in thunder.last_traces(jitted) if trace.stage == name)
 
 
 def test_writes_come_last(executor):

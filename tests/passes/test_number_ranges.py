@@ -25,4 +25,5 @@ def test_a_number_beyond_the_dtype_raises_where_eager_raises(use, dtype):
             x, total = torch.randn(5).to(dtype), torch.zeros(())
             yield outcome(fn, x, total, torch.tensor(number, dtype=torch.float64)), x, total
 
-    scenario(falls_back=None if use == "factor" else "4 hits")(run)()
+    expected = {} if use == "factor" else {"falls_back": "torch raises an error", "hits": 4}
+    scenario(**expected)(run)()

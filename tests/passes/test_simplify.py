@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import thunder_magic as thunder
-from support import agree
+from support import agree, stage
 from thunder_compiler.ir import prims
 from thunder_compiler.passes import constants
 
@@ -18,12 +18,8 @@ def vector():
     return torch.randn(6)
 
 
-def ops_after(jitted, stage):
-    return next(trace.ops for trace in thunder.last_traces(jitted) if trace.stage == stage)
-
-
-def names_after(jitted, stage):
-    return [op.name for op in ops_after(jitted, stage)]
+def names_after(jitted, name):
+    return [op.name for op in stage(jitted, name).ops]
 
 
 def test_unused_work_is_dropped_but_not_a_draw(executor):
@@ -88,7 +84,7 @@ def test_masks_and_checks_on_them_are_folded(executor):
             return x
         return x.masked_fill(positions[:, None] < positions, 0).sum(0)
 
-    ops = ops_after(agree(fn, vector, executors=[executor]), "constant folding")
+    ops = stage(agree(fn, vector, executors=[executor]), "constant folding").ops
     assert [op.name for op in ops] == ["constant", "masked_fill", "sum"]
 
 
@@ -105,7 +101,7 @@ def test_large_constants_are_not_kept(executor):
     def fn(x):
         return torch.arange(constants.MAX_TENSOR_BYTES).float() * x[0]
 
-    ops = ops_after(agree(fn, vector, executors=[executor]), "constant folding")
+    ops = stage(agree(fn, vector, executors=[executor]), "constant folding").ops
     assert prims.constant not in [op.target for op in ops]
 
 

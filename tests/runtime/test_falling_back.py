@@ -86,7 +86,7 @@ def test_tensor_subclass(jit):
         yield type(y).__name__, y.tolist()
 
 
-@scenario(falls_back="layout")
+@scenario(falls_back="layout", hits=1)
 def test_sparse_tensor(jit):
     f = jit(lambda x: (x * 2).to_dense())
     for x in (torch.randn(2, 2), torch.randn(2, 2).to_sparse()) * 2:

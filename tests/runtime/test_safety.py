@@ -107,6 +107,7 @@ def test_no_tensor_outlives_its_call():
             assert not any(reference() is not None for reference in seen)
     finally:
         gc.enable()
+    assert thunder.cache_hits(jitted) == 2
 
 
 def test_a_dropped_function_is_freed_with_its_module():
