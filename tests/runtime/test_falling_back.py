@@ -45,6 +45,19 @@ def test_numpy_arithmetic_on_random_numbers(jit):
         yield f(torch.randn(2))
 
 
+@scenario(falls_back="defines the class Scaled")
+def test_a_class_statement(jit):
+    def f(x):
+        class Scaled:
+            value = x.mul_(2) + 1
+
+        return Scaled.value
+
+    f = jit(f)
+    for _ in range(3):
+        yield f(x := torch.randn(2)), x
+
+
 @scenario(falls_back="unwritten")
 def test_out_argument_that_torch_skips_under_a_mode(jit):
     f = jit(lambda x, out: torch.linalg.matrix_rank(x, out=out))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import builtins
 import collections
 import contextvars
 import functools
@@ -197,6 +198,11 @@ def _cached_property(session: Session, descriptor: Any, owner: Any, cls: Any = N
         found = session.call(session.get_attribute(descriptor, "func"), owner)
         protocols.set_item(session, found, own, name)
     return found
+
+
+@substitute(builtins.__build_class__)
+def _class_statement(session: Session, body: Any, name: str, /, *bases: Any, **options: Any) -> Any:
+    raise Unsupported(f"the call defines the class {name}", "Define it outside the function.")
 
 
 @substitute(weakref.ref)
