@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import atexit
 import re
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def test_examples_run_in_order(page, tmp_path, monkeypatch):
     finally:
         shell.extension_manager.unload_extension("thunder_magic")
         shell.restore_sys_module_state()
+        atexit.unregister(shell.atexit_operations)
         shells.InteractiveShell.clear_instance()
 
 

@@ -1,3 +1,4 @@
+import atexit
 import sys
 
 import pytest
@@ -49,4 +50,5 @@ def terminal(capsys, tmp_path, monkeypatch):
         shell.extension_manager.unload_extension("thunder_magic")
         shell.reset()
         shell.cleanup()
+        atexit.unregister(shell.atexit_operations)  # It would collect garbage again for each shell.
         InteractiveShell.clear_instance()
