@@ -1,4 +1,6 @@
+import atexit
 import os
+import sys
 import tempfile
 
 import pytest
@@ -17,3 +19,24 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    """A new IPython shell, in an empty folder."""
+    kind = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell
+    from traitlets.config import Config
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.chdir(tmp_path)
+    config = Config(HistoryManager={"enabled": False}, InteractiveShell={"colors": "nocolor"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # The shell replaces it.
+        kind.clear_instance()
+        shell = kind.instance(config=config)
+        yield shell
+        shell.extension_manager.unload_extension("thunder_magic")
+        shell.reset()
+        shell.cleanup()
+        atexit.unregister(shell.atexit_operations)  # It would collect garbage again for each shell.
+        kind.clear_instance()

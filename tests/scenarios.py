@@ -67,7 +67,7 @@ def outcome(fn, *args, **kwargs):
 
 
 def outcome_by_type(fn, *args, **kwargs):
-    """For errors whose message names a node of autograd's graph."""
+    """Like `outcome`, without the message, which may name a node of autograd's graph."""
     try:
         return fn(*args, **kwargs)
     except Exception as error:

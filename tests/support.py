@@ -32,8 +32,9 @@ def assert_same(got, want, **tolerances):
 
 
 def stage(jitted, name):
-    """The trace after the pass of this name."""
-    return next(trace for trace in thunder.last_traces(jitted) if trace.stage == name)
+    """The trace after the one pass of this name."""
+    (trace,) = (trace for trace in thunder.last_traces(jitted) if trace.stage == name)
+    return trace
 
 
 def agree(fn, make_inputs, *, calls=3, rtol=None, atol=None, **options):

@@ -1,6 +1,5 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import atexit
 import re
 from pathlib import Path
 
@@ -20,20 +19,9 @@ def _examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(_examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run_in_order(page, tmp_path, monkeypatch):
-    shells = pytest.importorskip("IPython.core.interactiveshell")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    shells.InteractiveShell.clear_instance()
-    shell = shells.InteractiveShell.instance()
-    try:
-        for example in ("import torch, thunder_magic as thunder", *_examples(page)):
-            shell.run_cell(example).raise_error()
-    finally:
-        shell.extension_manager.unload_extension("thunder_magic")
-        shell.restore_sys_module_state()
-        atexit.unregister(shell.atexit_operations)
-        shells.InteractiveShell.clear_instance()
+def test_examples_run_in_order(page, shell):
+    for example in ("import torch, thunder_magic as thunder", *_examples(page)):
+        shell.run_cell(example).raise_error()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

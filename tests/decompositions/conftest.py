@@ -29,10 +29,11 @@ def compile_parts(op, executor):
     assert parts, why_not(op)
     trace = Trace("parts", tuple(op.inputs), parts, tuple(op.outputs))
     checker.check(trace)
+    executors = resolve(executor)
     for part in parts:
-        refusal = resolve(executor)[0].decline(part)
+        refusal = executors[0].decline(part)
         assert not refusal or not part.result.tensor.numel, f"{part}: {refusal}"
-    return optimize(trace, Options(resolve(executor), strict=True))[-1].to_function()
+    return optimize(trace, Options(executors, strict=True))[-1].to_function()
 
 
 def assert_agrees(got, want, exact, scaled):

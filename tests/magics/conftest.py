@@ -1,12 +1,6 @@
-import atexit
-import sys
-
 import pytest
 
 pytest.importorskip("IPython")
-
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
 
 
 class Terminal:
@@ -36,19 +30,8 @@ class Terminal:
 
 
 @pytest.fixture
-def terminal(capsys, tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    monkeypatch.chdir(tmp_path)
-    config = Config(HistoryManager={"enabled": False}, InteractiveShell={"colors": "nocolor"})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # The shell replaces it.
-        shell = InteractiveShell.instance(config=config)
-        terminal = Terminal(shell, capsys)
-        terminal.run("import torch, thunder_magic as thunder\n%load_ext thunder_magic")
-        terminal.run("from torch import nn\nx = torch.randn(64, 64)")
-        yield terminal
-        shell.extension_manager.unload_extension("thunder_magic")
-        shell.reset()
-        shell.cleanup()
-        atexit.unregister(shell.atexit_operations)  # It would collect garbage again for each shell.
-        InteractiveShell.clear_instance()
+def terminal(capsys, shell):
+    terminal = Terminal(shell, capsys)
+    terminal.run("import torch, thunder_magic as thunder\n%load_ext thunder_magic")
+    terminal.run("from torch import nn\nx = torch.randn(64, 64)")
+    return terminal
