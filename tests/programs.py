@@ -26,6 +26,7 @@ EXACT_DTYPES = "float32 float64 bfloat16 float16 int64 int32 int16 int8 uint8 bo
 SPECIAL_DTYPES = ["float32", "float64", "bfloat16", "float16", "bool"]
 SMOOTH_DTYPES = ["float32", "float64"]
 LIMITS = ["elements share memory", "memory between the elements", "has made invalid", "is a view"]
+LIMITS += ["integer or boolean tensor require gradients"]
 SIZES = [1, 2, 3, 4, 4, 6, 9, 17, 40]
 
 

@@ -467,3 +467,15 @@ def test_sums_over_many_16_bit_rows_are_no_worse_than_eagers():
     exact = gradient(F.layer_norm, torch.float64)
     assert thunder.cache_hits(fn) == 1
     assert (ours - exact).norm() < min((eager - exact).norm(), exact.norm() / 128)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
+@pytest.mark.parametrize("target", [lambda n: n, torch.clone], ids=["argument", "result"])
+def test_a_comparison_in_place_makes_an_integer_tensor_require_gradients(target, dtype):
+    def run(jit):
+        fn = jit(lambda counts, x: (target(counts).ge_(x), x * 2))
+        for _ in range(3):
+            counts = torch.randint(2, (3,)).to(dtype)
+            yield [(y.tolist(), y.requires_grad) for y in (*fn(counts, leaf(3)), counts)]
+
+    scenario(falls_back="integer or boolean tensor require gradients")(run)()

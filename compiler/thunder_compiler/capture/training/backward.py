@@ -83,6 +83,11 @@ def _find_steps(
     bases |= hidden | rebased
     tensors = [*results, *bases.values()]
     edges = {edge_of(x): x for x in tensors if x is not None}
+    if not all(x.is_floating_point() or x.is_complex() for x in edges.values()):
+        raise Unsupported(  # as `counts.ge_(x)` does; a Function cannot hand such a tensor out
+            "a write makes an integer or boolean tensor require gradients",
+            "Detach the write's operand.",
+        )
     graph = Graph(edges, training.input_edges())
     for node in library_nodes(session, graph):
         note_library_node(session, node)
