@@ -166,9 +166,9 @@ def test_a_sum_that_misses_one_element_is_a_fault():
             jitted(torch.randn(4, 20_000))
 
 
-def test_an_index_check_stays_with_torch():
+def test_an_index_check_that_must_raise_stays_with_torch():
     jitted = thunder.jit(lambda w, i: torch.embedding(w, i) * 2, executors=[Faulty()])
     jitted(torch.randn(5, 3), torch.tensor([1, 4]))
     lookup, *rest = thunder.claims(jitted)
-    assert lookup.executor == "torch" and "make the host wait" in lookup.declined["faulty"]
+    assert lookup.executor == "torch" and "raise on the host" in lookup.declined["faulty"]
     assert {claim.executor for claim in rest} == {"faulty"}

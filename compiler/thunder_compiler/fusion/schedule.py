@@ -126,7 +126,7 @@ class Schedule:
         group = Group([nest.simplified() for nest in side_by_side(nests)], ops, self._ranks)
         loaded = {memory(node.detail.buffer): None for nest in nests for node in nest.loads}
         stored = {memory(node.detail.buffer): None for nest in nests for node in nest.stores}
-        group.checks = not stored
+        group.checks = not stored and effects.can_fail(op)
         group.writes_input = not all(map(self._flow.is_owned, stored))
 
         group.needs = self._alive([self._writer.get(buffer) for buffer in loaded | stored])

@@ -12,7 +12,7 @@ from thunder_compiler.ir.values import Value
 from thunder_compiler.torch_private import traits
 from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
 
-_RANDOM, _FALLIBLE, _WRITES = 1, 2, 4
+_RANDOM, _FALLIBLE, _WRITES, _ASSERTS = 1, 2, 4, 8
 
 # Whether these raise depends on types alone, as it does for views, reductions and most pointwise
 # operators. Any operator that is not known to be so is taken to be able to fail.
@@ -35,6 +35,14 @@ _INFALLIBLE = frozenset(
     _fused_adam _fused_adamw _fused_sgd _fused_adagrad
     """.split()
 )
+# On a GPU these check their data with a device-side assertion. That ends the process's use of the
+# GPU, so there is no error to catch and nothing to undo.
+_ASSERTING = frozenset(
+    """
+    embedding index_select gather take index index_put index_add index_copy index_fill scatter
+    scatter_add scatter_reduce nll_loss_forward nll_loss2d_forward binary_cross_entropy
+    """.split()
+)
 _DIVISIONS = frozenset(["div", "floor_divide", "remainder", "fmod"])
 
 
@@ -44,7 +52,7 @@ def is_random(op: Op) -> bool:
 
 
 def can_fail(op: Op) -> bool:
-    """Whether it may raise on some data of the recorded types."""
+    """Whether it may raise on some data of the recorded types. A device-side assertion does not."""
     return bool(_effects(op) & _FALLIBLE)
 
 
@@ -91,6 +99,8 @@ def written(op: Op) -> list[Value]:
 
 def _effects(op: Op) -> int:
     target = op.target
+    if target is prims.require and prims.asserts_on(op.args[0].tensor.device):
+        return _ASSERTS
     if isinstance(target, Primitive):
         return {Kind.CHECK: _FALLIBLE, Kind.WRITE: _WRITES}.get(target.kind, 0)
     if isinstance(target, OnCopy):
@@ -124,7 +134,23 @@ def _operator_effects(operator: Any, op: Op) -> int:
         return 0 if tensors[0].dtype.is_floating_point else _FALLIBLE
     if op.parts:  # a decomposition states its conditions with `prims.require`
         return _joined(op.parts)
+    if effects and _only_asserts(operator, op):
+        return _FALLIBLE if _may_overflow(op) else _ASSERTS
     return effects or (_FALLIBLE if _may_overflow(op) else 0)
+
+
+def _only_asserts(operator: Any, op: Op) -> bool:
+    """A mask as an index makes the host wait, and so does the sort that accumulates."""
+    name = operator_name(operator).removesuffix("_")
+    tensors = [value.tensor for value in op.inputs if value.is_tensor]
+    if name not in _ASSERTING or not all(prims.asserts_on(type.device) for type in tensors):
+        return False
+    if name not in ("index", "index_put"):
+        return True
+    arguments = bind(operator, op.args, op.kwargs)
+    indices = values_in(arguments["indices"])
+    is_mask = any(index.tensor.dtype.itemsize == 1 for index in indices)
+    return not is_mask and not arguments.get("accumulate")
 
 
 def _may_overflow(op: Op) -> bool:

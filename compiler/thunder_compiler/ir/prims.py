@@ -176,10 +176,20 @@ def _nothing(*_: Value) -> None:
     return None
 
 
+def asserts_on(device: torch.device) -> bool:
+    """Whether eager's kernels check their data on this device, without the host's waiting."""
+    return device.type == "cuda"
+
+
 @_primitive(Kind.CHECK, _nothing)
 def require(condition: Tensor) -> None:
-    """Every element is true. Where one is not, eager would raise, and the call runs eagerly."""
-    if not condition.all():
+    """Every element is true. Where one is not, eager would raise, and the call runs eagerly.
+
+    On a GPU it is a device-side assertion, as in eager.
+    """
+    if asserts_on(condition.device):
+        torch.ops.aten._assert_async(condition.all())
+    elif not condition.all():
         raise CheckFailed
 
 

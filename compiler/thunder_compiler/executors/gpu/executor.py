@@ -42,6 +42,10 @@ class GpuExecutor(SupervisingExecutor):
         """Why this executor cannot express a primitive that a loop nest can hold, or None."""
         return None
 
+    def partition(self, trace: Trace, build: Callable[[Region], Kernel]) -> Trace:
+        """Replace the claimed primitives by calls of the kernels that `build` makes."""
+        return regions.fuse(trace, self.name, build, self.bundle_bytes)
+
     def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
         """`trace` is the region as a function. `root` tells which inputs share memory."""
         raise NotImplementedError
@@ -56,8 +60,8 @@ class GpuExecutor(SupervisingExecutor):
                 return decompositions.why_not(op) or f"{op.name} has not been decomposed"
             reasons = (self.decline(leaf) for leaf in op.leaves())
             return next(filter(None, reasons), "it only makes a view, which moves no data")
-        if op.target is prims.require:
-            return "torch checks the data on the GPU, where a kernel would make the host wait"
+        if op.target is prims.require and not all(map(prims.asserts_on, devices)):
+            return "its check must raise on the host, and a kernel can only assert"
         return regions.why_not(op) or self.untranslatable(op)
 
     def lower(self, trace: Trace) -> Trace:
@@ -87,7 +91,7 @@ class GpuExecutor(SupervisingExecutor):
             jobs[kernel] = (part, self.generate(region, part, root))
             return kernel
 
-        return regions.fuse(trace, self.name, build, self.bundle_bytes), jobs
+        return self.partition(trace, build), jobs
 
     def _finish(self, op: Op, region: Trace, generated: Generated, built: Run | str) -> Op:
         old = op.target

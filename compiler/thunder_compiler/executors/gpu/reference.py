@@ -24,6 +24,8 @@ def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
         if effects.is_view(op):
             views.update(op.outputs)
             known.update(_pairs(op.result, op.target(*operands, **options)))
+        elif op.target is prims.require:
+            prims.require(*operands)
         elif op.target is prims.write:
             prims.write(operands[0], operands[1].clone() if op.args[1] in views else operands[1])
         else:

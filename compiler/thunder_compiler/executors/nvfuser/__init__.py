@@ -18,6 +18,7 @@ _INSTALL = "on Python 3.12, pip install torch==2.10.0 nvfuser-cu128-torch210"
 _HIGHEST_RANK = 8
 _OLDEST = (7, 0)
 _INEXPRESSIBLE = {
+    prims.require: "nvFuser has no device-side assertions",
     prims.strided: "nvFuser has no arbitrary windows on memory",
     prims.update: "nvFuser cannot store into a part of a tensor",
 }

@@ -21,6 +21,8 @@ from thunder_compiler.torch_private.cuda import current_stream
 _ALIGNMENT = 16
 # Eager rounds each product, and keeps subnormal numbers.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+# `debug` keeps `tl.device_assert`. It would also assert on integers that wrap, as eager's do.
+_OPTIONS |= {"debug": True, "sanitize_overflow": False}
 
 
 @dataclass(frozen=True)
