@@ -75,7 +75,7 @@ def test_large_kernels_fill_the_gpu_with_wide_loads(case, dtype):
 @pytest.mark.parametrize("shape", [(70_000, 40_000), (1, 3_000_000_000), (3_000_000_000, 2)])
 def test_more_elements_than_32_bits_can_count(shape):
     kernels = kernels_of(centred, shape)
-    assert "tl.program_id(0).to(tl.int64)" in kernels[0].source
+    assert "program.to(tl.int64)" in kernels[0].source
     for kernel in kernels:
         assert kernel.programs < 2**31 and ptx(kernel)
 

@@ -22,13 +22,20 @@ _INT32_LIMIT = 2**31 - 2**16  # with room for the overhang of a ragged block
 
 def kernel_source(name: str, nest: Nest, tiling: Tiling) -> str:
     """A function of `nest.operands`, for `tiling.programs` programs. It depends on no name."""
-    writer = _Writer(nest, tiling)
     parameters = [
         text if value.is_tensor else f"{text}: {operations.type_name(parameter_type(value))}"
-        for value, text in writer.operands.items()
+        for value, text in _names(nest).items()
     ]
-    body = "".join(f"{_INDENT}{line}\n" for line in writer.write())
-    return f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
+    lines = "".join(f"{_INDENT}{x}\n" for x in ["program = tl.program_id(0)", *body(nest, tiling)])
+    return f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{lines}"
+
+
+def body(nest: Nest, tiling: Tiling) -> list[str]:
+    """The statements of one program, whose number is the int32 `program`. They only read that.
+
+    The operand at position `k` is called `pk` if it is a tensor, and else `sk`.
+    """
+    return _Writer(nest, tiling).write()
 
 
 def preamble(nests: Iterable[Nest]) -> str:
@@ -41,13 +48,15 @@ def parameter_type(number: Value) -> torch.dtype:
     return torch.float64 if number.type is float else torch.int64
 
 
+def _names(nest: Nest) -> dict[Value, str]:
+    return {value: f"{'p' if value.is_tensor else 's'}{k}" for k, value in enumerate(nest.operands)}
+
+
 class _Writer:
     def __init__(self, nest: Nest, tiling: Tiling) -> None:
         self.nest = nest
         self.tiling = tiling
-        self.operands = {
-            value: f"{'p' if value.is_tensor else 's'}{i}" for i, value in enumerate(nest.operands)
-        }
+        self.operands = _names(nest)
         self.lines: list[str] = []
         self._indent = ""
         self._known: set[int] = set()
@@ -63,12 +72,12 @@ class _Writer:
 
     def write(self) -> list[str]:
         axes, nodes = self.tiling.axes, self.nest.nodes
-        self._line(f"program = {self._widened('tl.program_id(0)')}")
+        program = self._widened("program")
         if len(axes) == 1 or self.tiling.has_row:
-            self._index(axes[0], f"program * {axes[0].block}")
+            self._index(axes[0], f"{program} * {axes[0].block}")
         else:
-            self._index(axes[0], f"program // {axes[1].blocks} * {axes[0].block}")
-            self._index(axes[1], f"program % {axes[1].blocks} * {axes[1].block}")
+            self._index(axes[0], f"{program} // {axes[1].blocks} * {axes[0].block}")
+            self._index(axes[1], f"{program} % {axes[1].blocks} * {axes[1].block}")
         stores = [k for k, node in enumerate(nodes) if node.op == "store"]
         if self.tiling.is_looped:
             self._sweeps(stores)
