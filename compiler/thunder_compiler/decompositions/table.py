@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from thunder_compiler.ir import TensorType
+from thunder_compiler.ir import TensorType, prims
 from thunder_compiler.ir.builder import (
     SIXTEEN_BIT,
     Builder,
@@ -73,11 +73,16 @@ class Call(Builder):
         is_wide_tensor = x.dtype is torch.float64 and not x.is_number
         if dtype is torch.float16 or (dtype.is_floating_point and is_wide_tensor):
             size = x.cast(torch.float64).abs()
-            self.require(~(size > torch.finfo(dtype).max) | size.eq(math.inf))
+            self._require_on_host(~(size > torch.finfo(dtype).max) | size.eq(math.inf))
         elif not dtype.is_floating_point:
             wide, limits = x.cast(torch.float64), torch.iinfo(dtype)
-            self.require((wide >= limits.min) & (wide <= limits.max))
+            self._require_on_host((wide >= limits.min) & (wide <= limits.max))
         return x
+
+    def _require_on_host(self, condition: Term) -> None:
+        """Eager's error can be caught, which a device-side assertion cannot."""
+        expect(not prims.asserts_on(self.device), "eager checks a number's range on the host")
+        self.require(condition)
 
 
 class Rule(NamedTuple):

@@ -31,8 +31,17 @@ def launch(kernel: Any, programs: int, args: list[Any]) -> None:
     builder = interpreter.interpreter_builder
     with _lock, np.errstate(all="ignore"):
         cast, operate = _rounding(builder.cast_impl), _typed(builder.binary_op)
-        with mock.patch.multiple(builder, cast_impl=cast, binary_op=operate):
+        options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
+        with mock.patch.multiple(
+            builder, cast_impl=cast, binary_op=operate, create_assert=_assert, options=options
+        ):
             kernel[(programs,)](*args)
+
+
+def _assert(condition: Any, message: str) -> None:
+    """The interpreter's own assertion looks at the handle, and not at the elements."""
+    if not condition.data.all():
+        raise RuntimeError(f"device-side assert triggered: {message}")
 
 
 def _scalar(number: float) -> Any:

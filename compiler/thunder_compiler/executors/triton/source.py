@@ -8,7 +8,7 @@ import torch
 from thunder_compiler.executors.gpu.numbers import convert
 from thunder_compiler.executors.triton import operations
 from thunder_compiler.executors.triton.tiling import Axis, Tiling
-from thunder_compiler.fusion.nests import REDUCTIONS, Access, Nest, Node
+from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Access, Nest, Node
 from thunder_compiler.ir import Value
 
 IMPORTS = """\
@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 """
 _INDENT = "    "
+_FAILED = "an index, a class or a probability is out of range"
 _INT32_LIMIT = 2**31 - 2**16  # with room for the overhang of a ragged block
 
 
@@ -78,7 +79,7 @@ class _Writer:
         else:
             self._index(axes[0], f"{program} // {axes[1].blocks} * {axes[0].block}")
             self._index(axes[1], f"{program} % {axes[1].blocks} * {axes[1].block}")
-        stores = [k for k, node in enumerate(nodes) if node.op == "store"]
+        stores = [k for k, node in enumerate(nodes) if node.op in EFFECTS]
         if self.tiling.is_looped:
             self._sweeps(stores)
         else:
@@ -98,7 +99,7 @@ class _Writer:
             self._compute(
                 k
                 for k, node in enumerate(nodes)
-                if phases[k] <= phase and row not in self._axes[k] and node.op != "store"
+                if phases[k] <= phase and row not in self._axes[k] and node.op not in EFFECTS
             )
             ending = [
                 k for k, n in enumerate(nodes) if n.op in REDUCTIONS and phases[k] == phase + 1
@@ -133,6 +134,9 @@ class _Writer:
             self._line("tl.debug_barrier()")
         for k in stores:
             node, axes = self.nest.nodes[k], self._axes[k]
+            if node.op == "require":
+                self._line(f'tl.device_assert(v{node.args[0]}, "{_FAILED}"{self._mask(axes)})')
+                continue
             address = self._address(node, axes)
             self._line(f"tl.store({address}, v{node.args[0]}{self._mask(axes)})")
 

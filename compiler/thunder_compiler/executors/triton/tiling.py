@@ -94,7 +94,7 @@ def _power_of_two(n: int) -> int:
 def _large(nest: Nest) -> list[Node]:
     """The loads and stores that move most of the data."""
     moves = nest.loads + nest.stores
-    most = max(node.detail.count(nest.sizes) for node in moves)
+    most = max(node.detail.count(nest.sizes) for node in moves) if moves else 0
     return [node for node in moves if 2 * node.detail.count(nest.sizes) > most]
 
 
@@ -106,7 +106,7 @@ def _fastest(access: Access) -> int | None:
 
 def _vector(nest: Nest) -> int:
     """How many elements a thread needs for its widest loads. Masks are too small to count."""
-    return _VECTOR_BYTES // max(2, min(node.dtype.itemsize for node in _large(nest)))
+    return _VECTOR_BYTES // max(2, min([node.dtype.itemsize for node in _large(nest)], default=4))
 
 
 def _warps(nest: Nest, elements: int) -> int:
