@@ -25,5 +25,5 @@ def triton_regions(build, *inputs):
     emit, found = Emitter("triton"), []
     result = build(emit, *inputs)
     trace = Trace("case", inputs, tuple(emit.ops), (result,))
-    regions.fuse(trace, "triton", lambda region: found.append(region) or Kernel("k", print))
+    regions.fuse(trace, "triton", lambda x: found.append(x) or Kernel("k", print), on_gpu=True)
     return found

@@ -23,17 +23,21 @@ class Unmergeable(Exception):
     """Its text says why."""
 
 
-def merge(first: Nest, second: Nest, memory: Memory) -> Nest:
-    """One nest that does what `first` and then `second` do."""
+def merge(first: Nest, second: Nest, memory: Memory, on_gpu: bool = False) -> Nest:
+    """One nest that does what `first` and then `second` do.
+
+    A GPU's code generator cuts a nest with few rows into stages itself, and to repeat a check
+    costs less there than a launch.
+    """
     buffers = {node.detail.buffer for node in first.loads + second.loads}
     if len(first.nodes) + len(second.nodes) > _MAX_NODES or len(buffers) > _MAX_BUFFERS:
         raise Unmergeable("one loop body would be too long")
     if first.inner and second.inner and reduces_columns(first) != reduces_columns(second):
         raise Unmergeable("the next reduction runs across this one")
-    first, second = _lined_up(first, second)
+    first, second = _lined_up(first, second, on_gpu)
     _check_hazards(first, second, memory)
     merged = joined([first, second])
-    if merged.inner and is_hard_to_share(merged) and has_second_sweep(merged):
+    if merged.inner and not on_gpu and is_hard_to_share(merged) and has_second_sweep(merged):
         raise Unmergeable("a reduction is shared among threads, and must finish first")
     return merged.simplified()
 
@@ -113,7 +117,7 @@ def _check_hazards(first: Nest, second: Nest, memory: Memory) -> None:
                 raise Unmergeable("memory that it uses is overwritten next")
 
 
-def _lined_up(first: Nest, second: Nest) -> tuple[Nest, Nest]:
+def _lined_up(first: Nest, second: Nest, repeats_checks: bool) -> tuple[Nest, Nest]:
     """Both nests under the same loops, such that they meet the same elements where they can."""
     left = [[loop for loop in nest.loops() if loop.size > 1] for nest in (first, second)]
     pairs: list[tuple[Loop, Loop]] = []
@@ -147,6 +151,8 @@ def _lined_up(first: Nest, second: Nest) -> tuple[Nest, Nest]:
         raise Unmergeable(_OTHER_LOOPS)
     # A nest with no row may be done once for each row of the other.
     for nest, other, loops in ((first, second, left[0]), (second, first, left[1])):
+        if repeats_checks and other.only_checks:
+            continue
         whole_row = math.prod(loop.size for loop in loops) == nest.row_length
         if loops and (other.inner or not whole_row or not all(in_row(nest, x) for x in loops)):
             raise Unmergeable(_OTHER_LOOPS)

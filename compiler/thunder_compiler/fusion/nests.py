@@ -118,6 +118,10 @@ class Nest:
         return [node for node in self.nodes if node.op == "store"]
 
     @property
+    def only_checks(self) -> bool:
+        return not self.inner and not self.stores
+
+    @property
     def operands(self) -> list[Value]:
         """The buffers and run-time numbers, in order of first use."""
         found = (

@@ -59,18 +59,22 @@ def why_not(op: Op) -> str | None:
 
 
 def fuse(
-    trace: Trace, executor: str, build: Callable[[Region], Kernel], bundle_bytes: int = 1 << 20
+    trace: Trace,
+    executor: str,
+    build: Callable[[Region], Kernel],
+    bundle_bytes: int = 1 << 20,
+    on_gpu: bool = False,
 ) -> Trace:
     """Replace the executor's primitives by kernels: `kernel.fn(*inputs)` gives a tuple of outputs.
 
     Consecutive nests share a region while they allocate less than `bundle_bytes` between them,
-    or one of them next to nothing.
+    or one of them next to nothing. For `on_gpu`, see `merging.merge`.
     """
     if not any(op.executor == executor for op in trace.ops):
         return trace
     trace = updates_as_writes(trace, executor)
     flow = Dataflow(trace, executor)
-    steps = _without_dead_stores(Schedule(flow).steps, flow)
+    steps = _without_dead_stores(Schedule(flow, on_gpu).steps, flow)
     calls = [
         s if isinstance(s, Op) else _draft(s, flow) for s in _bundled(steps, flow, bundle_bytes)
     ]

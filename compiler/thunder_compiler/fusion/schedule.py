@@ -40,9 +40,10 @@ class Group:
 class Schedule:
     """`steps` holds the groups and the foreign operations, in the order in which they run."""
 
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, flow: Dataflow, on_gpu: bool = False) -> None:
         self.steps: list[Group | Op] = []
         self._flow = flow
+        self._on_gpu = on_gpu
         self._storage = Storage(flow)
         self._ranks = 0
         self._waiting: set[Group] = set()
@@ -139,6 +140,9 @@ class Schedule:
         for buffer in loaded:
             if 4 * buffer.tensor.numel >= math.prod(nests[0].sizes):
                 candidates |= self._alive(self._readers[buffer][-2:])
+            elif self._on_gpu:  # the check of an index rides in the kernel that uses the index
+                readers = self._alive(self._readers[buffer][-2:])
+                candidates |= {other for other in readers if other.nests[0].only_checks}
             self._readers[buffer].append(group)
         self._writer |= dict.fromkeys(stored, group)
         self._checks += [group] * group.checks
@@ -168,7 +172,7 @@ class Schedule:
             raise Unmergeable("other loops must run between it and its next reader")
         if device_of(first) != device_of(second):
             raise Unmergeable("the next result is on another device")
-        first.nests = [merge(first.nests[0], second.nests[0], self._flow.memory)]
+        first.nests = [merge(first.nests[0], second.nests[0], self._flow.memory, self._on_gpu)]
         first.ops |= second.ops
         first.rank, first.boundary = rank, second.boundary
         first.checks |= second.checks

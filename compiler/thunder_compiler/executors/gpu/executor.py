@@ -44,7 +44,7 @@ class GpuExecutor(SupervisingExecutor):
 
     def partition(self, trace: Trace, build: Callable[[Region], Kernel]) -> Trace:
         """Replace the claimed primitives by calls of the kernels that `build` makes."""
-        return regions.fuse(trace, self.name, build, self.bundle_bytes)
+        return regions.fuse(trace, self.name, build, self.bundle_bytes, on_gpu=True)
 
     def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
         """`trace` is the region as a function. `root` tells which inputs share memory."""

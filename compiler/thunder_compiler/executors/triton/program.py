@@ -11,7 +11,7 @@ import torch
 
 from thunder_compiler.executors.triton import driver, source
 from thunder_compiler.executors.triton.operations import TYPES
-from thunder_compiler.executors.triton.stages import spread
+from thunder_compiler.executors.triton.stages import device_of, plan
 from thunder_compiler.executors.triton.tiling import tile
 from thunder_compiler.fusion.nests import Nest
 from thunder_compiler.fusion.regions import Region
@@ -49,15 +49,12 @@ class Launch:
 
 class Program:
     def __init__(self, region: Region, describe: Callable[[torch.device], Gpu]) -> None:
-        self.device = region.nests[0].stores[0].detail.buffer.tensor.device
+        self.device = device_of(region)
         self.gpu = gpu = describe(self.device)
         self.inputs = region.inputs
         self.output_count = len(region.outputs)
-        made, self._nests = [*region.outputs, *region.temporaries], []
-        for nest in region.nests:
-            stages, more = spread(nest, gpu.processors, self.device)
-            self._nests += stages
-            made += more
+        self._nests, temporaries = plan(region, gpu.processors)
+        made = [*region.outputs, *temporaries]
         self.allocations = [value.tensor for value in made]
         slots = {value: slot for slot, value in enumerate([*region.inputs, *made])}
         self.launches = [

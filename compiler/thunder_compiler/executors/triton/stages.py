@@ -4,11 +4,26 @@ import torch
 
 from thunder_compiler.executors.triton.tiling import chunk_for
 from thunder_compiler.fusion.nests import REDUCTIONS, Access, Nest, Node
+from thunder_compiler.fusion.regions import Region
 from thunder_compiler.fusion.splitting import has_second_sweep, split_reduction
 from thunder_compiler.ir import TensorType, Value
 from thunder_compiler.ir.values import dense_strides
 
 _WORTH_LAUNCHES = 1 << 18  # elements; below this, more launches cost more than idle processors
+
+
+def device_of(region: Region) -> torch.device:
+    return next(v.tensor.device for op in region.ops for v in op.outputs + op.inputs if v.is_tensor)
+
+
+def plan(region: Region, processors: int) -> tuple[list[Nest], list[Value]]:
+    """The nests to launch in turn, and all their temporaries."""
+    nests, temporaries = [], list(region.temporaries)
+    for nest in region.nests:
+        stages, more = spread(nest, processors, device_of(region))
+        nests += stages
+        temporaries += more
+    return nests, temporaries
 
 
 def spread(nest: Nest, processors: int, device: torch.device) -> tuple[list[Nest], list[Value]]:
