@@ -7,7 +7,7 @@ import torch
 from thunder_compiler import decompositions
 from thunder_compiler.executors import memory
 from thunder_compiler.executors.base import Executor
-from thunder_compiler.executors.llvm import draws, kernels, machine, operations, products
+from thunder_compiler.executors.llvm import binding, draws, kernels, machine, operations, products
 from thunder_compiler.executors.llvm.launcher import Unlinked
 from thunder_compiler.fusion import regions
 from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace
@@ -32,7 +32,7 @@ class LlvmExecutor(Executor):
             return (
                 "this build of torch does not export `torch_parallel_for`; install an official one"
             )
-        return None
+        return binding.unavailable()
 
     def decline(self, op: Op) -> str | None:
         if draws.is_draw(op):

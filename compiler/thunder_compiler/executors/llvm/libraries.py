@@ -12,11 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import llvmlite
-import llvmlite.binding as llvm
-from llvmlite.binding import ffi
-
-from thunder_compiler.executors.llvm import cache
+from thunder_compiler.executors.llvm import binding, cache
+from thunder_compiler.executors.llvm.binding import llvm
 from thunder_compiler.executors.llvm.jobs import Job
 from thunder_compiler.executors.llvm.machine import Machine, host
 from thunder_compiler.torch_private import native
@@ -51,7 +48,7 @@ def load(
     It can call the C library, and the `imports`: `torch_parallel_for` and Python's C functions.
     """
     machine = machine or host()
-    key = cache.key(llvmlite.__version__, str(llvm.llvm_version_info), repr(machine), ir)
+    key = cache.key(binding.version(), repr(machine), ir)
     with _lock:
         library = _loaded.get(key)
         if library is None:
@@ -74,8 +71,8 @@ def _through_disk(key: str, ir: str, machine: Machine) -> Callable[[], bytes]:
 def begin(ir: str, machine: Machine, as_text: bool = False) -> Callable[[], bytes]:
     """Gives a function that waits for the object code, or for the assembly."""
     with contextlib.ExitStack() as owned:
-        context = owned.enter_context(llvm.create_context())
-        module = owned.enter_context(llvm.parse_assembly(ir, context))
+        context = owned.enter_context(binding.create_context())
+        module = owned.enter_context(binding.parse(ir, context))
         module.triple = machine.triple
         with _target_machine(machine) as target:
             module.data_layout = str(target.target_data)
@@ -87,6 +84,7 @@ def begin(ir: str, machine: Machine, as_text: bool = False) -> Callable[[], byte
 
 def _emit(module: Any, machine: Machine, as_text: bool) -> bytes:
     """llvmlite locks around each call. A module with its own context and target needs no lock."""
+    ffi = llvm().ffi
     locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
     emit = getattr(locked, "_cfn", locked)
     with _target_machine(machine) as target, ffi.OutputString() as error:
@@ -105,38 +103,24 @@ def _target_machine(machine: Machine) -> Iterator[Any]:
     try:
         target = _idle[machine].pop()
     except IndexError:
-        _initialize(machine.triple == host().triple)
-        target = llvm.Target.from_triple(machine.triple).create_target_machine(
+        binding.initialize(machine.triple == host().triple)
+        family = llvm().Target.from_triple(machine.triple)
+        target = family.create_target_machine(
             machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
         )
     yield target
     _idle[machine].append(target)
 
 
-@functools.cache
-def _initialize(native_only: bool) -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    if not native_only:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-
-
 def _link(code: Callable[[], bytes], exports: Sequence[str], imports: Sequence[str]) -> Any:
-    builder = llvm.JITLibraryBuilder().add_object_img(code()).add_current_process()
+    builder = llvm().JITLibraryBuilder().add_object_img(code()).add_current_process()
     for name in exports:
         builder.export_symbol(name)
     for name in imports:
         builder.import_symbol(name, _address(name))
-    return builder.link(_linker(), f"thunder{next(_numbers)}")
+    return builder.link(binding.linker(), f"thunder{next(_numbers)}")
 
 
 def _address(name: str) -> Any:
     function = native.parallel_for() if name == "torch_parallel_for" else ctypes.pythonapi[name]
     return ctypes.cast(function, ctypes.c_void_p).value
-
-
-@functools.cache
-def _linker() -> Any:
-    _initialize(True)
-    return llvm.create_lljit_compiler(use_jit_link=True)

@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-import llvmlite.binding as llvm
+from thunder_compiler.executors.llvm.binding import llvm
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,13 @@ class Machine:
 @functools.cache
 def host() -> Machine:
     try:
-        features = llvm.get_host_cpu_features().flatten()
+        features = llvm().get_host_cpu_features().flatten()
     except RuntimeError:  # the system does not tell; the processor's name implies them
         features = ""
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    cpu = llvm().get_host_cpu_name()
+    if cpu == "generic" and "+clzero" in features.split(","):
+        cpu = "znver3"  # Only Zen has that instruction, and LLVM 15 knows none after Zen 3.
+    return Machine(llvm().get_process_triple(), cpu, features)
 
 
 @functools.cache
