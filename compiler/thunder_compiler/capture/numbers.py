@@ -38,6 +38,7 @@ _RENAMED = {
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
     **{"floordiv": "floor_divide", "pad": "constant_pad_nd", "batch_norm": "native_batch_norm"},
 }
+_ON_CUDA = {"native_batch_norm": "cudnn_batch_norm"}  # what may run in the place of each
 _FREE_INTEGERS = frozenset(["roll", "tril", "triu", "randint"])  # these decide no shape by them
 _SPECIAL_POWERS = (0, 1, 2, 3, -1, -2, 0.5, -0.5)  # torch computes these in other ways
 
@@ -70,7 +71,7 @@ def bind_numbers(
 
 def stays_whole(session: Session, call: Op, parts: list[Op], numbers: list[Any]) -> bool:
     """Whether a float that keeps changing is lost among the parts, so that torch needs the call."""
-    name = _RENAMED.get(call.name, call.name)
+    name = _operator_of(call, parts)
     if not any(type(x) is float and session.scalars.is_restless(x, Change.SEEN) for x in numbers):
         return False
     if name.removesuffix("_") in _SPECIAL_CALLS or any(part.name == name for part in parts):
@@ -81,10 +82,16 @@ def stays_whole(session: Session, call: Op, parts: list[Op], numbers: list[Any])
     return True
 
 
+def _operator_of(call: Op, parts: list[Op]) -> str:
+    name = _RENAMED.get(call.name, call.name)
+    other = _ON_CUDA.get(name)
+    return other if other and any(part.name == other for part in parts) else name
+
+
 def _bind_arguments(
     session: Session, call: Op, parts: list[Op], items: Any, results: list[torch.Tensor]
 ) -> Changes | None:
-    name = _RENAMED.get(call.name, call.name)
+    name = _operator_of(call, parts)
     targets = [part for part in parts if part.is_aten and part.name == name]
     if len(targets) != 1:
         return None

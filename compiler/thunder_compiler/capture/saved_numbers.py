@@ -26,6 +26,7 @@ _UNUSED = frozenset(
         *((name, "value") for name in ("fill", "masked_fill", "constant_pad_nd", "index_fill")),
         *(("nan_to_num", name) for name in ("nan", "posinf", "neginf")),
         *(("scatter", "value"), ("native_batch_norm", "momentum")),
+        ("cudnn_batch_norm", "exponential_average_factor"),
     ]
 )
 _LINEAR = frozenset(["mul", "div"])  # the formula is the same operation, and has no other number

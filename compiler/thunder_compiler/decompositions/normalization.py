@@ -187,11 +187,12 @@ def batch_norm_and_update(
     """The output, the statistics that it used, and the new running mean and variance."""
     training, momentum, eps = arguments[4:]
     is_packed = x.type.is_contiguous or x.permute([*_all_but_channels(x), 1]).type.is_contiguous
-    expect(is_packed or x.dtype not in SIXTEEN_BIT, "eager rounds each step for these strides")
+    rounds_each_step = b.on_cpu and x.dtype in SIXTEEN_BIT and not is_packed
+    expect(not rounds_each_step, "eager rounds each step for these strides")
     by_step = b.outs[1].dtype is torch.bfloat16
 
     def stored(statistic: Term) -> Term:
-        """With 16-bit parameters, the CPU keeps its statistics in 16 bits."""
+        """With 16-bit parameters, the CPU keeps its statistics in 16 bits. CUDA does not."""
         return statistic.widened(b.outs[1].dtype)
 
     def step(x: Term) -> Term:
@@ -213,11 +214,13 @@ def batch_norm_and_update(
         mean = stored(mean)
     else:
         mean, scale = new_mean, 1 / (new_variance + b.tensor(eps, x.dtype)).sqrt()
-    slope = _affine(scale, weight)
-    if b.on_cpu and is_packed:
+    if not b.on_cpu:
+        y = _affine(_affine(x - mean, weight), scale, bias)
+    elif is_packed:
+        slope = _affine(scale, weight)
         y = x.fma(slope, _affine(-mean, slope, bias))
     else:
-        y = _affine(x - mean, slope, bias)
+        y = _affine(x - mean, _affine(scale, weight), bias)
     return y, mean, scale, new_mean, new_variance
 
 
@@ -226,6 +229,12 @@ def batch_norm(b: Call, x: Term, *arguments: Any) -> Terms:
     _, _, mean, variance, training, _, _ = arguments
     expect(not training or (mean is None and variance is None), "it writes running statistics")
     return batch_norm_and_update(b, x, *arguments)[:3]
+
+
+@rule("cudnn_batch_norm")
+def cudnn_batch_norm(b: Call, x: Term, *arguments: Any) -> Terms:
+    expect(not b.outs[-1].numel, "only cuDNN can fill the reserve that its backward reads")
+    return *batch_norm(b, x, *arguments), b.full((0,), 0, torch.uint8)
 
 
 @rule("_native_batch_norm_legit_no_training")
@@ -252,6 +261,13 @@ def batch_norm_backward(b: Call, grad: Term, x: Term, *arguments: Any) -> Terms:
     if training:
         grad = grad - to_bias / x.count(axes) - normal * (to_weight / x.count(axes))
     return grad * _affine(scale, weight), to_weight, to_bias
+
+
+@rule("cudnn_batch_norm_backward", takes_empty=True)
+def cudnn_batch_norm_backward(b: Call, x: Term, grad: Term, *arguments: Any) -> Terms:
+    """It is used in training only. What it calls the saved variance is `1 / deviation`."""
+    *tensors, eps, _ = arguments
+    return batch_norm_backward(b, grad, x, *tensors, True, eps, None)
 
 
 @rule("_weight_norm_interface")

@@ -13,6 +13,7 @@ OTHERS = frozenset(
     """
     arange constant_pad_nd nan_to_num select_backward slice_backward tril triu native_layer_norm
     native_batch_norm native_batch_norm_backward _native_batch_norm_legit_functional
+    cudnn_batch_norm cudnn_batch_norm_backward
     """.split()
 )
 

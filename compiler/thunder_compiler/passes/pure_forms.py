@@ -17,6 +17,7 @@ from thunder_compiler.torch_private.operators import bind
 aten = torch.ops.aten
 _KEEP_DTYPE = ("copy_", "fill_", "zero_", "masked_fill_")
 _FUSIBLE = ("tril_", "triu_")  # beside the pointwise operators
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 
 
 def packed(type: TensorType) -> TensorType:
@@ -58,9 +59,11 @@ def written_slots(op: Op) -> list[int]:
 
 
 def _parts(op: Op, own_result: Any, copies: tuple[Value, ...]) -> Iterator[Op]:
-    if op.target is aten.native_batch_norm.default and len(copies) == 2:
+    if op.target in _BATCH_NORMS and len(copies) == 2:
         operator = aten._native_batch_norm_legit_functional.default
-        yield op.replace(target=operator, result=(*own_result, *copies))
+        yield op.replace(target=operator, result=(*own_result[:3], *copies))
+        if op.target is aten.cudnn_batch_norm.default:
+            yield _reserve(op, own_result)
         return
     if len(op.outputs) != 1 or not (is_elementwise(op) or op.name in _FUSIBLE):
         return
@@ -78,6 +81,16 @@ def _parts(op: Op, own_result: Any, copies: tuple[Value, ...]) -> Iterator[Op]:
         yield Op(prims.cast, (last, copy.tensor.dtype), {}, copy, op.origin)
     elif last is not copy:
         yield Op(prims.copy, (last, copy.tensor.strides), {}, copy, op.origin)
+
+
+def _reserve(op: Op, results: Sequence[Value]) -> Op:
+    """What cuDNN's batch norm leaves for its own backward. This is dead if that is fused too."""
+    *others, reserve = results
+    type = reserve.tensor
+    if not type.numel:
+        return Op(prims.full, (type.shape, 0, type.dtype, type.device), {}, reserve, op.origin)
+    unused = [Value(value.name, value.type) for value in others]
+    return op.replace(args=(*op.args[:3], None, None, *op.args[5:]), result=(*unused, reserve))
 
 
 def _result_dtype(op: Op) -> torch.dtype | None:
