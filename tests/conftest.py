@@ -4,6 +4,12 @@ import sys
 import tempfile
 
 import pytest
+
+from gpu import simulated
+
+if "triton-simulated" in os.environ.get("THUNDER_MAGIC_BACKENDS", "").split():
+    simulated.install()
+
 import torch
 
 os.environ["THUNDER_MAGIC_CHECK"] = "1"
@@ -19,6 +25,13 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=simulated.is_installed())
+def _the_simulated_gpu_stays_sound():
+    """A test that expects an assertion or a fault takes it itself."""
+    yield
+    assert not simulated.take_faults() + simulated.take_assertions()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@
 |--------------------|-------------------------------------------------------------------------|
 | `nvfuser`          | runs on a GPU                                                           |
 | `triton`           | runs on a GPU                                                           |
+| `triton-simulated` | runs on the simulated GPU, whose kernels run in Triton's interpreter    |
 | `triton-interpret` | runs the kernels in Triton's interpreter; needs TRITON_INTERPRET=1      |
 | `triton-compile`   | compiles the kernels for sm_90; torch supplies the results              |
 | `nvfuser-compile`  | real nvFuser compiles for sm_90, and needs mock_device.c preloaded      |
@@ -88,12 +89,15 @@ def compile_for_h100(fused):
 _BACKENDS = {
     "nvfuser": (NvFuserExecutor, "cuda", 1),
     "triton": (TritonExecutor, "cuda", 1),
+    "triton-simulated": (TritonExecutor, "cuda", 64),
     "triton-interpret": (TritonExecutor, "cpu", 64),
     "triton-compile": (TritonCompiled, "cpu", 4),
     "nvfuser-compile": (NvFuserCompiled, "cpu", 4),
     "nvfuser-meaning": (NvFuserMeaning, "cpu", 64),
 }
 NAMES = os.environ.get("THUNDER_MAGIC_BACKENDS", "nvfuser-meaning").split()
+# The executors that run on `cuda:0` here, whether that is real or simulated.
+ON_CUDA = [_BACKENDS[name][0].name for name in NAMES if _BACKENDS[name][1] == "cuda"]
 
 
 @functools.cache
@@ -106,6 +110,9 @@ def load(name):
 
 
 def needs(*names):
-    """Marks a test that runs only beside one of these backends."""
+    """Marks a test that runs only beside one of these backends.
+
+    `triton` includes `triton-simulated`.
+    """
     reason = f"needs the backend {' or '.join(names)}: see tests/gpu/gpu.mk"
-    return pytest.mark.skipif(set(NAMES).isdisjoint(names), reason=reason)
+    return pytest.mark.skipif({*NAMES, *ON_CUDA}.isdisjoint(names), reason=reason)

@@ -1,7 +1,17 @@
 # The GPU executors. docs/executors.md says what each target proves.
 GPU_VENV ?= .venv-gpu
+TRITON ?= .venv-triton
 
-.PHONY: test-gpu-compile test-gpu
+.PHONY: test-gpu-simulated test-gpu-compile test-gpu
+
+test-gpu-simulated: $(READY) $(TRITON)/.ready ## Run the GPU path on a simulated device; needs g++
+	PYTHONPATH=$(TRITON) OMP_NUM_THREADS=1 THUNDER_MAGIC_BACKENDS=triton-simulated \
+		$(PYTHON) -m pytest -q tests/gpu
+
+# Triton stays out of the main environment, whose tests are those of a machine without it.
+$(TRITON)/.ready: | $(READY)
+	$(PYTHON) -m pip install --quiet --upgrade --no-deps --target $(TRITON) triton==3.6.0
+	touch $@
 
 test-gpu-compile: ## Compile for sm_90 with real nvFuser and Triton; needs no GPU, but 10 GB of disk
 	sh tests/gpu/without_gpu.sh $(GPU_VENV)

@@ -1,0 +1,106 @@
+"""Models of the CUDA kernels that the CPU lacks, or whose results have other types there."""
+
+import torch
+
+from gpu.simulated.operators import draw, model
+
+aten = torch.ops.aten
+
+
+def wide(tensor):
+    """The tensor in the type in which CUDA's kernels compute."""
+    is_half = tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.float() if is_half else tensor
+
+
+def keep_mask(shape, probability, seed, offset):
+    """Which elements a dropout keeps. It depends on the generator's state alone."""
+    generator = torch.Generator().manual_seed(hash((seed % 2**64, offset)) % 2**32)
+    return torch.rand(shape, generator=generator) >= probability
+
+
+@model("native_dropout")
+def native_dropout(x, p, train):
+    mask = torch.ones_like(x, dtype=torch.bool)
+    if train is False or not x.numel():
+        return x.clone(), mask
+    if p == 1:
+        return torch.zeros_like(x), ~mask
+    mask.copy_(keep_mask(x.shape, p, *draw(4)))
+    return (wide(x) * mask * (1 / (1 - p))).to(x.dtype), mask
+
+
+def _model_softmax(name):
+    forward, backward = getattr(aten, name), getattr(aten, f"{name}_backward_data")
+
+    @model(name)
+    def _(x, dim, half_to_float):
+        if half_to_float and x.dtype != torch.float16:
+            raise RuntimeError("conversion is supported for Half type only")
+        return forward(wide(x), dim, False).to(torch.float32 if half_to_float else x.dtype)
+
+    @model(f"{name}_backward_data")
+    def _(grad, output, dim, input_dtype):
+        return backward(wide(grad), wide(output), dim, wide(grad).dtype).to(input_dtype)
+
+
+_model_softmax("_softmax")
+_model_softmax("_log_softmax")
+
+
+def _narrowed(gradients, *likes):
+    """Each gradient in its operand's type. A missing operand has the type of the first."""
+    types = [(likes[0] if like is None else like).dtype for like in likes]
+    return tuple(x if x is None else x.to(t) for x, t in zip(gradients, types, strict=True))
+
+
+@model("native_layer_norm")
+def layer_norm(x, shape, weight, bias, eps):
+    for parameter in (weight, bias):
+        if parameter is not None and parameter.dtype != x.dtype:
+            raise RuntimeError(f"expected scalar type {x.dtype} but found {parameter.dtype}")
+    result, mean, rstd = aten.native_layer_norm(wide(x), shape, wide(weight), wide(bias), eps)
+    return result.to(x.dtype), mean, rstd
+
+
+@model("native_layer_norm_backward")
+def layer_norm_backward(grad, x, shape, mean, rstd, weight, bias, wanted):
+    gradients = aten.native_layer_norm_backward(
+        wide(grad), wide(x), shape, mean, rstd, wide(weight), wide(bias), wanted
+    )
+    return _narrowed(gradients, x, weight, bias)
+
+
+@model("native_batch_norm")
+def batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
+    running = wide(mean), wide(variance)
+    result, *saved = aten.native_batch_norm(
+        wide(x), wide(weight), wide(bias), *running, training, momentum, eps
+    )
+    if not training:
+        saved = running[0].clone(), (running[1] + eps).rsqrt()
+    elif mean is not None:
+        mean.copy_(running[0])
+        variance.copy_(running[1])
+    return result.to(x.dtype), *saved
+
+
+@model("native_batch_norm_backward")
+def batch_norm_backward(grad, x, weight, mean, variance, saved_mean, rstd, training, eps, wanted):
+    operands = map(wide, (grad, x, weight, mean, variance, saved_mean, rstd))
+    gradients = aten.native_batch_norm_backward(*operands, training, eps, wanted)
+    return _narrowed(gradients, x, weight, weight)
+
+
+@model("cudnn_batch_norm")
+def cudnn_batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
+    result, *saved = batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
+    saved = saved if training else (weight.new_empty(0), weight.new_empty(0))
+    return result, *saved, x.new_empty(0, dtype=torch.uint8)
+
+
+@model("cudnn_batch_norm_backward")
+def cudnn_batch_norm_backward(x, grad, weight, mean, variance, saved_mean, rstd, eps, reserve):
+    return batch_norm_backward(
+        grad, x, weight, mean, variance, saved_mean, rstd, True, eps, [True] * 3
+    )
