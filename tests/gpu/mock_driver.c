@@ -16,9 +16,12 @@ int next_launch_status;
 static __thread CUcontext contexts[8];
 static __thread int depth;
 
-int context_depth(void) { return depth; }
-
 CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
+
+CUresult cuDriverGetVersion(int *version) {
+    *version = CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
 
 CUresult cuGetErrorString(CUresult status, const char **text) {
     *text = status == CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES ? "too many resources" : "another error";
@@ -51,7 +54,10 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSetCurrent(CUcontext context) { return cuCtxPushCurrent(context); }
+CUresult cuCtxSetCurrent(CUcontext context) {
+    depth -= depth > 0;
+    return cuCtxPushCurrent(context);
+}
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     *module = depth ? (CUmodule)contexts[depth - 1] : NULL;

@@ -1,5 +1,6 @@
 """Our launcher against a stand-in for the CUDA driver, and against Triton's own launcher."""
 
+import contextlib
 import ctypes
 import struct
 import subprocess
@@ -11,7 +12,7 @@ import torch
 
 from gpu import backends
 from gpu.traces import triton_regions
-from thunder_compiler.executors.triton import driver
+from thunder_compiler.executors.triton import driver, launcher
 from thunder_compiler.executors.triton import program as programs
 from thunder_compiler.ir import TensorType, Value
 
@@ -61,9 +62,11 @@ def program(mock, monkeypatch):
 
     found = triton_regions(build, x, counts, Value("scale", float), Value("step", int))
     made = programs.Program(*found, lambda _: backends.H100)
-    outputs = made.allocate()
-    made.device, made.allocate = torch.device("cuda", 1), lambda: outputs
-    monkeypatch.setattr(programs, "current_stream", {1: STREAM}.get)
+    made.device, output = torch.device("cuda", 1), torch.empty(600, 1)
+    monkeypatch.setattr(launcher.native, "empty_cuda", lambda *_: output)
+    monkeypatch.setattr(launcher.cuda, "current_stream", {1: STREAM}.get)
+    monkeypatch.setattr(launcher.ambient, "current_cuda_device", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     (launch,) = made.launches
     ptx = programs.compile_kernel(launch.kernel, (), 90).asm["ptx"]
     mock.integer("parameter_count").value = ptx[ptx.index(".entry") :].split(")")[0].count(".param")
@@ -82,9 +85,8 @@ def test_passes_the_driver_what_tritons_launcher_does(mock, program, monkeypatch
     if not triton.__version__.startswith("3.6."):
         pytest.skip("later launchers need a real driver")
     args = arguments(program, torch.zeros(600, 1024))
-    results = programs.OnGpu(program)(*args)
+    results = launcher.on_gpu(program)(*args)
     ours = mock.take_last()
-    assert mock.library.context_depth() == 0
     assert struct.unpack("Q", struct.pack("d", -0.1))[0] in ours[1] and 2**64 - 3 in ours[1]
     assert ours[0][7:9] == [STREAM, 2**40 + 1]
 
@@ -102,7 +104,7 @@ def test_passes_the_driver_what_tritons_launcher_does(mock, program, monkeypatch
 
 def test_an_odd_address_gets_a_kernel_without_wide_loads(program, monkeypatch):
     compile_kernel, seen = programs.compile_kernel, []
-    run = programs.OnGpu(program)
+    run = launcher.on_gpu(program)
     monkeypatch.setattr(
         programs, "compile_kernel", lambda *key: seen.append(compile_kernel(*key)) or seen[-1]
     )
@@ -112,7 +114,7 @@ def test_an_odd_address_gets_a_kernel_without_wide_loads(program, monkeypatch):
 
 
 def test_launches_from_a_thread_that_has_no_context(mock, program):
-    run, results = programs.OnGpu(program), []
+    run, results = launcher.on_gpu(program), []
     args = arguments(program, torch.zeros(600, 1024))
     thread = threading.Thread(target=lambda: results.extend(run(*args)))
     thread.start()
@@ -120,14 +122,27 @@ def test_launches_from_a_thread_that_has_no_context(mock, program):
     assert results[0].data_ptr() in mock.take_last()[1]
 
 
-def test_a_refused_launch_raises_and_restores_the_context(mock, program):
-    run = programs.OnGpu(program)
+def test_a_refused_launch_raises(mock, program):
+    run = launcher.on_gpu(program)
     mock.integer("next_launch_status").value = 701
     with pytest.raises(driver.DriverError, match="too many resources"):
         run(*arguments(program, torch.zeros(600, 1024)))
-    assert mock.library.context_depth() == 0
+
+
+def test_a_device_that_is_not_the_current_one(mock, program, monkeypatch):
+    current, entered = [1], []
+    monkeypatch.setattr(launcher.ambient, "current_cuda_device", lambda: current[0])
+    run, args = launcher.on_gpu(program), arguments(program, torch.zeros(600, 1024))
+    run(*args)
+    monkeypatch.setattr(torch.cuda, "device", lambda k: contextlib.nullcontext(entered.append(k)))
+    run(*args)
+    assert entered == []
+    current[0] = 0
+    driver.context(0).make_current()
+    run(*args)
+    assert entered == [1] and mock.take_last()[0][8] == 2**40 + 1
 
 
 def test_much_shared_memory_is_asked_for(mock):
-    driver.Function(0, b"\x7fELF", "kernel", "Q", grid=1, threads=32, shared=100_000)
+    driver.load(0, b"\x7fELF", "kernel", "Q", grid=1, threads=32, shared=100_000)
     assert mock.integer("granted_shared_bytes").value == 100_000

@@ -9,6 +9,7 @@ import torch
 
 _helpers: Any = torch._C._dynamo.guards  # in C++; this does not import `torch._dynamo`
 empty_cpu = _helpers._empty_strided_cpu  # (shape, strides, dtype)
+empty_cuda = _helpers._empty_strided_cuda  # the same, on the current device
 on_same_storage = _helpers._reinterpret_tensor  # (tensor, shape, strides); the result is no view
 data_ptr = torch._C.TensorBase.data_ptr
 

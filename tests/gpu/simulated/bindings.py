@@ -22,6 +22,9 @@ def install():
         setattr(_C, name, _device.builtin("torch._C", name, function))
     for model in (_CudaStreamBase, _CudaEventBase, _CUDAGraph, _MemPool):
         setattr(_C, model.__name__, _with_c_methods(model))
+    _C._dynamo.guards._empty_strided_cuda = _device.builtin(
+        "torch._C._dynamo.guards", "_empty_strided_cuda", _empty_strided
+    )
     _C._CudaDeviceProperties = type(_device.properties)
     _C._cudart = types.ModuleType("torch._C._cudart")
     _C._cudart.cudaMemGetInfo = _device.builtin(
@@ -101,6 +104,12 @@ def _init():
     torch.cuda._get_device_properties = _device.builtin(
         "torch.cuda", "_get_device_properties", lambda index: _device.properties
     )
+
+
+def _empty_strided(shape, strides, dtype):
+    """The real one passes the dispatcher by, so no mode sees it."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
 
 def _exchange_device(index):

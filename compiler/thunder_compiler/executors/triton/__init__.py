@@ -10,7 +10,8 @@ import torch
 from thunder_compiler.executors.gpu.executor import Generated, GpuExecutor, no_gpu
 from thunder_compiler.executors.gpu.first_run import Run
 from thunder_compiler.executors.triton import operations
-from thunder_compiler.executors.triton.program import Gpu, OnGpu, Program, interpreted
+from thunder_compiler.executors.triton.launcher import on_gpu
+from thunder_compiler.executors.triton.program import Gpu, Program, interpreted
 from thunder_compiler.fusion.regions import Region
 from thunder_compiler.ir import Kind, Op, Trace, Value
 
@@ -51,11 +52,11 @@ class TritonExecutor(GpuExecutor):
         return Gpu(10 * facts.major + facts.minor, facts.multi_processor_count)
 
     def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
-        program = Program(region, self.gpu)
+        program = Program(region, self.gpu, root)
         return Generated(program.code, functools.partial(self.build, program))
 
     def build(self, program: Program) -> Run:
-        return interpreted(program) if _is_interpreting() else OnGpu(program)
+        return interpreted(program) if _is_interpreting() else on_gpu(program)
 
 
 def _is_interpreting() -> bool:

@@ -8,7 +8,8 @@ import ctypes
 import functools
 import struct
 import threading
-from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p, sizeof
 from typing import Any
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
@@ -22,7 +23,7 @@ class DriverError(RuntimeError):
     pass
 
 
-class _LaunchConfig(ctypes.Structure):
+class _Config(ctypes.Structure):
     """CUlaunchConfig."""
 
     _fields_ = (
@@ -54,67 +55,79 @@ def _call(name: str, *args: Any) -> None:
     _check(getattr(_library(), name)(*args), name)
 
 
-class Context:
-    """A device's primary context, which is the one torch uses. `with` makes it current.
+@functools.cache
+def version() -> int:
+    """The newest CUDA that the driver runs: 12080 for 12.8."""
+    found = c_int()
+    _call("cuDriverGetVersion", byref(found))
+    return found.value
 
-    The calling thread may have another device current, or none: autograd's threads start so.
-    """
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.devices: set[int] = set()  # those whose context has been made current here
+
+
+thread = _Thread()
+
+
+class Context:
+    """A device's primary context, which is the one torch uses. `with` makes it current a while."""
 
     def __init__(self, index: int) -> None:
-        device, self._handle = c_int(), c_void_p()
+        device, self._handle, self._index = c_int(), c_void_p(), index
         _call("cuDeviceGet", byref(device), index)
         _call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
-        self._push = _library().cuCtxPushCurrent_v2
-        self._pop = _library().cuCtxPopCurrent_v2
-        self._popped = byref(c_void_p())
+
+    def make_current(self) -> None:
+        """Call this while the device is torch's current one.
+
+        A new thread, such as autograd's, has a current device but no context. Once it has one,
+        the context follows the device.
+        """
+        _call("cuCtxSetCurrent", self._handle)
+        thread.devices.add(self._index)
 
     def __enter__(self) -> None:
-        if status := self._push(self._handle):
-            _check(status, "cuCtxPushCurrent")
+        _call("cuCtxPushCurrent_v2", self._handle)
 
     def __exit__(self, *_: object) -> None:
-        self._pop(self._popped)
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
 context = functools.cache(Context)
 
 
-class Function:
-    """A kernel on one device, with a fixed grid. Launch it inside that device's `context`.
+def load(
+    index: int, binary: bytes, name: str, layout: str, grid: int, threads: int, shared: int
+) -> Callable[..., None]:
+    """`launch(stream, *arguments)` for a kernel with a fixed grid, in the device's context.
 
     `layout` has a `struct` code of eight bytes for each parameter: `Q`, `q` or `d`.
     """
+    module, function = c_void_p(), c_void_p()
+    with context(index):
+        _call("cuModuleLoadData", byref(module), binary)
+        _call("cuModuleGetFunction", byref(function), module, name.encode())
+        if shared > _DEFAULT_SHARED_BYTES:
+            _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
 
-    def __init__(
-        self,
-        index: int,
-        binary: bytes,
-        name: str,
-        layout: str,
-        grid: int,
-        threads: int,
-        shared: int,
-    ) -> None:
-        module, self._handle = c_void_p(), c_void_p()
-        with context(index):
-            _call("cuModuleLoadData", byref(module), binary)
-            _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
-            if shared > _DEFAULT_SHARED_BYTES:
-                _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
-        count = len(layout) + _SPARE_PARAMETERS
-        self._values = (ctypes.c_uint64 * count)()
-        first = ctypes.addressof(self._values)
-        self._addresses = (c_void_p * count)(*range(first, first + 8 * count, 8))
-        self._pack = struct.Struct(f"={layout}").pack_into
-        self._config = _LaunchConfig((grid, 1, 1), (threads, 1, 1), shared)
-        self._config_address = byref(self._config)
-        self._launch = _library().cuLaunchKernelEx
-        self._lock = threading.Lock()
+    # The parameters follow the configuration, so that one call fills in them and the stream.
+    count, size, at = len(layout) + _SPARE_PARAMETERS, sizeof(_Config), _Config.stream.offset
+    block = ctypes.create_string_buffer(size + 8 * count)
+    config = _Config.from_buffer(block)
+    config.grid, config.block, config.shared_bytes = (grid, 1, 1), (threads, 1, 1), shared
+    first = ctypes.addressof(block) + size
+    parameters = (c_void_p * count)(*range(first, first + 8 * count, 8))
+    fill = struct.Struct(f"=Q{size - at - 8}x{layout}").pack_into
+    start = functools.partial(_library().cuLaunchKernelEx, block, function, parameters, None)
+    lock = threading.Lock()
 
-    def __call__(self, stream: int, *arguments: int | float) -> None:
-        with self._lock:
-            self._pack(self._values, 0, *arguments)
-            self._config.stream = stream
-            status = self._launch(self._config_address, self._handle, self._addresses, None)
+    def launch(*words: int | float) -> None:
+        with lock:
+            fill(block, at, *words)
+            status = start()
         if status:
             _check(status, "cuLaunchKernelEx")
+
+    return launch

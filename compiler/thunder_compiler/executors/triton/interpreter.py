@@ -22,6 +22,7 @@ def complete(namespace: dict[str, Any]) -> None:
     """The interpreter has no libdevice, and reduces with our combiners one element at a time."""
     library = {name: _on_torch(getattr(prims, name.replace("rint", "round"))) for name in LIBDEVICE}
     namespace["libdevice"] = types.SimpleNamespace(**library)
+    namespace["range"] = _range
     namespace["amax"] = _on_torch(lambda x: x.amax(1))
     namespace["amin"] = _on_torch(lambda x: x.amin(1))
 
@@ -42,6 +43,11 @@ def _assert(condition: Any, message: str) -> None:
     """The interpreter's own assertion looks at the handle, and not at the elements."""
     if not condition.data.all():
         raise RuntimeError(f"device-side assert triggered: {message}")
+
+
+def _range(*bounds: Any) -> range:
+    """With NumPy 2.4, the interpreter cannot loop up to a number that is no constant."""
+    return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
 
 
 def _scalar(number: float) -> Any:

@@ -1,24 +1,23 @@
-"""The kernels of one region: their source, and the call that allocates and launches."""
+"""The kernels of one region: their source, their compilation, and the order of their launches."""
 
 import functools
 import hashlib
 import linecache
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from thunder_compiler.executors.triton import driver, source
+from thunder_compiler.executors.triton import assembler, driver, multi_tensor, source
 from thunder_compiler.executors.triton.operations import TYPES
+from thunder_compiler.executors.triton.packing import Pack, pack
 from thunder_compiler.executors.triton.stages import device_of, plan
-from thunder_compiler.executors.triton.tiling import tile
-from thunder_compiler.fusion.nests import Nest
 from thunder_compiler.fusion.regions import Region
-from thunder_compiler.ir import TensorType
-from thunder_compiler.torch_private.cuda import current_stream
+from thunder_compiler.ir import TensorType, Value, effects
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 # Eager rounds each product, and keeps subnormal numbers.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 # `debug` keeps `tl.device_assert`. It would also assert on integers that wrap, as eager's do.
@@ -35,10 +34,15 @@ class Gpu:
 class KernelSpec:
     """All that tells one kernel from another. Equal ones are compiled once."""
 
-    source: str
+    preamble: str
+    functions: str  # the last is `kernel`
     signature: tuple[str, ...]
     programs: int
     warps: int
+
+    @property
+    def source(self) -> str:
+        return f"{self.preamble}\n\n{self.functions}"
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,14 @@ class Launch:
 
 
 class Program:
-    def __init__(self, region: Region, describe: Callable[[torch.device], Gpu]) -> None:
+    """`memory` tells which of the region's tensors share their memory."""
+
+    def __init__(
+        self,
+        region: Region,
+        describe: Callable[[torch.device], Gpu],
+        memory: Callable[[Value], Value] = lambda value: value,
+    ) -> None:
         self.device = device_of(region)
         self.gpu = gpu = describe(self.device)
         self.inputs = region.inputs
@@ -57,9 +68,11 @@ class Program:
         made = [*region.outputs, *temporaries]
         self.allocations = [value.tensor for value in made]
         slots = {value: slot for slot, value in enumerate([*region.inputs, *made])}
+        root = effects.Storages(region.ops).root
+        overwritten = {memory(root(x)) for op in region.ops for x in effects.written(op)}
         self.launches = [
-            Launch(_spec(nest, gpu), tuple(slots[value] for value in nest.operands))
-            for nest in self._nests
+            Launch(_spec(each), tuple(slots[value] for value in each.operands))
+            for each in pack(self._nests, gpu.processors, memory, overwritten)
         ]
 
     def code(self) -> str:
@@ -77,53 +90,9 @@ class Program:
                 f"{names[spec]}[({spec.programs},)]({args}, num_warps={spec.warps}, **exact)"
             )
         lines.append(f"return [{', '.join(f'out{k}' for k in range(self.output_count))}]")
-        kernels = [
-            spec.source[spec.source.rindex("@triton.jit") :].replace("kernel(", f"{name}(", 1)
-            for spec, name in names.items()
-        ]
+        kernels = [re.sub(r"\bkernel(?=\(|_part)", name, x.functions) for x, name in names.items()]
         start = f"import torch\n{source.preamble(self._nests)}\nexact = {_OPTIONS}\n"
         return "\n\n".join([start, *kernels, "\n    ".join(lines) + "\n"])
-
-    def allocate(self) -> list[torch.Tensor]:
-        empty, device = torch.empty_strided, self.device
-        return [empty(t.shape, t.strides, dtype=t.dtype, device=device) for t in self.allocations]
-
-
-class OnGpu:
-    """Runs a program. Wide loads need aligned addresses, so an odd one gets kernels of its own."""
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._index = program.device.index
-        self._context = driver.context(self._index)
-        self._tensors = [k for k, value in enumerate(program.inputs) if value.is_tensor]
-        self._variants: dict[tuple[int, ...], list[tuple[driver.Function, tuple[int, ...]]]] = {}
-        self._load(())
-
-    def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        words = list(args)
-        odd: tuple[int, ...] = ()
-        for slot in self._tensors:
-            address = words[slot] = args[slot].data_ptr()
-            if address % _ALIGNMENT:
-                odd += (slot,)
-        launches = self._variants.get(odd) or self._load(odd)
-        made = self._program.allocate()
-        words += [tensor.data_ptr() for tensor in made]
-        stream = current_stream(self._index)
-        with self._context:
-            for function, slots in launches:
-                function(stream, *[words[slot] for slot in slots])
-        return tuple(made[: self._program.output_count])
-
-    def _load(self, odd: tuple[int, ...]) -> list[tuple[driver.Function, tuple[int, ...]]]:
-        launches = []
-        for launch in self._program.launches:
-            unaligned = tuple(k for k, slot in enumerate(launch.slots) if slot in odd)
-            function = _load(launch.kernel, unaligned, self._program.gpu.capability, self._index)
-            launches.append((function, launch.slots))
-        self._variants[odd] = launches
-        return launches
 
 
 def interpreted(program: Program) -> Callable[..., tuple[torch.Tensor, ...]]:
@@ -136,7 +105,10 @@ def interpreted(program: Program) -> Callable[..., tuple[torch.Tensor, ...]]:
         kernels.append(namespace["kernel"])
 
     def run(*args: Any) -> tuple[torch.Tensor, ...]:
-        made = program.allocate()
+        made = [
+            torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=program.device)
+            for x in program.allocations
+        ]
         operands = [*args, *made]
         for kernel, launch in zip(kernels, program.launches, strict=True):
             interpreter.launch(kernel, launch.kernel.programs, [operands[k] for k in launch.slots])
@@ -146,48 +118,52 @@ def interpreted(program: Program) -> Callable[..., tuple[torch.Tensor, ...]]:
 
 
 @functools.lru_cache(maxsize=64)
-def compile_kernel(spec: KernelSpec, unaligned: tuple[int, ...], capability: int) -> Any:
+def compile_kernel(
+    spec: KernelSpec, unaligned: tuple[int, ...], capability: int, driver_version: int | None = None
+) -> Any:
     """Triton's compiled kernel. This needs neither a GPU nor a driver."""
     import triton
-    from triton.backends.compiler import GPUTarget
 
     function = _module(spec.source)["kernel"]
     hints = {
-        (k,): [["tt.divisibility", _ALIGNMENT]]
+        (k,): [["tt.divisibility", ALIGNMENT]]
         for k, kind in enumerate(spec.signature)
         if kind.startswith("*") and k not in unaligned
     }
     signature = dict(zip(function.arg_names, spec.signature, strict=True))
-    return triton.compile(
-        triton.compiler.ASTSource(function, signature, attrs=hints),
-        target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": spec.warps, "num_stages": 1, **_OPTIONS},
-    )
+    given = triton.compiler.ASTSource(function, signature, attrs=hints)
+    options = {"num_warps": spec.warps, "num_stages": 1, **_OPTIONS}
+    return assembler.compile_for(given, capability, options, driver_version)
 
 
 @functools.cache
-def _load(
+def load(
     spec: KernelSpec, unaligned: tuple[int, ...], capability: int, index: int
-) -> driver.Function:
-    compiled = compile_kernel(spec, unaligned, capability)
+) -> Callable[..., None]:
+    """The function that launches the kernel on one device."""
+    compiled = compile_kernel(spec, unaligned, capability, driver.version())
     facts = compiled.metadata
     if any(getattr(facts, f"{kind}_scratch_size", 0) for kind in ("global", "profile")):
         raise RuntimeError("Triton wants scratch memory for this kernel, as it does for profiling")
     layout = "".join({"fp64": "d", "i64": "q"}.get(kind, "Q") for kind in spec.signature)
     binary, threads = compiled.asm["cubin"], 32 * facts.num_warps
-    return driver.Function(index, binary, facts.name, layout, spec.programs, threads, facts.shared)
+    return driver.load(index, binary, facts.name, layout, spec.programs, threads, facts.shared)
 
 
-def _spec(nest: Nest, gpu: Gpu) -> KernelSpec:
-    tiling = tile(nest, gpu.processors)
+def _spec(pack: Pack) -> KernelSpec:
     signature = tuple(
         f"*{TYPES[value.type.dtype][1]}"
         if isinstance(value.type, TensorType)
         else TYPES[source.parameter_type(value)][1]
-        for value in nest.operands
+        for value in pack.operands
     )
-    text = f"{source.preamble([nest])}\n\n{source.kernel_source('kernel', nest, tiling)}"
-    return KernelSpec(text, signature, tiling.programs, tiling.warps)
+    first, *others = pack.members
+    if others:
+        text = multi_tensor.kernel_source("kernel", pack.members, list(pack.operands))
+    else:
+        text = source.kernel_source("kernel", first.nest, first.tiling)
+    preamble = source.preamble([member.nest for member in pack.members])
+    return KernelSpec(preamble, text, signature, pack.programs, pack.warps)
 
 
 @functools.cache

@@ -1,0 +1,164 @@
+"""Writes several independent nests as one kernel, in which each has a range of the programs.
+
+Nests whose statements differ only in sizes and offsets share one body, as the updates of an
+optimizer do. A program finds its tensors and sizes by a binary search on its number. All addresses
+are parameters, so there is no table to upload and a CUDA graph can replay the launch.
+"""
+
+import ast
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from thunder_compiler.executors.triton import source
+from thunder_compiler.executors.triton.operations import type_name
+from thunder_compiler.executors.triton.tiling import Tiling
+from thunder_compiler.fusion.nests import Nest
+from thunder_compiler.ir import Value
+
+_INDENT = "    "
+_VECTOR = 8  # Triton's loads stay wide only while it knows that sizes are multiples of this
+_LARGEST = 1 << 30  # larger numbers may get another type than int32
+_TAKE_CONSTANTS = frozenset(["arange", "full", "zeros", "static_range"])
+
+
+class Body(NamedTuple):
+    """Statements with gaps for numbers. Nests that agree in all of this can share their code."""
+
+    fragments: tuple[str, ...]
+    are_multiples: tuple[bool, ...]  # of `_VECTOR`, for each gap
+    types: tuple[object, ...]  # of the operands
+
+
+class Member:
+    """A nest in a launch."""
+
+    def __init__(self, nest: Nest, tiling: Tiling) -> None:
+        self.nest, self.tiling, self.operands = nest, tiling, nest.operands
+        fragments, self.numbers = _without_numbers("\n".join(source.body(nest, tiling)))
+        types = tuple(x.tensor.dtype if x.is_tensor else x.type for x in self.operands)
+        self.body = Body(fragments, tuple(n % _VECTOR == 0 for n in self.numbers), types)
+
+
+def kernel_source(name: str, members: Sequence[Member], operands: Sequence[Value]) -> str:
+    """A function of `operands` for all the members' programs, after those that it calls."""
+    names = {value: f"a{k}" for k, value in enumerate(operands)}
+    sharing: dict[Body, list[Member]] = defaultdict(list)
+    # Programs start in the order of their numbers, so those that run longest come first.
+    for member in sorted(members, key=lambda member: not member.tiling.is_looped):
+        sharing[member.body].append(member)
+    parts, first = [], 0
+    for number, alike in enumerate(sharing.values()):
+        parts.append(_Part(f"{name}_part{number}", number, alike, first, names))
+        first = parts[-1].starts[-1]
+    parameters = [
+        text if value.is_tensor else f"{text}: {type_name(source.parameter_type(value))}"
+        for value, text in names.items()
+    ]
+    search = _search([part.starts[0] for part in parts], lambda k: parts[k].call())
+    kernel = _function(name, parameters, ["program = tl.program_id(0)", *search])
+    return "\n\n".join([*(part.definition() for part in parts), kernel])
+
+
+class _Part:
+    """The members that share one body, whose programs begin at `first`."""
+
+    def __init__(
+        self, name: str, number: int, members: Sequence[Member], first: int, names: dict[Value, str]
+    ) -> None:
+        self._name, self._number, self._members = name, number, members
+        self.starts = list(
+            itertools.accumulate((x.tiling.programs for x in members), initial=first)
+        )
+        # What each member passes for each parameter of the body.
+        self._arguments = {"first": list(map(str, self.starts[:-1]))}
+        for k, column in enumerate(zip(*(member.operands for member in members), strict=True)):
+            self._arguments[f"{'p' if column[0].is_tensor else 's'}{k}"] = [
+                names[x] for x in column
+            ]
+        self._gaps: list[str] = []
+        for numbers in zip(*(member.numbers for member in members), strict=True):
+            texts = list(map(str, numbers))
+            self._gaps.append(texts[0] if len(set(texts)) == 1 else self._parameter(texts))
+
+    def _parameter(self, texts: list[str]) -> str:
+        known = (name for name, given in self._arguments.items() if given == texts)
+        name = next(known, f"n{len(self._arguments)}")
+        self._arguments[name] = texts
+        return name
+
+    def definition(self) -> str:
+        pairs = itertools.zip_longest(self._members[0].body.fragments, self._gaps, fillvalue="")
+        lines = "".join(itertools.chain(*pairs)).splitlines()
+        parameters = ["number", *self._arguments]
+        return _function(self._name, parameters, ["program = number - first", *lines])
+
+    def call(self) -> list[str]:
+        """Triton gives a name one type, so each part has variables of its own."""
+        variables = {
+            name: f"{name}_{self._number}"
+            for name, texts in self._arguments.items()
+            if len(set(texts)) > 1
+        }
+
+        def choose(k: int) -> list[str]:
+            chosen = ", ".join(self._arguments[name][k] for name in variables)
+            return [f"{', '.join(variables.values())} = {chosen}"] if variables else []
+
+        arguments = [variables.get(name, texts[0]) for name, texts in self._arguments.items()]
+        return [
+            *_search(self.starts[:-1], choose),
+            f"{self._name}(program, {', '.join(arguments)})",
+        ]
+
+
+def _search(starts: Sequence[int], found: Callable[[int], list[str]], low: int = 0) -> list[str]:
+    """Statements that run `found(k)` in the programs from `starts[k]` up to the next start."""
+    if len(starts) == 1:
+        return found(low)
+    half = len(starts) // 2
+    below, above = _search(starts[:half], found, low), _search(starts[half:], found, low + half)
+    return [f"if program < {starts[half]}:", *_indented(below), "else:", *_indented(above)]
+
+
+def _function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    body = "".join(f"{line}\n" for line in _indented(lines))
+    return f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [_INDENT + line for line in lines]
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_numbers(text: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """The text around the integers that could as well be known at run time only, and those."""
+    lines = list(itertools.accumulate(map(len, text.splitlines(keepends=True)), initial=0))
+    found = sorted((lines[x.lineno - 1] + x.col_offset, n) for x, n in _integers(ast.parse(text)))
+    ends = [0, *(start + len(str(number)) for start, number in found)]
+    starts = [*(start for start, _ in found), len(text)]
+    fragments = tuple(text[end:start] for end, start in zip(ends, starts, strict=True))
+    return fragments, tuple(number for _, number in found)
+
+
+def _integers(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
+    """Shapes must be constants, and a division by a constant is far cheaper than another."""
+    operands: list[ast.expr] = []
+    match node:
+        case ast.List():
+            return
+        case ast.Call(func=ast.Attribute(attr=name)) if name in _TAKE_CONSTANTS:
+            return
+        case ast.Call(func=ast.Name(id="range")):
+            operands = node.args
+        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult()):
+            operands = [node.left, node.right]
+        case ast.Compare():
+            operands = node.comparators
+    for x in operands:
+        if isinstance(x, ast.Constant) and type(x.value) is int and x.value < _LARGEST:
+            yield x, x.value
+    for child in ast.iter_child_nodes(node):
+        yield from _integers(child)

@@ -1,0 +1,79 @@
+"""Packs the nests of a region into launches. Nests that do not depend on each other share one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from thunder_compiler.executors.triton.multi_tensor import Member
+from thunder_compiler.executors.triton.tiling import tile
+from thunder_compiler.fusion.nests import Nest
+from thunder_compiler.ir import Value
+
+_MOST_PARAMETERS = 500  # of eight bytes each: every driver takes 4 KiB, and Triton adds its own
+_MOST_BODIES = 12  # the time to compile grows with each
+_MOST_PROGRAMS = 1 << 30
+
+
+@dataclass
+class Pack:
+    """The nests of one launch."""
+
+    warps: int
+    members: list[Member] = field(default_factory=list)
+    operands: dict[Value, None] = field(default_factory=dict)
+    bodies: set[object] = field(default_factory=set)
+    programs: int = 0
+
+    def add(self, member: Member) -> None:
+        self.members.append(member)
+        self.operands |= dict.fromkeys(member.operands)
+        self.bodies.add(member.body)
+        self.programs += member.tiling.programs
+
+    def takes(self, member: Member, processors: int) -> bool:
+        """More warps than it asks for narrow a nest's loads, which only a large one feels."""
+        tiling = member.tiling
+        added = sum(value not in self.operands for value in member.operands)
+        return (
+            (self.warps <= 2 * tiling.warps or tiling.programs <= 2 * processors)
+            and len(self.operands) + added <= _MOST_PARAMETERS
+            and (member.body in self.bodies or len(self.bodies) < _MOST_BODIES)
+            and self.programs + tiling.programs <= _MOST_PROGRAMS
+        )
+
+
+def pack(
+    nests: Sequence[Nest],
+    processors: int,
+    memory: Callable[[Value], Value],
+    overwritten: Collection[Value],
+) -> Iterator[Pack]:
+    """The launches in their order. Only `overwritten` memory has elements that are stored twice."""
+    for level in _levels(nests, memory, overwritten):
+        members = [Member(nest, tile(nest, processors)) for nest in level]
+        packs: list[Pack] = []
+        for member in sorted(members, key=lambda member: -member.tiling.warps):
+            found = next((x for x in reversed(packs) if x.takes(member, processors)), None)
+            if found is None:
+                packs.append(found := Pack(member.tiling.warps))
+            found.add(member)
+        yield from packs
+
+
+def _levels(
+    nests: Sequence[Nest], memory: Callable[[Value], Value], overwritten: Collection[Value]
+) -> list[list[Nest]]:
+    """Each nest comes one level after the last that it must follow."""
+    levels: dict[int, list[Nest]] = defaultdict(list)
+    last_load: dict[Value, int] = defaultdict(int)
+    last_store: dict[Value, int] = defaultdict(int)
+    for nest in nests:
+        loaded = {memory(node.detail.buffer) for node in nest.loads}
+        stored = {memory(node.detail.buffer) for node in nest.stores}
+        earlier = [last_store[x] for x in loaded] + [last_load[x] for x in stored]
+        earlier += [last_store[x] for x in stored if x in overwritten]
+        level = 1 + max(earlier, default=0)
+        levels[level].append(nest)
+        last_load.update({x: max(last_load[x], level) for x in loaded})
+        last_store.update({x: max(last_store[x], level) for x in stored})
+    return [levels[level] for level in sorted(levels)]
