@@ -27,6 +27,10 @@ class Unsupported(Exception):
 class CheckFailed(Exception):
     """The data of this call takes another path than the trace. Nothing has been written yet."""
 
+    # These explain the eager run that follows a check without an index.
+    reason = "a kernel met data on which torch raises an error, such as a bad index"
+    remedy = ""
+
     def __init__(self, index: int | None = None, found: Any = None) -> None:
         super().__init__(index, found)
         self.index = index

@@ -20,7 +20,7 @@ EXACT = "neg abs floor ceil trunc round signbit".split(), "add sub mul div copys
 ROUNDED = "sqrt rsqrt exp expm1 log log1p sin cos tanh erf".split(), ["pow"]
 ON_INTEGERS = "neg abs bitwise_not".split(), "add sub mul trunc_div fmod".split()
 OTHERS = "where cast copy full iota broadcast permute reshape slice strided cat gather update sum "
-OTHERS += "amax amin write fma"
+OTHERS += "amax amin write fma dropout_mask"
 LEFT_TO_TORCH = ["constant", "require", "check", "advance_versions"]
 
 
@@ -166,6 +166,15 @@ def test_large_integers(backend):
         yield emit.mul(emit.iota(9, x.tensor.device), 2**40)
 
     compare(backend, build, awkward(torch.int64), 2**62 + 1)
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+def test_dropout_mask(backend, width):
+    def build(emit, x, seed, offset):
+        for length in (width, 5000 * width):
+            yield emit.dropout_mask(length, seed, offset, 3 << 30, 768, width, x.tensor.device)
+
+    compare(backend, build, data(1), -(2**61) - 12345, 2**35 - 4)
 
 
 def test_views(backend):

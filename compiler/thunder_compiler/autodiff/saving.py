@@ -20,7 +20,7 @@ _KEEP_IN_CHECKPOINT = 1 << 20  # per byte
 _CHEAP, _DEAR = 4, 32  # per element that is computed again
 _DEAR_PRIMITIVES = frozenset(
     [prims.exp, prims.expm1, prims.log, prims.log1p, prims.sin, prims.cos, prims.tanh, prims.erf]
-) | {prims.pow, prims.fmod, prims.gather}
+) | {prims.pow, prims.fmod, prims.gather, prims.dropout_mask}
 
 
 class Atoms:
@@ -38,7 +38,7 @@ class Atoms:
     def is_fusible(self, op: Op) -> bool:
         if op not in self._fusible:
             if op.parts:
-                answer = all(effects.is_view(part) or self.is_fusible(part) for part in op.parts)
+                answer = all(_is_idle(part) or self.is_fusible(part) for part in op.parts)
             else:
                 answer = isinstance(op.target, Primitive) and self._taker(op) is not None
             self._fusible[op] = answer
@@ -81,6 +81,11 @@ class Atoms:
             return effects.is_repeatable(op)
         kind = op.target.kind if isinstance(op.target, Primitive) else None
         return kind in (Kind.POINTWISE, Kind.CREATE, Kind.MOVE) and self.is_fusible(op)
+
+
+def _is_idle(op: Op) -> bool:
+    """Whether it needs no kernel: a view, or a result without elements."""
+    return effects.is_view(op) or (op.target is prims.full and not op.result.tensor.numel)
 
 
 def choose(

@@ -181,7 +181,7 @@ def why_not(op: Op) -> str | None:
             else f"{op.name} is not made of ATen operations"
         )
     rule = find_rule(op.target)
-    if rule is None:
-        return f"{op.name} has no decomposition"
+    if rule is None:  # A pass that could have opened it leaves its reason.
+        return next(iter(op.declined.values()), f"{op.name} has no decomposition")
     expansion = expand(op, rule)
     return f"{op.name} is not decomposed: {expansion}" if isinstance(expansion, str) else None

@@ -17,6 +17,7 @@ _WORK = {
     **dict.fromkeys(["div", "sqrt", "gather"], 4),
     **dict.fromkeys(["rsqrt", "trunc_div"], 8),
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "fmod"], 16),
+    "dropout_mask": 32,
     "pow": 64,
 }
 _CHEAP = 6

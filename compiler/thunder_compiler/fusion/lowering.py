@@ -211,6 +211,9 @@ class _Body:
             return self.number(op.args[1], dtype)
         if target is prims.iota:
             return self._index(index[0])
+        if target is prims.dropout_mask:
+            numbers = [self.number(x, torch.int64) for x in op.args[1:-1]]
+            return self.add(op.name, dtype, self._index(index[0]), *numbers)
         if target is prims.cat:
             return self._piece(op, index)
         if target is prims.gather:

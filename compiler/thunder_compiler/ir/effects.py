@@ -7,7 +7,7 @@ from typing import Any
 from thunder_compiler.ir import prims
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.ir.ops import Op, values_in
-from thunder_compiler.ir.targets import Expression, Kernel, Kind, Primitive, Repeatable
+from thunder_compiler.ir.targets import Draw, Expression, Kernel, Kind, Primitive, Repeatable
 from thunder_compiler.ir.values import Value
 from thunder_compiler.torch_private import traits
 from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
@@ -113,7 +113,7 @@ def _effects(op: Op) -> int:
     if isinstance(target, Expression):
         # Python's arithmetic raises on a zero divisor and on overflow.
         return 0 if target.name in ("constant", "offset") else _FALLIBLE
-    return _RANDOM | _FALLIBLE
+    return _RANDOM if isinstance(target, Draw) else _RANDOM | _FALLIBLE
 
 
 def _joined(ops: Iterable[Op]) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.errors import CheckFailed
-from thunder_compiler.ir import layouts
+from thunder_compiler.ir import curand, layouts
 from thunder_compiler.ir.targets import Kind, Primitive
 from thunder_compiler.ir.values import Shape, TensorType, Value
 
@@ -33,7 +33,7 @@ def _as_tensor(x: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(x, Tensor):
         return x
     wide = torch.float64 if isinstance(x, float) else torch.int64
-    return torch.tensor(x, dtype=wide, device=device).to(dtype)
+    return torch.full((), x, dtype=wide, device=device).to(dtype)
 
 
 def _primitive(kind: Kind, infer: Callable[..., Any]) -> Callable[[Callable[..., Any]], Primitive]:
@@ -110,6 +110,18 @@ def full(shape: Shape, number: Any, dtype: torch.dtype, device: torch.device) ->
 @_primitive(Kind.CREATE, lambda length, device: TensorType.dense([length], torch.int64, device))
 def iota(length: int, device: torch.device) -> Tensor:
     return torch.arange(length, device=device)
+
+
+@_primitive(Kind.CREATE, lambda length, *rest: TensorType.dense([length], torch.bool, rest[-1]))
+def dropout_mask(
+    length: int, seed: int, offset: int, bound: int, threads: int, width: int, device: torch.device
+) -> Tensor:
+    """Whether each element's random word is below `bound`, as torch's dropout on CUDA draws them.
+
+    The `threads` take `width` elements each in turn, and each reads its own Philox subsequence of
+    `seed` from `offset` on. With a width of 2, half of the words go unused.
+    """
+    return curand.mask(length, seed, offset, bound, threads, width, device)
 
 
 @_primitive(Kind.CREATE, TensorType.of)

@@ -23,6 +23,10 @@ class Repeatable(TorchCall):
     """A call that is pure as a whole, though its parts draw from a generator of their own."""
 
 
+class Draw(TorchCall):
+    """A call that advances a random generator, and cannot fail."""
+
+
 class Kind(enum.Enum):
     POINTWISE = "pointwise"
     CREATE = "create"

@@ -16,6 +16,7 @@ from thunder_compiler.passes.common_subexpressions import merge_common_subexpres
 from thunder_compiler.passes.constants import fold_constants
 from thunder_compiler.passes.dead_code import remove_dead_code
 from thunder_compiler.passes.decompose import decompose
+from thunder_compiler.passes.dropout import has_dropout, open_dropout
 from thunder_compiler.passes.free import free_after_last_use
 from thunder_compiler.passes.functionalize import functionalize
 from thunder_compiler.passes.lower import lower
@@ -35,14 +36,16 @@ def run_passes(trace: Trace, options: Options, progress: Progress = None) -> lis
 def prepare(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:
     """One new trace for each pass. The last is pure but for its final writes, and decomposed."""
     transformed = apply(map(as_pass, options.transforms), trace, progress, checker.check)
+    trace = [trace, *transformed][-1]
     passes: list[Pass] = [
+        *([("dropout", partial(open_dropout, options=options))] if has_dropout(trace) else []),
         ("functionalize", functionalize),
         ("dead code", remove_dead_code),
         ("common subexpressions", merge_common_subexpressions),
         ("decompose", decompose),
         ("constant folding", fold_constants),
     ]
-    return transformed + apply(passes, [trace, *transformed][-1], progress)
+    return transformed + apply(passes, trace, progress)
 
 
 def optimize(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:

@@ -173,8 +173,7 @@ class Cache:
             raise failure  # some input may be written already, so a second run would be wrong
         self._begin_miss(call)
         if isinstance(failure, CheckFailed):
-            reason = "a kernel met data on which torch raises an error, such as a bad index"
-            note_fallback(self.record, Fallback(reason, ""))
+            note_fallback(self.record, Fallback(failure.reason, failure.remedy))
             return self.function(*call.args, **call.kwargs)
         captures: list[Capture] = []
         result = self._capture(call, captures.append)

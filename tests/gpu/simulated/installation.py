@@ -26,7 +26,7 @@ def install():
     library.load()
     sys.meta_path.insert(0, hook := _BeforeTorchCuda())
     try:
-        from gpu.simulated import attention, kernels, models, operators  # noqa: F401
+        from gpu.simulated import attention, dropout, kernels, models, operators  # noqa: F401
     finally:
         sys.meta_path.remove(hook)
     operators.install()

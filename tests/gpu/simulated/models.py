@@ -2,7 +2,7 @@
 
 import torch
 
-from gpu.simulated.operators import draw, model
+from gpu.simulated.operators import model
 
 aten = torch.ops.aten
 
@@ -17,17 +17,6 @@ def keep_mask(shape, probability, seed, offset):
     """Which elements a dropout keeps. It depends on the generator's state alone."""
     generator = torch.Generator().manual_seed(hash((seed % 2**64, offset)) % 2**32)
     return torch.rand(shape, generator=generator) >= probability
-
-
-@model("native_dropout")
-def native_dropout(x, p, train):
-    mask = torch.ones_like(x, dtype=torch.bool)
-    if train is False or not x.numel():
-        return x.clone(), mask
-    if p == 1:
-        return torch.zeros_like(x), ~mask
-    mask.copy_(keep_mask(x.shape, p, *draw(4)))
-    return (wide(x) * mask * (1 / (1 - p))).to(x.dtype), mask
 
 
 def _model_softmax(name):

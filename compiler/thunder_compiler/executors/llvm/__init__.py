@@ -10,7 +10,7 @@ from thunder_compiler.executors.base import Executor
 from thunder_compiler.executors.llvm import binding, draws, kernels, machine, operations, products
 from thunder_compiler.executors.llvm.launcher import Unlinked
 from thunder_compiler.fusion import regions
-from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace
+from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace, prims
 from thunder_compiler.torch_private import native
 
 
@@ -50,7 +50,8 @@ class LlvmExecutor(Executor):
                     return f"{value.name} is on {value.tensor.device}, not on the CPU"
                 if value.tensor.dtype is torch.float16 and not self.target.converts_float16:
                     return "this processor has no instructions to convert float16"
-        if op.target.kind is Kind.POINTWISE and not operations.knows(op.name):
+        is_formula = op.target.kind is Kind.POINTWISE or op.target is prims.dropout_mask
+        if is_formula and not operations.knows(op.name):
             return f"it has no code for {op.name}"
         return regions.why_not(op)
 

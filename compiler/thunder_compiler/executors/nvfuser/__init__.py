@@ -20,6 +20,7 @@ _OLDEST = (7, 0)
 _INEXPRESSIBLE = {
     prims.require: "nvFuser has no device-side assertions",
     prims.strided: "nvFuser has no arbitrary windows on memory",
+    prims.dropout_mask: "nvFuser's random numbers are not eager's",
     prims.update: "nvFuser cannot store into a part of a tensor",
 }
 

@@ -60,6 +60,7 @@ _ON_ALL = {
     "le": "{0} <= {1}",
     "gt": "{0} > {1}",
     "ge": "{0} >= {1}",
+    "dropout_mask": "dropout_mask({all})",
     **dict.fromkeys(["floor", "ceil", "trunc", "round"], "{0}"),
 }
 COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
@@ -79,6 +80,21 @@ def {name}(x):
     for name, combiner in COMBINERS.items()
     if name != "sum"
 }
+# The elements of one vector share a counter, and the compiler then runs Philox once for four.
+HELPERS["dropout_mask"] = """
+@triton.jit
+def dropout_mask(place, seed, offset, bound, threads, width):
+    place, threads, width = place.to(tl.uint64), threads.to(tl.uint64), width.to(tl.uint64)
+    group = place // width
+    position = group // threads * tl.where(width == 2, 2 * width, width) + place % width
+    counter = offset.to(tl.uint64) // 4 + position // 4
+    low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
+    thread = (group % threads).to(tl.uint32)
+    a, b, c, d = tl.philox(seed, low, high, thread, thread * 0)
+    is_even = position % 2 == 0
+    word = tl.where(position % 4 < 2, tl.where(is_even, a, b), tl.where(is_even, c, d))
+    return word.to(tl.int64) < bound
+"""
 
 
 def knows(name: str) -> bool:

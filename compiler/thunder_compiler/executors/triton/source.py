@@ -41,7 +41,8 @@ def body(nest: Nest, tiling: Tiling) -> list[str]:
 
 def preamble(nests: Iterable[Nest]) -> str:
     """What the kernels of these nests need before them."""
-    used = {n.op for nest in nests for n in nest.nodes if n.dtype.is_floating_point}
+    nodes = [node for nest in nests for node in nest.nodes]
+    used = {n.op for n in nodes if n.dtype.is_floating_point or n.op not in REDUCTIONS}
     return "\n".join([IMPORTS, *(text for op, text in operations.HELPERS.items() if op in used)])
 
 

@@ -1,0 +1,116 @@
+"""Writes dropout on a GPU in primitives, where an executor can draw eager's random numbers.
+
+This runs before functionalization, because the numbers depend on the address at which eager has
+the operand, and only the recorded trace tells that.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from thunder_compiler.errors import CheckFailed
+from thunder_compiler.executors.base import Executor
+from thunder_compiler.executors.gpu import dropout
+from thunder_compiler.executors.gpu.first_run import is_capturing
+from thunder_compiler.ir import Op, TorchCall, Trace, Value, prims
+from thunder_compiler.options import Options
+from thunder_compiler.passes.faults import report
+
+
+class _UnderCapture(CheckFailed):
+    reason = "a CUDA graph was being captured, inside which only torch's own dropout can draw"
+    remedy = "With `cuda_graphs=True`, dropout is left to torch and the rest stays compiled."
+
+
+def has_dropout(trace: Trace) -> bool:
+    return any(_is_dropout(leaf) for op in trace.ops for leaf in op.leaves())
+
+
+def _is_dropout(op: Op) -> bool:
+    return op.target is dropout.NATIVE_DROPOUT and op.args[0].tensor.device.type == "cuda"
+
+
+def _refuse_capture() -> None:
+    """A graph would replay the offset that it was captured with. Nothing has been launched yet."""
+    if is_capturing():
+        raise _UnderCapture
+
+
+def open_dropout(trace: Trace, options: Options) -> Trace:
+    """A dropout that torch keeps has the executor's reason in its `declined`."""
+    starts = _starts(trace)
+    faults: dict[Executor, str] = {}
+    notes: list[str] = []
+
+    def refusal(executor: Executor, op: Op) -> str | None:
+        try:
+            return faults.get(executor) or _why_not(executor, op, starts.get(op.args[0]), options)
+        except torch.OutOfMemoryError:
+            return "there was too little GPU memory to compare its random numbers with torch's"
+        except Exception as error:
+            if options.strict:
+                raise
+            faults[executor], lines = report(executor, trace, error)
+            notes.extend(lines)
+            return faults[executor]
+
+    def visit(op: Op) -> Iterator[Op]:
+        if op.parts:
+            parts = tuple(new for part in op.parts for new in visit(part))
+            yield op if parts == op.parts else op.replace(parts=parts)
+        elif not _is_dropout(op) or not (executor := _drawer(op, options)):
+            yield op
+        elif reason := refusal(executor, op):
+            yield op.replace(declined={executor.name: reason})
+        else:
+            yield from dropout.in_primitives(op, starts.get(op.args[0], 0))
+
+    ops = [new for op in trace.ops for new in visit(op)]
+    if any(leaf.target is prims.dropout_mask for op in ops for leaf in op.leaves()):
+        ops.insert(0, Op(TorchCall("refuse_capture", "", _refuse_capture)))
+    return trace.with_ops(ops).replace(notes=tuple(notes))
+
+
+def _drawer(op: Op, options: Options) -> Executor | None:
+    """The first executor that takes the mask, unless one before it takes the whole operator."""
+    args = (1, 0, 0, 0, 1, 1, op.args[0].tensor.device)
+    mask = Op(prims.dropout_mask, args, {}, Value("mask", prims.dropout_mask.infer(*args)))
+    for executor in options.executors[:-1]:
+        if executor.decline(op) is None:
+            return None
+        if executor.decline(mask) is None:
+            return executor
+    return None
+
+
+def _why_not(executor: Executor, op: Op, start: int | None, options: Options) -> str | None:
+    (x, rate, training), type = op.args, op.args[0].tensor
+    if options.cuda_graphs or is_capturing():
+        return "only torch's own kernels can draw random numbers inside a CUDA graph"
+    if isinstance(rate, Value):
+        return "its rate is known only at run time"
+    if training is False or rate == 1 or not type.numel:
+        return "it draws nothing"
+    if start is None and dropout.vector_width(type, 0) > 1:
+        return f"eager's mask depends on the address of {x.name}, which is known only at run time"
+    if not dropout.draws_as_torch(executor, type, start or 0):
+        return "this build of torch draws the mask in another way"
+    return None
+
+
+def _starts(trace: Trace) -> dict[Value, int]:
+    """The tensors that surely lie in new memory from torch, each with its first byte there."""
+    starts: dict[Value, int] = {}
+    for op in (leaf for call in trace.ops for leaf in call.leaves()):
+        if not op.is_aten or op.target.namespace != "aten":
+            continue
+        for value in op.outputs:
+            if value.is_tensor and (not value.place or _is_fixed_view(op, value, starts)):
+                starts[value] = value.offset * value.tensor.dtype.itemsize
+    return starts
+
+
+def _is_fixed_view(op: Op, view: Value, starts: dict[Value, int]) -> bool:
+    """A run-time index moves a view, and is not among the `starts`."""
+    is_known = view.root in starts and all(value in starts for value in op.inputs)
+    return is_known and view.tensor.dtype == view.root.tensor.dtype
