@@ -32,4 +32,4 @@ $(READY): pyproject.toml
 	$(PYTHON) -m pip install --quiet --editable ".[dev]"
 	touch $@
 
-include labextension/lab.mk tests/gpu/gpu.mk
+include labextension/lab.mk tests/gpu/gpu.mk tests/colab/colab.mk

@@ -1,9 +1,10 @@
 """The build hook that puts the JupyterLab extension into wheels and source archives.
 
-The bundle is rebuilt when its sources have changed. Without Node, it is left out.
+The bundle is rebuilt when its sources have changed. Without Node, and in Colab, it is left out.
 """
 
 import hashlib
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -43,6 +44,8 @@ def build_bundle() -> str | None:
 
 class LabExtensionHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if os.environ.get("COLAB_RELEASE_TAG"):
+            return  # Colab is not JupyterLab, so the build would only make the install slow.
         if problem := build_bundle():
             self.app.display_warning(
                 f"thunder-magic is built without JupyterLab's side panel, because {problem}. "

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import platform
 import shutil
 import sys
@@ -99,6 +100,9 @@ def find_extension(name: str) -> Path | None:
 
 
 def _jupyter() -> Iterator[Finding]:
+    if release := os.environ.get("COLAB_RELEASE_TAG"):
+        yield Finding("ok", "Colab", f"{release}; it shows panels under cells, and no side panel")
+        return
     lab = _version("jupyterlab")
     if lab is None:
         remedy = "pip install jupyterlab, or install thunder-magic in the server's environment too"

@@ -21,6 +21,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export PYTHONPATH="$PWD:$PWD/compiler" CUDA_VISIBLE_DEVICES="" TRITON_CACHE_DIR="$scratch/triton"
 export OMP_NUM_THREADS=1
+# Nothing is byte-compiled yet, and each process would compile torch again.
+unset PYTHONDONTWRITEBYTECODE
 
 packages=$("$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 cc -shared -fPIC -I"$packages/nvidia/cuda_runtime/include" \

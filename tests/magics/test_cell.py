@@ -251,6 +251,7 @@ def test_reloading_and_unloading(terminal):
 
 
 def test_autoreload(terminal, tmp_path, monkeypatch):
+    pytest.importorskip("IPython.extensions.autoreload")  # IPython 7's needs Python 3.11.
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "edited", raising=False)
     file = tmp_path / "edited.py"

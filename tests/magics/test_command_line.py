@@ -23,6 +23,13 @@ def test_doctor_compiles_a_function(capsys):
     assert "compiled for llvm; agrees with eager" in capsys.readouterr().out
 
 
+def test_doctor_asks_for_no_jupyterlab_in_colab(capsys, monkeypatch):
+    monkeypatch.setenv("COLAB_RELEASE_TAG", "release-1")
+    assert doctor.main() == 0
+    output = capsys.readouterr().out
+    assert re.search(r"ok +Colab +release-1", output) and "JupyterLab" not in output
+
+
 def test_doctor_gives_the_remedy_for_a_missing_side_panel(capsys, monkeypatch):
     pytest.importorskip("jupyterlab")
     find = doctor.find_extension

@@ -10,6 +10,7 @@ from jupyter_client import KernelManager
 
 F = "def f(x):\n    return x.sin() * 2 + x\n"
 PANEL = "application/vnd.thunder-magic.panel+json"
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class Kernel:
@@ -23,6 +24,15 @@ class Kernel:
             source, output_hook=self.messages.append, timeout=200
         )
         return reply["content"]["status"]
+
+    def run_as_colab(self, source, cell_id):
+        """Colab names the cell in a field of its own."""
+        session = self.client.session
+        session.metadata = {"colab": {"cell_id": cell_id}}
+        try:
+            return self.run(source)
+        finally:
+            session.metadata = {}
 
     def sent(self, kind):
         return [message["content"] for message in self.messages if message["msg_type"] == kind]
@@ -72,6 +82,50 @@ def test_the_panel_has_a_text_and_a_saved_form(kernel):
 
     kernel.run("1 + 1")
     assert not kernel.sent("comm_msg") and not kernel.sent("update_display_data")
+
+
+def test_the_panel_is_a_widget_that_measurements_reach(kernel):
+    assert kernel.run(f"%%thunder\n{F}f(x);") == "ok"
+    (panel,) = kernel.panels()
+    models = {opened["comm_id"]: opened["data"]["state"] for opened in kernel.sent("comm_open")}
+    (child,) = models[panel[WIDGET]["model_id"]]["children"]
+    child = child.removeprefix("IPY_MODEL_")
+    assert models[child]["_model_module"] == "anywidget" and "render" in models[child]["_esm"]
+    assert models[child]["summary"]["name"] == "f"
+    for command, text in (("verify", "agrees with eager"), ("bench", "eager's speed")):
+        assert kernel.run(f"%thunder {command} f(x)") == "ok"
+        assert text in kernel.panels()[0]["text/plain"]
+        assert any(message["comm_id"] == child for message in kernel.sent("comm_msg"))
+
+
+def test_every_output_names_colabs_widget_manager(kernel):
+    """The stand-in has no display hook, as Colab has none in all threads but one."""
+    kernel.run(
+        "import sys, types\n"
+        "sys.modules['google.colab.output'] = types.SimpleNamespace(\n"
+        "    enable_custom_widget_manager=lambda: None,\n"
+        "    _widgets=types.SimpleNamespace(_installed_url='manager.js'),\n"
+        ")"
+    )
+    try:
+        preview = "get_ipython().thunder.screen._run.preview"
+        wait = f"for _ in range(600):\n    if not {preview}: time.sleep(0.1)"
+        kernel.run(f"%%thunder\n{F}f(x); f(x)\n{wait}")
+        outputs = kernel.sent("display_data")
+        kernel.run("f(x);")
+        outputs += kernel.sent("update_display_data")
+    finally:
+        kernel.run("del sys.modules['google.colab.output']")
+    manager = {WIDGET: {"colab": {"custom_widget_manager": {"url": "manager.js"}}}}
+    assert [output["metadata"] for output in outputs] == [manager] * 3
+
+
+def test_an_edited_colab_cell_closes_its_earlier_panel(kernel):
+    kernel.run_as_colab(f"%%thunder\n{F}f(x);", "first")
+    earlier = kernel.panels()[0][WIDGET]["model_id"]
+    for cell_id, closes in (("second", False), ("first", True)):
+        kernel.run_as_colab("edited = True", cell_id)
+        assert (earlier in [closed["comm_id"] for closed in kernel.sent("comm_close")]) == closes
 
 
 def test_markup_stays_text_in_the_saved_form(kernel):

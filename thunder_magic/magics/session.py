@@ -45,6 +45,11 @@ def _screen_for(shell: InteractiveShell) -> Screen:
     return Notebook()
 
 
+def _colab_cell_id(shell: InteractiveShell) -> str:
+    request = getattr(shell, "parent_header", None) or {}
+    return request.get("metadata", {}).get("colab", {}).get("cell_id") or ""
+
+
 def _calls(record: Record) -> int:
     return record.hits + record.misses
 
@@ -176,7 +181,8 @@ class Session:
             self.finish(show=False)
             self._running.clear()
             digest = hashlib.sha256((info.raw_cell or "").encode(errors="replace")).hexdigest()
-            self.screen.start_cell(Cell(key=info.cell_id or digest, id=info.cell_id or ""))
+            cell_id = info.cell_id or _colab_cell_id(self.shell)
+            self.screen.start_cell(Cell(key=cell_id or digest, id=cell_id))
         self._running.append(info)
 
     def _after_silent_cell(self) -> None:

@@ -197,7 +197,8 @@ class Notebook(Screen):
         elif shown := self._inspectors_of(list(run.described)) + busy:
             # With no text form, this output makes no difference to a test of the notebook.
             stack = Stack(PANEL_PREFIX, list(dict.fromkeys(shown)))
-            run.preview = stack, display(stack.view(), raw=True, display_id=True)
+            handle = display(stack.view(), metadata=stack.metadata(), raw=True, display_id=True)
+            run.preview = stack, handle
 
     def _end_preview(self) -> None:
         if self._run.preview:

@@ -80,6 +80,13 @@ class Stack(ipywidgets.VBox):
     def view(self) -> dict[str, Any]:
         return {WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
 
+    def metadata(self) -> dict[str, Any]:
+        """What an output needs to show anywidgets. In Colab that is the widget manager's address.
+
+        Colab adds it by itself only in the thread that made the first anywidget.
+        """
+        return next((inspector._repr_mimebundle_()[1] for inspector in self.children), {})
+
     def close(self) -> None:
         if self.comm is not None:
             self.layout.close()
@@ -96,14 +103,16 @@ class Panel:
         self._shown = self._reports()
         # The text stays as it was at the end of the cell, because nbval ignores later updates.
         self._text = measured or text.brief(self._shown)
-        self._handle = display(self._bundle(), raw=True, display_id=True)
+        self._handle = display(
+            self._bundle(), metadata=self.stack.metadata(), raw=True, display_id=True
+        )
 
     def update(self) -> None:
         """Bring the saved form up to date."""
         reports = self._reports()
         if [r.summary for r in reports] != [r.summary for r in self._shown]:
             self._shown = reports
-            self._handle.update(self._bundle(), raw=True)
+            self._handle.update(self._bundle(), metadata=self.stack.metadata(), raw=True)
 
     def _reports(self) -> list[Report]:
         return [inspector.report for inspector in self.stack.children]
