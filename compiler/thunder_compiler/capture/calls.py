@@ -18,6 +18,7 @@ from thunder_compiler.capture import (
     attributes,
     builtins,  # noqa: F401
     copying,  # noqa: F401
+    devices,  # noqa: F401
     func_transforms,  # noqa: F401
     iteration,  # noqa: F401
     memoized,
