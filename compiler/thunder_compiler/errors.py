@@ -2,6 +2,11 @@
 
 from typing import Any
 
+import torch
+
+# Libraries and the CPU's allocator raise a plain RuntimeError when memory runs out.
+_NO_MEMORY = ("DefaultCPUAllocator", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+
 
 class ThunderWarning(UserWarning):
     """A call gave eager's result, but not in the way that was asked for."""
@@ -35,3 +40,8 @@ class CheckFailed(Exception):
         super().__init__(index, found)
         self.index = index
         self.found = found
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or any(text in str(error) for text in _NO_MEMORY)

@@ -31,7 +31,7 @@ from thunder_compiler.capture.saved_numbers import SavedNumbers
 from thunder_compiler.capture.scalars import Scalars
 from thunder_compiler.capture.training import Training
 from thunder_compiler.capture.writes import Writes
-from thunder_compiler.errors import Unsupported
+from thunder_compiler.errors import Unsupported, is_out_of_memory
 from thunder_compiler.ir import Source, Value
 from thunder_compiler.options import Options
 from thunder_compiler.torch_private.dispatch import Watcher, run_unrecorded
@@ -136,9 +136,12 @@ class Session:
                 raise
             self.give_up(error.reason, error.remedy)
         except Exception as error:
+            if is_out_of_memory(error):
+                self.give_up("memory ran out while the call was recorded", lasting=False)
+            else:
+                self.give_up(f"the capture failed with {error!r}", details=traceback.format_exc())
             if dry:
                 raise
-            self.give_up(f"the capture failed with {error!r}", details=traceback.format_exc())
 
     @contextlib.contextmanager
     def unobserved(self) -> Iterator[None]:

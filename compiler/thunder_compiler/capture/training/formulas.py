@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from thunder_compiler.autodiff.graph import INPUT, Graph, Port, Propagation
 from thunder_compiler.autodiff.tape import Segment
 from thunder_compiler.capture.distributed import Gradients
-from thunder_compiler.errors import Unsupported
+from thunder_compiler.errors import Unsupported, is_out_of_memory
 from thunder_compiler.ir import Op, Origin, TensorType, TorchCall, Value, effects
 from thunder_compiler.torch_private import ambient, autograd
 from thunder_compiler.torch_private.distributed import local_of
@@ -26,6 +27,10 @@ Tensor = torch.Tensor
 _INDIFFERENT = ("Split", "Unbind", "Rnn", "Lstm", "Gru", "Foreach")
 # Under a dispatch mode these take another path, which gives other strides.
 _MODE_DEPENDENT = ("Ormqr", "LinalgHouseholderProduct")
+
+
+class _EagerRaises(Exception):
+    """Eager's backward raises here too, as it does once a saved tensor is changed or freed."""
 
 
 class Taping:
@@ -67,10 +72,20 @@ class Taping:
             else:
                 self._record_formulas(segment, Propagation(self.graph, seeds, segment.exits))
             segment.ops, segment.recorded = recorder.ops[start:], True
-        except (RuntimeError, IndexError):
+        except _EagerRaises:
             segment.spent = self.training.freed
         finally:
             del recorder.ops[start:]
+
+    @contextlib.contextmanager
+    def _torchs_own(self) -> Iterator[None]:
+        """Around torch's code. A lack of memory and a fault of the recorder end the capture."""
+        try:
+            yield
+        except (RuntimeError, IndexError) as error:
+            if is_out_of_memory(error) or not self.recorder.session.active:
+                raise
+            raise _EagerRaises from error
 
     def _seed(self, port: Port) -> Tensor:
         if (sharded := self.sharding.seed(port)) is not None:
@@ -105,7 +120,8 @@ class Taping:
                 for number in numbers:
                     recorder.node = self.graph.nodes[number]
                     formula = self.sharding.formula(recorder.node)
-                    flow.run(number, _laid_out_as_in_eager(recorder.node, formula))
+                    formula = _laid_out_as_in_eager(recorder.node, formula)
+                    flow.run(number, self._torchs_own()(formula))
         if any(map(_draws, recorder.ops[start:])):
             raise Unsupported("a derivative formula draws random numbers")
         made = {value for op in recorder.ops[start:] for value in op.outputs}
@@ -169,7 +185,7 @@ class Taping:
         _, applied = self.training.applied[node]
         segment.custom = applied
         if not self.training.under_hooks:
-            with self.recorder.paused():
+            with self.recorder.paused(), self._torchs_own():
                 _ = node.saved_tensors  # raises if the call has changed one of them since
         seeds = dict(zip(segment.entries, segment.seeds, strict=True))
         grads = [seeds.get(port) for port in self.graph.ports(segment.nodes[0])]
