@@ -11,7 +11,7 @@ from typing import NamedTuple
 from thunder_compiler.ir import Kernel, Kind, Op, Place, Primitive, Trace, Value, effects, prims
 
 # After a foreign result of this size, kernels that wait for a partner would hold too much memory.
-_LARGE_BYTES = 1 << 16
+LARGE_BYTES = 1 << 16
 
 
 def is_claimed(op: Op, executor: str) -> bool:
@@ -66,7 +66,7 @@ class Dataflow:
         made = [v for v in op.outputs if v.is_tensor and self.memory(v) is v]
         if not _gives_new_memory(op):
             self._borrowed.update(made)
-        if any(value.tensor.nbytes >= _LARGE_BYTES for value in made):
+        if any(value.tensor.nbytes >= LARGE_BYTES for value in made):
             self._allocations.append(position)
 
     def _read(self, position: int, values: Iterable[Value]) -> None:
