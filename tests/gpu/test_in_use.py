@@ -1,4 +1,4 @@
-"""What users do around kernels. The tests marked `on_gpu` need a real one."""
+"""What users do around kernels. The tests marked `on_gpu` need one, real or simulated."""
 
 import copy
 import runpy
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunder_magic as thunder
-from gpu import backends
+from gpu import backends, simulated
 
 on_gpu = backends.needs("nvfuser", "triton")
 
@@ -127,7 +127,7 @@ def test_whole_training_steps(backend, autocast):
 
 @on_gpu
 def test_kernels_run_on_the_current_stream(backend):
-    x, y = whole(backend, 4096, 4096), whole(backend, 4096)
+    x, y = whole(backend, 4096 // backend.shrink, 4096), whole(backend, 4096)
     jitted, stream = jit_and_compare(backend, function, x, y), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -170,6 +170,7 @@ def test_more_than_two_billion_elements(backend):
 
 
 @on_gpu
+@pytest.mark.skipif(simulated.is_installed(), reason="Inductor needs a real GPU")
 def test_torch_compile_on_the_gpu(backend):
     x, y = whole(backend, 8, 64), whole(backend, 64)
     jitted = thunder.jit(function, executors=["torch_compile"], strict=True)

@@ -12,7 +12,7 @@ from programs import check, programs, seeded
 from thunder_compiler.ir import Kernel
 
 # Compiling one program takes a second or two.
-EXAMPLES = {"triton-interpret": 150, "nvfuser-meaning": 60, "triton": 40}
+EXAMPLES = {"triton-interpret": 150, "nvfuser-meaning": 60, "triton": 40, "triton-simulated": 60}
 
 
 def kernels(trace, executor):

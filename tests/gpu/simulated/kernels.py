@@ -43,6 +43,9 @@ def install():
     knobs.runtime.interpret = True
     _check_accesses()
     _patch_language_once()
+    # Triton's own launcher would interpret on copies in the host's memory.
+    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
 
 
 class Kernel:
@@ -106,6 +109,8 @@ def _launch(number, grid, threads, stream, parameters):
     kernel = _kernels[number - 1]
     if 0 in grid or threads != 32 * kernel.warps:
         raise KernelFault(f"invalid argument: a grid of {grid} with {threads} threads")
+    if stream != _device.current_stream():  # On a GPU this would be a race with torch's kernels.
+        raise KernelFault("the kernel is launched on a stream that is not the current one")
     _device.submit(stream, functools.partial(kernel.run, grid, kernel.read(parameters)))
 
 
@@ -143,5 +148,6 @@ def _patch_language_once():
         if key not in done:
             patch(function)
             done.add(key)
+        return interpreter._LangPatchScope()
 
     interpreter._patch_lang = once
