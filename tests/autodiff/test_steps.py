@@ -1,5 +1,6 @@
 """`backward()` and the optimizer inside the jitted function."""
 
+import weakref
 from functools import partial
 
 import pytest
@@ -294,3 +295,48 @@ def test_data_is_assigned_between_a_forward_and_its_backward(jit):
     for _ in range(3):
         x = leaf(4)
         yield torch.autograd.grad(forward(x) + forward(x), x)
+
+
+@pytest.mark.parametrize("owner", ["optimizer", "module"])
+def test_zero_grad_frees_the_old_gradients_before_the_computation(owner):
+    model, old, alive = network(), [], []
+    optimizer = optim.SGD(model.parameters(), lr=0.01)
+
+    def linear(x, weight, bias):
+        alive.append([ref() is not None for ref in old])
+        return F.linear(x, weight, bias)
+
+    watching = thunder.Executor("watching")
+    watching.register(F.linear, linear)
+
+    @thunder.jit(executors=[watching])
+    def step(x, y):
+        (optimizer if owner == "optimizer" else model).zero_grad()
+        F.cross_entropy(model(x), y).backward()
+
+    for _ in range(3):
+        step(*data())
+        old[:] = [weakref.ref(parameter.grad) for parameter in model.parameters()]
+    assert thunder.cache_hits(step) == 2  # whether there were gradients makes no difference
+    assert len(alive[-1]) == 6 and not any(alive[-1])
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_old_gradients_last_while_another_path_may_read_them(reads_first):
+    def run(jit):
+        weight = leaf(4)
+
+        @jit
+        def step(x):
+            old = weight.grad if reads_first else None
+            if not reads_first and x.sum() < 0:
+                return weight.grad
+            weight.grad = None
+            (weight * x).sum().backward()
+            return old if x.sum() < 0 else None
+
+        weight.grad = torch.ones(4)
+        for sign in (1, 1, 1, -1, 1, -1):
+            yield step(sign * torch.rand(4)), weight.grad
+
+    scenario()(run)()

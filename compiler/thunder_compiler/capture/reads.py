@@ -196,6 +196,10 @@ class Reads:
             self._attributes[key] = self.read(path or "{0}." + name, (ref, *more), subject, found)
         return self._attributes[key]
 
+    def has_attribute(self, owner: Any, name: str) -> bool:
+        """Whether the call has read or written this attribute so far."""
+        return (id(owner), name) in self._attributes
+
     def overwrite(self, owner: Any, name: str, new: Any) -> None:
         """From now on `attribute` gives what the call itself has stored."""
         self._attributes[id(owner), name] = new

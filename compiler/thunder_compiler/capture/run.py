@@ -34,6 +34,7 @@ class Setting:
     inference: bool | None = None  # None leaves the caller's mode
     random_devices: frozenset[torch.device] = frozenset()
     generators: tuple[int, ...] = ()  # positions among the inputs
+    freed_grads: tuple[int, ...] = ()  # likewise: whose `.grad` goes before the computation runs
     communicates: bool = False
     writes_inputs: bool = False
 
@@ -179,6 +180,7 @@ def _setting(session: Session, results: list[Any], tape: Tape | None) -> Setting
         no_autocast=ambient.autocast,
         no_default_device=ambient.default_device,
         inference=next((mode for mode in modes if mode != ambient.inference), None),
+        freed_grads=session.training.grads_to_free(),
         communicates=communicates(recorder.ops),
         writes_inputs=not recorder.written.isdisjoint(recorder.input_tensors),
         random_devices=frozenset(recorder.random_devices),

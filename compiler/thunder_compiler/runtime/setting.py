@@ -18,6 +18,8 @@ Run = Callable[..., Any]
 def arranged(run: Run, setting: Setting) -> Run:
     if setting.communicates:
         run = journaled(run)
+    if setting.freed_grads:
+        run = _freeing_grads(run, setting.freed_grads)
     if setting.no_grad:
         run = _without_grad(run)
     if setting.no_autocast:
@@ -33,6 +35,17 @@ def arranged(run: Run, setting: Setting) -> Run:
 
 def _inference(mode: bool) -> Any:
     return torch.inference_mode(mode)
+
+
+def _freeing_grads(run: Run, positions: tuple[int, ...]) -> Run:
+    """If the old gradients stayed until the epilogue, a step would hold two sets of them."""
+
+    def run_freeing_grads(*inputs: Any) -> Any:
+        for position in positions:
+            inputs[position].grad = None
+        return run(*inputs)
+
+    return run_freeing_grads
 
 
 def _without_grad(run: Run) -> Run:

@@ -1,7 +1,8 @@
-"""The C++ helpers of `torch.optim` and of gradient clipping, whose Python is observed as usual."""
+"""`zero_grad`, and the C++ helpers of `torch.optim` and of clipping. The rest is observed."""
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,6 +32,31 @@ def _accelerator(session: Session, check_available: bool = False) -> torch.devic
     """It does not change while the process runs."""
     with session.unobserved():
         return torch.accelerator.current_accelerator(check_available)
+
+
+def _clear_optimizer(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def _clear_module(module: Any) -> None:
+    for parameter in module.parameters():
+        parameter.grad = None
+
+
+def _register_zero_grad(original: Any, clear: Any) -> None:
+    @substitute(original)
+    def without_reading(session: Session, owner: Any, set_to_none: Any = True) -> None:
+        """Torch first reads each gradient, which would be guarded and so kept alive."""
+        if set_to_none is True and not session.call(getattr, owner, "_is_replica", False):
+            session.call(clear, owner)
+        else:
+            session.twin(inspect.unwrap(original))(owner, set_to_none)
+
+
+_register_zero_grad(torch.optim.Optimizer.zero_grad, _clear_optimizer)
+_register_zero_grad(torch.nn.Module.zero_grad, _clear_module)
 
 
 def _register_fused(update: Any) -> None:

@@ -15,7 +15,7 @@ from thunder_compiler.autodiff.split import copy_with_gaps
 from thunder_compiler.autodiff.tape import Applied, Link, Noted
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.executors.base import Executor
-from thunder_compiler.ir import Op, Origin, Value
+from thunder_compiler.ir import Op, Origin, Value, effects
 from thunder_compiler.torch_private import autograd
 from thunder_compiler.torch_private.distributed import is_own_node
 
@@ -61,6 +61,8 @@ class Training(contextlib.ExitStack):
         self.region: int | None = None
         self.region_numbers = itertools.count()
         self.inner_backward: set[Origin] = set()
+        # The tensors whose `.grad` was set to None unread, each with how many ops came before.
+        self.discarded_grads: list[tuple[int, Tensor]] = []
         self.freed = False  # whether a `backward()` inside the call has freed nodes
         self.replaced_data = False  # whether a tensor has been given other memory
         self.by_hand = False  # whether the nodes that run now are only being recorded
@@ -146,6 +148,20 @@ class Training(contextlib.ExitStack):
                 else:
                     edges[edge if tensor.is_leaf else self.first_edges.get(value, edge)] = position
         return {edge: position for edge, position in edges.items() if edge}
+
+    def grads_to_free(self) -> tuple[int, ...]:
+        """The positions of the inputs whose gradients no run of this call can read.
+
+        Until something can fail, a call that runs again takes the recorded path.
+        """
+        recorder = self.session.recorder
+        if not self.discarded_grads:
+            return ()
+        early = recorder.ops[: self.discarded_grads[-1][0]]
+        certain = next((k for k, op in enumerate(early) if effects.can_fail(op)), len(early))
+        free = {id(tensor) for position, tensor in self.discarded_grads if position <= certain}
+        tensors = map(recorder.input_tensors.get, recorder.inputs)
+        return tuple(k for k, tensor in enumerate(tensors) if id(tensor) in free)
 
     def rebased_inputs(self) -> dict[Value, Tensor]:
         """The inputs that have a new history, because autograd has recorded a write into them."""
