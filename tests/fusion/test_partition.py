@@ -233,9 +233,9 @@ def test_each_region_says_why_it_ends():
 def test_merges_are_tried_a_bounded_number_of_times(monkeypatch):
     merge, sizes = schedule.merge, []
 
-    def counting(first, second, memory):
+    def counting(first, second, *more):
         sizes.append(len(first.nodes) + len(second.nodes))
-        return merge(first, second, memory)
+        return merge(first, second, *more)
 
     def effort(steps):
         def chain(x):

@@ -89,10 +89,20 @@ FOREACH = {
 
 
 @pytest.mark.parametrize("name", FOREACH)
-def test_foreach_is_split(executor, name):
+def test_foreach_is_split_only_to_be_fused(executor, name):
     make = randn((3, 5), (7,))
     jitted = agree(FOREACH[name], lambda: (list(make()), list(make())), executors=[executor])
-    assert not any("foreach" in op.name for op in stage(jitted, "functionalize").ops)
+    whole = [op for op in stage(jitted, "functionalize").ops if "foreach" in op.name]
+    assert bool(whole) == (executor == "torch")
+
+
+def test_equal_tensors_that_one_operator_writes_stay_apart(executor):
+    def fn(x, y):
+        sums = [torch.zeros_like(x), torch.zeros_like(x)]
+        torch._foreach_add_(sums, [x, y])
+        return sums[0] - 2 * sums[1]
+
+    agree(fn, randn((7,), (7,)), executors=[executor])
 
 
 def test_fused_optimizer_operator(executor):

@@ -13,7 +13,9 @@ _MOST_PIECES = 32  # a kernel's code grows with each piece, and torch's own loop
 
 @rule("cat", takes_empty=True)
 def cat(b: Call, pieces: list[Term], dim: int) -> Term:
-    expect(len(pieces) <= _MOST_PIECES, "it joins too many pieces")
+    # On a GPU, the pieces of one element each share their code.
+    is_cheap = not b.on_cpu and all(x.numel == 1 for x in pieces)
+    expect(len(pieces) <= _MOST_PIECES or is_cheap, "it joins too many pieces")
     return b.cat([x.cast(b.out.dtype) for x in pieces if x.numel], dim % b.out.ndim)
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from thunder_compiler.fusion import bundles
 from thunder_compiler.fusion.dataflow import Dataflow
 from thunder_compiler.fusion.nests import Nest
-from thunder_compiler.fusion.schedule import Group, Schedule, device_of
-from thunder_compiler.fusion.updates import updates_as_writes
+from thunder_compiler.fusion.schedule import Group, Schedule
+from thunder_compiler.fusion.updates import foreach_in_place, updates_as_writes
 from thunder_compiler.ir import Kernel, Op, Primitive, Trace, Value, prims
 
 DTYPES = frozenset(
@@ -19,7 +20,6 @@ DTYPES = frozenset(
         *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
     ]
 )
-_MAX_BUNDLED = 64
 
 
 @dataclass(frozen=True)
@@ -59,25 +59,23 @@ def why_not(op: Op) -> str | None:
 
 
 def fuse(
-    trace: Trace,
-    executor: str,
-    build: Callable[[Region], Kernel],
-    bundle_bytes: int = 1 << 20,
-    on_gpu: bool = False,
+    trace: Trace, executor: str, build: Callable[[Region], Kernel], on_gpu: bool = False
 ) -> Trace:
     """Replace the executor's primitives by kernels: `kernel.fn(*inputs)` gives a tuple of outputs.
 
-    Consecutive nests share a region while they allocate less than `bundle_bytes` between them,
-    or one of them next to nothing. For `on_gpu`, see `merging.merge`.
+    `on_gpu` says that launches are dear, so that more nests merge and share a region.
     """
     if not any(op.executor == executor for op in trace.ops):
         return trace
     trace = updates_as_writes(trace, executor)
+    trace = foreach_in_place(trace, executor) if on_gpu else trace
     flow = Dataflow(trace, executor)
     steps = _without_dead_stores(Schedule(flow, on_gpu).steps, flow)
-    calls = [
-        s if isinstance(s, Op) else _draft(s, flow) for s in _bundled(steps, flow, bundle_bytes)
-    ]
+    if on_gpu:
+        bundled = bundles.by_peak(steps, flow, lambda groups: _draft(groups, flow).inputs)
+    else:
+        bundled = list(bundles.by_size(steps, flow))
+    calls = [step if isinstance(step, Op) else _draft(step, flow) for step in bundled]
     last_use = {flow.memory(v): number for number, call in enumerate(calls) for v in call.inputs}
     last_use |= {flow.memory(value): len(calls) for value in trace.outputs}
     viewed: set[Value] = set()
@@ -116,31 +114,6 @@ def _without_dead_stores(steps: list[Group | Op], flow: Dataflow) -> list[Group 
         if isinstance(step, Op) or step.nests:
             kept.append(step)
     return kept[::-1]
-
-
-def _bundled(steps: list[Group | Op], flow: Dataflow, limit: int) -> Iterator[list[Group] | Op]:
-    bundle: list[Group] = []
-    total = 0
-    for step in steps:
-        size = 0
-        if isinstance(step, Group):
-            stored = {node.detail.buffer for nest in step.nests for node in nest.stores}
-            size = sum(buffer.tensor.nbytes for buffer in stored if flow.is_owned(buffer))
-        if bundle and (
-            isinstance(step, Op)
-            or (total + size >= limit and 16 * min(total, size) >= limit)
-            or len(bundle) == _MAX_BUNDLED
-            or device_of(step) != device_of(bundle[0])
-        ):
-            yield bundle
-            bundle, total = [], 0
-        if isinstance(step, Op):
-            yield step
-        else:
-            bundle.append(step)
-            total += size
-    if bundle:
-        yield bundle
 
 
 def _draft(groups: list[Group], flow: Dataflow) -> Region:

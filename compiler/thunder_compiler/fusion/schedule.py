@@ -62,11 +62,23 @@ class Schedule:
             writers = self._alive([self._writer.get(self._flow.memory(v)) for v in op.inputs])
             name = f"`{op.origin.name if op.origin else op.name}` on {op.executor}"
             self._release(_with_ancestors(writers), f"{name} needs its result")
-            if _has_effects(op):
-                self._release(self._waiting, f"{name} has effects that must come after it")
+            if has_effects(op):
+                self._release(self._concerned(op), f"{name} has effects that must come after it")
             elif self._flow.allocates(position - 1, position + 1):
                 self._release(self._waiting, f"to wait until after {name} would hold more memory")
         self.steps.append(op)
+
+    def _concerned(self, op: Op) -> set[Group]:
+        """The groups that must run before an operation with effects.
+
+        A plain write holds up only checks, and the users of its two operands. With no later reader
+        of the new contents, those can be computed in the destination itself.
+        """
+        if op.target is not prims.write:
+            return self._waiting
+        memories = map(self._flow.memory, op.inputs)
+        users = [g for x in memories for g in (self._writer.get(x), *self._readers[x])]
+        return _with_ancestors(self._alive([*users, *self._checks]))
 
     def _release(self, groups: set[Group], reason: str) -> None:
         for group in sorted(groups, key=lambda group: group.rank):
@@ -190,7 +202,7 @@ class Schedule:
             first.needed_by.add(other)
 
 
-def _has_effects(op: Op) -> bool:
+def has_effects(op: Op) -> bool:
     """Whether it does what running the call again, eagerly, would not undo or could not repeat."""
     if isinstance(op.target, Collective | Wait) or effects.is_writing(op):
         return True

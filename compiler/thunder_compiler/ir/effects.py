@@ -4,13 +4,21 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from thunder_compiler.ir import prims
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.ir.ops import Op, values_in
 from thunder_compiler.ir.targets import Draw, Expression, Kernel, Kind, Primitive, Repeatable
 from thunder_compiler.ir.values import Value
 from thunder_compiler.torch_private import traits
-from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
+from thunder_compiler.torch_private.operators import (
+    FOREACH,
+    bind,
+    is_foreach,
+    operator_name,
+    written_arguments,
+)
 
 _RANDOM, _FALLIBLE, _WRITES, _ASSERTS = 1, 2, 4, 8
 
@@ -33,6 +41,7 @@ _INFALLIBLE = frozenset(
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     rand rand_like randn randn_like randint randperm native_dropout uniform
     _fused_adam _fused_adamw _fused_sgd _fused_adagrad
+    _amp_foreach_non_finite_check_and_unscale _amp_update_scale
     """.split()
 )
 # On a GPU these check their data with a device-side assertion. That ends the process's use of the
@@ -43,6 +52,8 @@ _ASSERTING = frozenset(
     scatter_add scatter_reduce nll_loss_forward nll_loss2d_forward binary_cross_entropy
     """.split()
 )
+# `passes/number_ranges.py` checks the run-time numbers for these ahead of their operations.
+_RANGE_CHECKED = frozenset([torch.float64, torch.float32, torch.bfloat16])
 _DIVISIONS = frozenset(["div", "floor_divide", "remainder", "fmod"])
 
 
@@ -129,9 +140,9 @@ def _operator_effects(operator: Any, op: Op) -> int:
         if any(value.type in (int, float) for value in op.inputs):
             effects |= _FALLIBLE  # a run-time bound or chance may be out of range
         return effects & ~_RANDOM if _draws_nothing(operator, op) else effects
-    if operator_name(operator).removesuffix("_") in _DIVISIONS:
-        tensors = [value.tensor for value in op.outputs or op.inputs if value.is_tensor]
-        return 0 if tensors[0].dtype.is_floating_point else _FALLIBLE
+    if operator_name(operator).removeprefix(FOREACH).removesuffix("_") in _DIVISIONS:
+        tensors = [value.tensor for value in op.outputs or op.inputs[:1] if value.is_tensor]
+        return 0 if all(type.dtype.is_floating_point for type in tensors) else _FALLIBLE
     if op.parts:  # a decomposition states its conditions with `prims.require`
         return _joined(op.parts)
     if effects and _only_asserts(operator, op):
@@ -159,7 +170,7 @@ def _may_overflow(op: Op) -> bool:
     if all(value.is_tensor for value in values):
         return False
     dtypes = [value.tensor.dtype for value in values + op.outputs if value.is_tensor]
-    return any(dtype.itemsize < 4 or not dtype.is_floating_point for dtype in dtypes)
+    return not _RANGE_CHECKED.issuperset(dtypes)
 
 
 @functools.cache
@@ -168,7 +179,7 @@ def _declared_effects(operator: Any) -> int:
         return _RANDOM | _FALLIBLE
     name = operator_name(operator).removesuffix("_")
     safe = name in _INFALLIBLE or name.endswith("_backward")
-    safe = safe or traits.is_view(operator) or traits.is_pointwise(operator)
+    safe = safe or is_foreach(name) or traits.is_view(operator) or traits.is_pointwise(operator)
     return (_RANDOM if traits.is_seeded(operator) else 0) | (0 if safe else _FALLIBLE)
 
 

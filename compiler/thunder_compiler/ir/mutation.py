@@ -14,8 +14,9 @@ class OnCopy(TorchCall):
 
     `slots` maps the position of each written tensor among the operation's `inputs` to the views
     that lead from it to what the operator is given; mostly there are none. The operation's
-    `outputs` are one copy for each position in `copied`, and then the operator's own. Slots that
-    hold the same tensor share a copy.
+    `outputs` are one copy for each position in `copied`, and then the operator's own. `copy_of`
+    says which copy each slot works on. Slots that were given one tensor share a copy, and those
+    whose equal operands a pass has merged do not.
 
     Parts, if any, compute the same in a form that can be fused. They are claimed all or none.
     """
@@ -23,6 +24,7 @@ class OnCopy(TorchCall):
     operator: Any
     slots: Mapping[int, tuple[Op, ...]]
     copied: tuple[int, ...]
+    copy_of: Mapping[int, int]
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__

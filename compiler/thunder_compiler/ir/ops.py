@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from thunder_compiler.ir.values import Value
-from thunder_compiler.torch_private.operators import OpOverload, operator_name
+from thunder_compiler.torch_private.operators import OpOverload, is_foreach, operator_name
 
 
 class Source(NamedTuple):
@@ -103,6 +103,11 @@ class Op:
     def is_aten(self) -> bool:
         """Whether the target is a dispatcher operator: ATen's, or a `torch.library` one."""
         return isinstance(self.target, OpOverload)
+
+    @property
+    def is_from_foreach(self) -> bool:
+        """Whether it stems from a call that does the same to each tensor of a list."""
+        return self.origin is not None and is_foreach(self.origin.name)
 
     @property
     def inputs(self) -> list[Value]:

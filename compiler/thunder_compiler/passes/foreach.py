@@ -1,28 +1,57 @@
-"""Splits `_foreach_` operators into one operation for each tensor, which can be fused."""
+"""Splits `_foreach_` operators into one operation for each tensor, where those can be fused."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from thunder_compiler.decompositions import Decomposer
+from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Op, Value
-from thunder_compiler.torch_private.operators import bind
+from thunder_compiler.torch_private import traits
+from thunder_compiler.torch_private.operators import FOREACH, bind, is_foreach
 
 aten = torch.ops.aten
 _SYNONYMS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
 
-def split(op: Op) -> list[Op]:
-    """The operations that stand for this one: itself, unless it is a known foreach operator."""
-    if not op.is_aten or op.target.namespace != "aten" or not op.name.startswith("_foreach_"):
-        return [op]
+def split(op: Op, executors: Sequence[Executor]) -> list[Op]:
+    """The operations that stand for this one. Torch does better with the whole list."""
+    pieces = _pieces(op)
+    kinds = {tuple((x.dtype, x.device) for x in _types(piece)): piece for piece in pieces}
+    return pieces if any(_is_wanted(piece, executors) for piece in kinds.values()) else [op]
+
+
+def _types(op: Op) -> list[Any]:
+    return [value.tensor for value in op.inputs if value.is_tensor]
+
+
+def _is_wanted(piece: Op, executors: Sequence[Executor]) -> bool:
+    if piece.result is None:
+        pure = traits.functional_variant(piece.target) or piece.target
+        piece = piece.replace(target=pure, result=Value("new", _types(piece)[0]))
+    piece = piece.replace(parts=Decomposer().parts(piece))
+    try:
+        return any(
+            each.decline(piece) is None or all(each.decline(x) is None for x in piece.leaves())
+            for each in executors
+        )
+    except Exception:
+        return True  # the claim asks about the pieces again, and reports the executor's fault
+
+
+def _pieces(op: Op) -> list[Op]:
+    """One operation for each tensor, or none if this is no known foreach operator."""
+    if not op.is_aten or op.target.namespace != "aten" or not is_foreach(op.name):
+        return []
     arguments = bind(op.target, op.args, op.kwargs)
     count = max(len(x) for x in arguments.values() if isinstance(x, list | tuple))
     pieces = []
     for i in range(count):
         row = {key: x[i] if isinstance(x, list | tuple) else x for key, x in arguments.items()}
-        call = _single(op.name.removeprefix("_foreach_"), row)
+        call = _single(op.name.removeprefix(FOREACH), row)
         if call is None:
-            return [op]
+            return []
         pieces.append(Op(*call, op.outputs[i] if op.outputs else None, op.origin))
     return pieces
 

@@ -4,11 +4,12 @@ Each write gives its root a new value. A view that was made before the write is 
 that value when it is next read.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from thunder_compiler.errors import Unsupported
+from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Expression, Op, Origin, Trace, Value, effects, map_values, prims
 from thunder_compiler.ir.values import Place
 from thunder_compiler.passes import foreach
@@ -21,8 +22,9 @@ aten = torch.ops.aten
 _SPLITS = ("unbind", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 
 
-def functionalize(trace: Trace) -> Trace:
-    ops = [piece for op in trace.ops for piece in _split(op)]
+def functionalize(trace: Trace, fusers: Sequence[Executor] = ()) -> Trace:
+    """`fusers` are the executors before torch, for whose sake foreach operators are split."""
+    ops = [piece for op in trace.ops for piece in _split(op, fusers)]
     if not any(map(effects.written, ops)):
         return trace.with_ops(open_where_needed(ops, trace.outputs))
     state = _State()
@@ -35,10 +37,10 @@ def functionalize(trace: Trace) -> Trace:
     return trace.with_ops(open_where_needed(state.ops, trace.outputs))
 
 
-def _split(op: Op) -> list[Op]:
+def _split(op: Op, fusers: Sequence[Executor]) -> list[Op]:
     if op.is_aten or not op.parts:
-        return foreach.split(op)
-    parts = tuple(piece for part in op.parts for piece in _split(part))
+        return foreach.split(op, fusers)
+    parts = tuple(piece for part in op.parts for piece in _split(part, fusers))
     return [op] if parts == op.parts else list(parts)
 
 

@@ -39,7 +39,7 @@ def prepare(trace: Trace, options: Options, progress: Progress = None) -> list[T
     trace = [trace, *transformed][-1]
     passes: list[Pass] = [
         *([("dropout", partial(open_dropout, options=options))] if has_dropout(trace) else []),
-        ("functionalize", functionalize),
+        ("functionalize", partial(functionalize, fusers=options.executors[:-1])),
         ("dead code", remove_dead_code),
         ("common subexpressions", merge_common_subexpressions),
         ("decompose", decompose),

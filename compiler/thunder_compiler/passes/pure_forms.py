@@ -35,7 +35,10 @@ def on_copy(
     result = (new, op.result) if op.outputs else new[0] if len(new) == 1 else new
     pure = Op(op.target, args, kwargs, result, op.origin)
     name = f"{op.name.removesuffix('_')}_on_copy"
-    target = OnCopy(name, "", _Interpreter(pure, slots, copies), op.target, slots, tuple(copies))
+    numbers = {operands[slot]: k for k, slot in enumerate(copies)}
+    copy_of = {slot: numbers[operands[slot]] for slot in slots}
+    run = _Interpreter(pure, slots, copies)
+    target = OnCopy(name, "", run, op.target, slots, tuple(copies), copy_of)
     parts = () if any(slots.values()) else tuple(_parts(pure, op.result, new))
     return pure.replace(target=target, parts=parts)
 

@@ -3,9 +3,10 @@
 Functionalization made every write a copy. This pass runs when the order of the operations is
 final, and expands each `OnCopy` and `prims.update` that torch runs into its in-place operator,
 with a copy only if the operand is read later. An input that is written before something can fail
-has the old elements kept in an `UndoLog`.
+has the old elements kept in an `UndoLog`, unless the write can wait until after that.
 """
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ aten = torch.ops.aten
 _SAME = Expression("rename", "{0}")
 _UNVERSIONED = Expression("data", "{0}.data")
 _SAVE = Expression("save", "{0}.save({1}, {2})")
+_SAVE_WHOLE = Expression("save", "{0}.save_whole({1})")
 _SAVE_GATHERED = Expression("save", "{0}.save_gathered({1}, {2}, {3})")
 _ALONG_AXIS = frozenset(["index_copy_", "index_add_", "index_fill_", "index_reduce_"])
 _SCATTERS = frozenset(["scatter_", "scatter_add_", "scatter_reduce_"])
@@ -38,6 +40,9 @@ _OVERWRITING = frozenset(["copy_", "fill_", "zero_", "normal_", "uniform_", "ber
 
 def reuse_memory(trace: Trace) -> Trace:
     plan = _Plan(trace)
+    if whole := {op for op in trace.ops if _saves_whole_inputs(op, plan)}:
+        trace = trace.with_ops(_after_failures(trace.ops, whole, plan))
+        plan = _Plan(trace)
     ops = [Op(Scope("UndoLog", UndoLog), result=plan.log)] if plan.undoable else []
     for op in trace.ops:
         if op not in plan.needless:
@@ -114,6 +119,46 @@ class _Plan:
                 return
 
 
+def _saves_whole_inputs(op: Op, plan: _Plan) -> bool:
+    if not isinstance(op.target, OnCopy) or plan.undoable.isdisjoint(op.outputs):
+        return False
+    return _aten_name(op) not in _ALONG_AXIS | _SCATTERS | {"index_put_"}
+
+
+def _aten_name(op: Op) -> str:
+    operator = op.target.operator
+    return operator_name(operator) if operator.namespace == "aten" else ""
+
+
+def _after_failures(ops: Sequence[Op], wanted: Collection[Op], plan: _Plan) -> list[Op]:
+    """Move the `wanted` operations, and what reads their results, behind all that can fail.
+
+    One stays if something that is not pure needs its result, or overwrites its operand.
+    """
+    early, late = ops[: plan.last_failure + 1], ops[plan.last_failure + 1 :]
+    movable: set[Op] = set()
+    needed: set[Value] = set()
+    overwritten: set[Value] = set()
+    for op in reversed(early):
+        is_free = needed.isdisjoint(op.outputs) and overwritten.isdisjoint(
+            map(plan.root, op.inputs)
+        )
+        if is_free and effects.is_pure(op):
+            movable.add(op)
+        else:
+            needed.update(op.inputs)
+            overwritten.update(map(plan.root, effects.written(op)))
+    kept, moved = list[Op](), list[Op]()
+    delayed: set[Value] = set()
+    for op in early:
+        if op in movable and (op in wanted or not delayed.isdisjoint(op.inputs)):
+            delayed.update(op.outputs)
+            moved.append(op)
+        else:
+            kept.append(op)
+    return [*kept, *moved, *late]
+
+
 def _read(op: Op) -> list[Value]:
     """The tensors whose elements the operation may need."""
     if op.target is prims.write:
@@ -152,30 +197,28 @@ class _Expansion:
         window = Value("window", prims.strided.infer(*args))
         self._emit(prims.strided, args, window)
         if self.op.result in self.plan.undoable:
-            self._emit(_SAVE, (self.plan.log, window, ()))
+            self._emit(_SAVE_WHOLE, (self.plan.log, [window]))
         self._emit(aten.copy_.default, (window, piece))
 
     def _run_operator(self) -> None:
-        op, copies = self.op, dict(copies_of(self.op))
+        op, copies = self.op, [new for _, new in copies_of(self.op)]
         operands = op.inputs
         for slot, views in op.target.slots.items():
-            operands[slot] = copies[operands[slot]]
+            operands[slot] = copies[op.target.copy_of[slot]]
             for view in views:
                 new = Value(view.result.name, view.result.type)
                 self._emit(view.target, (operands[slot], *view.args[1:]), new, **view.kwargs)
                 operands[slot] = new
         supply = iter(operands)
         args, kwargs = map_values(lambda _: next(supply), (op.args, op.kwargs))
-        for new in copies.values():
-            if new in self.plan.undoable:
-                self._save(new, args)
+        if undoable := [new for new in copies if new in self.plan.undoable]:
+            self._save(undoable, args)
         result = op.result[1] if len(op.outputs) > len(copies) else None
         self._emit(op.target.operator, args, result, **kwargs)
 
-    def _save(self, whole: Value, args: tuple[Any, ...]) -> None:
+    def _save(self, written: list[Value], args: tuple[Any, ...]) -> None:
         """Log no more than the operator can change."""
-        operator, log = self.op.target.operator, self.plan.log
-        name = operator_name(operator) if operator.namespace == "aten" else ""
+        name, log = _aten_name(self.op), self.plan.log
         if name == "index_put_":
             self._emit(_SAVE, (log, *args[:2]))
         elif name in _ALONG_AXIS and args[0].tensor.ndim:
@@ -183,7 +226,7 @@ class _Expansion:
         elif name in _SCATTERS:
             self._emit(_SAVE_GATHERED, (log, *args[:3]))
         else:
-            self._emit(_SAVE, (log, whole, ()))
+            self._emit(_SAVE_WHOLE, (log, written))
 
 
 def _is_overwritten(op: Op) -> bool:

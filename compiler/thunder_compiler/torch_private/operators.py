@@ -7,6 +7,7 @@ import torch
 
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
+FOREACH = "_foreach_"
 LAZY_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace, OpOverloadPacket)
 
 
@@ -20,6 +21,11 @@ def operator_name(operator: Any) -> str:
     return operator._schema.name.partition("::")[2]
 
 
+def is_foreach(name: str) -> bool:
+    """Whether the operator or function of this name applies another to each tensor of a list."""
+    return name.startswith(FOREACH)
+
+
 def bind(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument by its name in the schema, defaults included."""
     return {
@@ -29,9 +35,14 @@ def bind(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[s
 
 
 def number_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that the schema calls a `Scalar`."""
-    pairs = zip(operator._schema.arguments, bind(operator, args, kwargs).values(), strict=True)
-    return [x for spec, x in pairs if str(spec.type) in ("number", "Optional[number]")]
+    """The arguments that the schema calls a `Scalar`, and the items of lists of those."""
+    found: list[Any] = []
+    for spec, x in zip(
+        operator._schema.arguments, bind(operator, args, kwargs).values(), strict=True
+    ):
+        kind = str(spec.type)
+        found += x if kind == "List[number]" else [x] * (kind in ("number", "Optional[number]"))
+    return found
 
 
 @functools.cache

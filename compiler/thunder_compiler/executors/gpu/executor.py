@@ -28,7 +28,7 @@ class Generated(NamedTuple):
 
 
 class GpuExecutor(SupervisingExecutor):
-    bundle_bytes = 0  # see `regions.fuse`
+    has_multi_tensor_kernels = False
     builds_in_threads = False
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class GpuExecutor(SupervisingExecutor):
 
     def partition(self, trace: Trace, build: Callable[[Region], Kernel]) -> Trace:
         """Replace the claimed primitives by calls of the kernels that `build` makes."""
-        return regions.fuse(trace, self.name, build, self.bundle_bytes, on_gpu=True)
+        return regions.fuse(trace, self.name, build, on_gpu=True)
 
     def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
         """`trace` is the region as a function. `root` tells which inputs share memory."""
@@ -55,6 +55,8 @@ class GpuExecutor(SupervisingExecutor):
         for device in devices:
             if reason := self._device_problem(device):
                 return reason
+        if op.is_from_foreach and not self.has_multi_tensor_kernels:
+            return "it would launch a kernel for each tensor of a foreach call"
         if not isinstance(op.target, Primitive):
             if not op.parts:
                 return decompositions.why_not(op) or f"{op.name} has not been decomposed"

@@ -19,6 +19,9 @@ class UndoLog:
         key = tuple([slice(None) if index is None else index.clone() for index in indices])
         self._steps.append(partial(tensor.__setitem__, key, tensor[key].clone()))
 
+    def save_whole(self, tensors: Sequence[Tensor]) -> None:
+        self._steps += [partial(tensor.copy_, tensor.clone()) for tensor in tensors]
+
     def save_gathered(self, tensor: Tensor, axis: int, index: Tensor) -> None:
         self._steps.append(
             partial(tensor.scatter_, axis, index.clone(), tensor.gather(axis, index))

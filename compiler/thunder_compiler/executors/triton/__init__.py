@@ -21,7 +21,7 @@ _INTERPRETED = Gpu(capability=90, processors=4)  # few, so that small tensors ta
 
 class TritonExecutor(GpuExecutor):
     name = "triton"
-    bundle_bytes = 1 << 20
+    has_multi_tensor_kernels = True
     builds_in_threads = True
 
     def unavailable(self) -> str | None:
