@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -48,8 +49,7 @@ class Call:
         self.inputs = inputs if plan.tape.script is not None else ()
         self.old: dict[int, Tensor] = {}  # copies of the inputs that are going to change
         if plan.written or plan.tape.overwritten:
-            with torch.enable_grad():
-                self.old = {i: inputs[i].clone() for i in plan.written | plan.tape.overwritten}
+            self.old = _copies({i: inputs[i] for i in plan.written | plan.tape.overwritten})
         self._generators = [ambient.default_generator(device) for device in plan.devices]
         self._generators += [inputs[i] for i in plan.generators]
         self._states = [generators.get_state(generator) for generator in self._generators]
@@ -99,6 +99,21 @@ class Call:
         finally:
             for generator, state in zip(self._generators, now, strict=True):
                 generators.set_state(generator, state)
+
+
+def _copies(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    """A GPU copies those without a history together, such as the statistics of each batch norm."""
+    copies, batches = {}, defaultdict(list)
+    with torch.enable_grad():
+        for i, x in tensors.items():
+            if x.is_cuda and not x.requires_grad:
+                copies[i] = torch.empty_like(x)
+                batches[x.device, x.dtype].append(i)
+            else:
+                copies[i] = x.clone()
+    for batch in batches.values():
+        torch.ops.aten._foreach_copy_([copies[i] for i in batch], [tensors[i] for i in batch])
+    return copies
 
 
 def watch_first_call(
