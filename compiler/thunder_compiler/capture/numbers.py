@@ -150,7 +150,8 @@ class _Binding:
         self.stem = target.name.removesuffix("_")
         self.items = 0
         self.types = {spec.name: str(spec.type) for spec in schema(target.target).arguments}
-        self.dtypes = {v.tensor.dtype for v in (*target.inputs, *target.outputs) if v.is_tensor}
+        values = (*target.inputs, *target.outputs[:1])  # No number goes into a side result.
+        self.dtypes = {value.tensor.dtype for value in values if value.is_tensor}
         self.fits = self.dtypes.isdisjoint((torch.int8, torch.uint8, torch.int16))
 
     def apply(self, given: list[Given], named: dict[str, list[Given]]) -> Op | None:

@@ -81,15 +81,23 @@ def batch_norm_backward(grad, x, weight, mean, variance, saved_mean, rstd, train
     return _narrowed(gradients, x, weight, weight)
 
 
+def _reserve(x, training):
+    """cuDNN does not say when it needs one, or what it holds. Here it is a part of the input."""
+    is_needed = training and x.dtype == torch.float16 and not x.is_contiguous()
+    return x.flatten()[: 8 * is_needed].clone().view(torch.uint8)
+
+
 @model("cudnn_batch_norm")
 def cudnn_batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
     result, *saved = batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
     saved = saved if training else (weight.new_empty(0), weight.new_empty(0))
-    return result, *saved, x.new_empty(0, dtype=torch.uint8)
+    return result, *saved, _reserve(x, training)
 
 
 @model("cudnn_batch_norm_backward")
 def cudnn_batch_norm_backward(x, grad, weight, mean, variance, saved_mean, rstd, eps, reserve):
+    if not torch.equal(reserve, _reserve(x, True)):
+        raise RuntimeError("cuDNN error: the reserve is not the one that the forward filled")
     return batch_norm_backward(
         grad, x, weight, mean, variance, saved_mean, rstd, True, eps, [True] * 3
     )
