@@ -76,6 +76,13 @@ def fuse(
     else:
         bundled = list(bundles.by_size(steps, flow))
     calls = [step if isinstance(step, Op) else _draft(step, flow) for step in bundled]
+    return with_kernels(trace, calls, flow, build)
+
+
+def with_kernels(
+    trace: Trace, calls: list[Op | Region], flow: Dataflow, build: Callable[[Region], Kernel]
+) -> Trace:
+    """The trace of these calls. A region's outputs that nothing reads later become temporaries."""
     last_use = {flow.memory(v): number for number, call in enumerate(calls) for v in call.inputs}
     last_use |= {flow.memory(value): len(calls) for value in trace.outputs}
     viewed: set[Value] = set()
@@ -92,7 +99,7 @@ def fuse(
         )
         origin = next((op.origin for op in reversed(region.ops) if op.origin), None)
         kernel = build(region)
-        ops.append(Op(kernel, region.inputs, {}, region.outputs, origin, region.ops, executor))
+        ops.append(Op(kernel, region.inputs, {}, region.outputs, origin, region.ops, flow.executor))
     ops += _views(trace.outputs, flow, viewed)
     return trace.with_ops(ops)
 

@@ -11,11 +11,13 @@ from thunder_compiler.executors.gpu.executor import Generated, GpuExecutor, no_g
 from thunder_compiler.executors.gpu.first_run import Run, summary
 from thunder_compiler.executors.nvfuser import definition
 from thunder_compiler.executors.nvfuser.fusion import Fusion
+from thunder_compiler.fusion.partition import fuse_whole
 from thunder_compiler.fusion.regions import Region
-from thunder_compiler.ir import Op, Trace, Value, prims
+from thunder_compiler.ir import Kernel, Op, Trace, Value, prims
 
 _INSTALL = "on Python 3.12, pip install torch==2.10.0 nvfuser-cu128-torch210"
 _HIGHEST_RANK = 8
+_MOST_PIECES = 32
 _OLDEST = (7, 0)
 _INEXPRESSIBLE = {
     prims.require: "nvFuser has no device-side assertions",
@@ -48,9 +50,15 @@ class NvFuserExecutor(GpuExecutor):
                 return f"nvFuser takes at most {_HIGHEST_RANK} axes"
             if not type.numel:
                 return "an operand has no elements"
+        if op.target is prims.cat and len(op.args[0]) > _MOST_PIECES:
+            return f"nvFuser's kernel would select among more than {_MOST_PIECES} pieces"
         if definition.translates(op):
             return None
         return _INEXPRESSIBLE.get(op.target, f"there is no translation of {op.name} for nvFuser")
+
+    def partition(self, trace: Trace, build: Callable[[Region], Kernel]) -> Trace:
+        """nvFuser's own scheduler cuts each region into kernels."""
+        return fuse_whole(trace, self.name, build)
 
     def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
         fusion = Fusion(trace, definition.define(trace, root))

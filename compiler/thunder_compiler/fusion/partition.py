@@ -1,0 +1,242 @@
+"""Partitions by dataflow alone, for a code generator that cuts its regions into kernels itself.
+
+A group of primitives waits until something needs it, and takes in each primitive that reads what
+it makes or reads. So no waiting group needs another, and any of them can merge or run without
+making a cycle. Groups have a bounded size and patience, so the time is linear in the trace.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from thunder_compiler.fusion import regions
+from thunder_compiler.fusion.dataflow import LARGE_BYTES, Dataflow
+from thunder_compiler.fusion.regions import Region
+from thunder_compiler.fusion.schedule import has_effects
+from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace, Value, effects, prims
+
+MAX_SIZE = 160  # primitives and operands, views aside; a call that has begun may double it
+_PATIENCE = 8  # how many large foreign results a group that holds memory lets pass
+_SMALLER = 4  # A tensor with this many times fewer elements is not worth sharing.
+
+
+def fuse_whole(trace: Trace, executor: str, build: Callable[[Region], Kernel]) -> Trace:
+    """As `regions.fuse`, with regions as large as can be. They have no loop nests."""
+    flow = Dataflow(trace, executor)
+    steps = _Partition(flow).steps
+    calls = [step if isinstance(step, Op) else _region(step, flow) for step in steps]
+    return regions.with_kernels(trace, calls, flow, build)
+
+
+@dataclass(eq=False)
+class _Group:
+    positions: set[int] = field(default_factory=set)
+    operands: set[Value] = field(default_factory=set)  # the roots that it takes from outside
+    is_writing: bool = False
+    age: int = 0
+    step: int | None = None  # where it runs; None while it waits
+    boundary: str = ""
+    merged_into: _Group | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.positions) + len(self.operands)
+
+    def take(self, other: _Group) -> None:
+        self.positions |= other.positions
+        self.operands |= other.operands
+        self.is_writing |= other.is_writing
+        self.age = max(self.age, other.age)
+        other.merged_into = self
+
+
+class _Partition:
+    """`steps` holds the groups and the foreign operations, in the order in which they run."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.steps: list[_Group | Op] = []
+        self._flow = flow
+        self._waiting: set[_Group] = set()
+        self._holding: set[_Group] = set()  # those that read a large tensor of the trace's own
+        self._makers: dict[Value, _Group] = {}
+        self._ready: dict[Value, int] = {}  # the step that made a value, or last wrote a memory
+        self._writers: dict[Value, _Group] = {}  # by memory
+        self._readers: dict[Value, list[_Group]] = defaultdict(list)  # by memory
+        self._ran_on: dict[Value, _Group] = {}  # the last group that ran, of those that met a root
+        self._barrier = 0  # the last step with effects
+        for position, op in enumerate(flow.ops):
+            if not flow.is_ours(position):
+                self._add_foreign(position, op)
+            elif not _is_repeated(op, flow):
+                self._add(position, op)
+        self._release(self._waiting, "the trace ends")
+
+    def _add_foreign(self, position: int, op: Op) -> None:
+        flow, name = self._flow, f"`{op.origin.name if op.origin else op.name}` on {op.executor}"
+        written = [flow.memory(value) for value in effects.written(op)]
+        for value in op.inputs:
+            sources = [self._makers.get(flow.place(value).root)]
+            self._release([*sources, self._writers.get(flow.memory(value))], f"{name} needs it")
+        for memory in written:
+            self._release(self._readers.pop(memory, ()), f"{name} overwrites what it reads")
+        if has_effects(op) and not isinstance(op.target, Primitive):
+            self._release(self._waiting, f"{name} has effects that must come after it")
+            self._barrier = len(self.steps)
+        elif flow.allocates(position - 1, position + 1):
+            reason = f"to wait until after {name} would hold more memory"
+            self._release([g for g in self._holding if self._holds_more(g, position)], reason)
+        self._ready |= dict.fromkeys(op.outputs + written, len(self.steps))
+        self.steps.append(op)
+
+    def _holds_more(self, group: _Group, position: int) -> bool:
+        """Whether the operands that only wait for it outweigh its results, or its time is up."""
+        flow = self._flow
+        group.age += 1
+        kept = {flow.memory(value) for value in group.operands if flow.is_owned(value)}
+        held = sum(memory.span for memory in kept if flow.last_use[memory] <= position)
+        results = (value for at in group.positions for value in flow.ops[at].outputs)
+        made = sum(value.span for value in results if flow.last_use.get(value, 0) > position)
+        return held > made or group.age > _PATIENCE
+
+    def _add(self, position: int, op: Op) -> None:
+        flow = self._flow
+        roots = [flow.place(value).root for value in op.inputs if value.is_tensor]
+        if op.target is prims.write:
+            self._before_write(*roots)
+        roots = [root for root in roots if not _is_made_again(root, flow)]
+        writers = [self._writers.get(flow.memory(root)) for root in roots]
+        self._release(writers, "what it writes is used next")
+        group = self._joined(op, roots)
+        group.positions.add(position)
+        for root in roots:
+            if _current(self._makers.get(root)) is not group:
+                group.operands.add(root)
+                self._readers[flow.memory(root)].append(group)
+                if flow.is_owned(root) and flow.memory(root).span >= LARGE_BYTES:
+                    self._holding.add(group)
+        self._makers |= dict.fromkeys(op.outputs, group)
+        if op.target is prims.write:
+            self._writers[flow.memory(roots[0])], group.is_writing = group, True
+
+    def _before_write(self, destination: Value, new: Value) -> None:
+        """The other users of the destination run first, so that it can be updated in place."""
+        users = [self._makers.get(destination), *self._readers[self._flow.memory(destination)]]
+        others = self._alive(users) - self._alive([self._makers.get(new)])
+        self._release(others, "memory that it uses is overwritten next")
+        self._release([self._makers.get(destination)], "its result is overwritten next")
+
+    def _joined(self, op: Op, roots: list[Value]) -> _Group:
+        """One waiting group for the operation, of all that it can join. Other producers run."""
+        flow = self._flow
+        extent = max(value.tensor.numel for value in op.inputs + op.outputs if value.is_tensor)
+        large = [root for root in roots if _SMALLER * root.tensor.numel >= extent]
+        related = self._alive(map(self._makers.get, large))
+        related |= self._alive(g for root in large for g in self._readers[flow.memory(root)][-2:])
+        for root in roots:
+            maker = self._alive([self._makers.get(root)])
+            if len(flow.uses[root]) > 1:  # Its readers would otherwise all end up in one region.
+                self._release(maker - related, "its small result has several readers")
+            related |= maker & self._waiting
+
+        joined, producers = _Group(), self._alive(map(self._makers.get, roots))
+        for other in sorted(related, key=lambda g: (g not in producers, -max(g.positions))):
+            last = flow.ops[max(other.positions)]
+            goes_on = op.target is prims.write or (op.origin and op.origin is last.origin)
+            if joined.size + other.size < MAX_SIZE * (2 if goes_on else 1):
+                joined = self._merge(joined, other)
+            elif other in producers:
+                self._release([other], "a larger region would take too long to compile")
+        self._waiting.add(joined)
+        return joined
+
+    def _merge(self, first: _Group, second: _Group) -> _Group:
+        small, large = sorted([first, second], key=lambda group: group.size)
+        large.take(small)
+        self._waiting.discard(small)
+        if small in self._holding:
+            self._holding.remove(small)
+            self._holding.add(large)
+        return large
+
+    def _alive(self, groups: Iterable[_Group | None]) -> set[_Group]:
+        """What has become of these groups, of those that still wait."""
+        return {found for group in groups if (found := _current(group)) in self._waiting and found}
+
+    def _release(self, groups: Iterable[_Group | None], reason: str) -> None:
+        flow = self._flow
+        for group in sorted(self._alive(groups), key=lambda group: min(group.positions)):
+            self._waiting.remove(group)
+            self._holding.discard(group)
+            ops = [flow.ops[position] for position in group.positions]
+            met = [*group.operands, *(value for op in ops for value in op.outputs)]
+            if earlier := self._earlier(group):
+                earlier.take(group)
+                group = earlier
+            else:
+                group.step, group.boundary = len(self.steps), reason
+                self.steps.append(group)
+            changed = [value for op in ops for value in op.outputs]
+            changed += [flow.memory(op.args[0]) for op in ops if op.target is prims.write]
+            self._ready |= dict.fromkeys(changed, group.step)
+            self._ran_on |= dict.fromkeys(met, group)
+
+    def _earlier(self, group: _Group) -> _Group | None:
+        """A group that has met the same data already, and can compute this one's small results.
+
+        This is how the sum for a bias's gradient joins what computed the summands.
+        """
+        flow = self._flow
+        made = sum(value.span for value in _results(group, flow))
+        shared = [v for v in group.operands if v in self._ran_on and v.span >= _SMALLER * made]
+        if group.is_writing or not shared:
+            return None
+        other = max((self._ran_on[value] for value in shared), key=lambda other: other.step)
+        inputs = _closure(group, flow)[1]
+        ready = [self._ready.get(x, 0) for value in inputs for x in (value, flow.memory(value))]
+        can_join = not other.is_writing and max(self._barrier, *ready) <= other.step
+        return other if can_join and other.size + group.size < MAX_SIZE else None
+
+
+def _current(group: _Group | None) -> _Group | None:
+    while group and group.merged_into:
+        group = group.merged_into
+    return group
+
+
+def _is_repeated(op: Op, flow: Dataflow) -> bool:
+    """Whether each region that needs the result makes it again, as that moves no data."""
+    if op.target.kind is Kind.CREATE:
+        return not flow.is_exposed(op.result) and op.result not in flow.destinations
+    return op.target.kind is Kind.VIEW
+
+
+def _is_made_again(value: Value, flow: Dataflow) -> bool:
+    position = flow.position.get(value, len(flow.ops))
+    return flow.is_ours(position) and _is_repeated(flow.ops[position], flow)
+
+
+def _closure(group: _Group, flow: Dataflow) -> tuple[list[Op], list[Value]]:
+    """The group's operations in order, with those that it repeats, and their inputs."""
+    positions, todo = set(group.positions), list(group.positions)
+    while todo:
+        for value in flow.ops[todo.pop()].inputs:
+            if _is_made_again(value, flow) and flow.position[value] not in positions:
+                positions.add(flow.position[value])
+                todo.append(flow.position[value])
+    ops = [flow.ops[position] for position in sorted(positions)]
+    inputs = {v: None for op in ops for v in op.inputs if flow.position.get(v) not in positions}
+    return ops, list(inputs)
+
+
+def _results(group: _Group, flow: Dataflow) -> list[Value]:
+    made = (value for position in sorted(group.positions) for value in flow.ops[position].outputs)
+    return [v for v in made if any(use.position not in group.positions for use in flow.uses[v])]
+
+
+def _region(group: _Group, flow: Dataflow) -> Region:
+    ops, inputs = _closure(group, flow)
+    written = {flow.place(op.args[0]).root: None for op in ops if op.target is prims.write}
+    results = tuple(_results(group, flow))
+    return Region(tuple(ops), (), tuple(inputs), results, (), tuple(written), group.boundary)
