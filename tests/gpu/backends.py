@@ -6,7 +6,7 @@
 | `triton`           | runs on a GPU                                                           |
 | `triton-simulated` | runs on the simulated GPU, whose kernels run in Triton's interpreter    |
 | `triton-interpret` | runs the kernels in Triton's interpreter; needs TRITON_INTERPRET=1      |
-| `triton-compile`   | compiles the kernels for sm_90; torch supplies the results              |
+| `triton-compile`   | compiles the kernels for sm_75, sm_80 and sm_90; torch gives results    |
 | `nvfuser-compile`  | real nvFuser compiles for sm_90, and needs mock_device.c preloaded      |
 | `nvfuser-meaning`  | evaluates the definitions on torch; `nvfuser-compile` does that as well |
 """
@@ -26,7 +26,8 @@ from thunder_compiler.executors.nvfuser import NvFuserExecutor, fusion
 from thunder_compiler.executors.triton import TritonExecutor
 from thunder_compiler.executors.triton.program import Gpu, Program, compile_kernel
 
-H100 = Gpu(capability=90, processors=132)
+T4, A100, H100 = Gpu(75, processors=40), Gpu(80, processors=108), Gpu(90, processors=132)
+SHARED_BYTES = {T4: 64 << 10, A100: 163 << 10, H100: 227 << 10}  # the most for one block
 
 
 class Backend(NamedTuple):
@@ -46,16 +47,18 @@ class _OnCpu:
 
 class TritonCompiled(_OnCpu, TritonExecutor):
     def generate(self, region, trace, root):
-        program = Program(region, lambda _: H100)
+        programs = {gpu: Program(region, lambda _, gpu=gpu: gpu, root) for gpu in SHARED_BYTES}
 
         def build():
-            for launch in program.launches:
-                compiled = compile_kernel(launch.kernel, (), H100.capability)
-                assert ".target sm_90" in compiled.asm["ptx"]
-                assert compiled.asm["cubin"].startswith(b"\x7fELF")
+            for gpu, program in programs.items():
+                for launch in program.launches:
+                    compiled = compile_kernel(launch.kernel, (), gpu.capability)
+                    assert f".target sm_{gpu.capability}" in compiled.asm["ptx"]
+                    assert compiled.asm["cubin"].startswith(b"\x7fELF")
+                    assert compiled.metadata.shared <= SHARED_BYTES[gpu]
             return functools.partial(reference.run, trace)
 
-        return Generated(program.code, build)
+        return Generated(programs[H100].code, build)
 
 
 class NvFuserMeaning(_OnCpu, NvFuserExecutor):

@@ -38,7 +38,7 @@ nvfuser=$!
 status=0
 echo "== Triton's interpreter, against eager"
 (export TRITON_INTERPRET=1 && check triton-interpret) || status=1
-echo "== Triton, compiled for sm_90"
+echo "== Triton, compiled for sm_75, sm_80 and sm_90"
 check triton-compile || status=1
 echo "== nvFuser, compiled for sm_90"
 wait "$nvfuser" || status=1
