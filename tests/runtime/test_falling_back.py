@@ -235,3 +235,24 @@ def test_running_out_of_memory_does_not_repeat_a_write():
     with pytest.raises(MemoryError):
         f(counter)
     assert counter.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("when", ["compiling", "running"])
+@pytest.mark.parametrize(("shortages", "hits"), [(2, 3), (3, 0)])
+def test_only_a_lasting_want_of_memory_ends_compiled_calls(when, shortages, hits):
+    left = [MemoryError] * shortages
+
+    def exhaust(*_):
+        if left:
+            raise left.pop()
+
+    def transform(trace):
+        if when == "compiling":
+            exhaust()
+        return trace.with_ops([Op(TorchCall("exhaust", "", exhaust), trace.inputs), *trace.ops])
+
+    f = thunder.jit(torch.sin, transforms=[transform], executors=[])
+    for x in torch.randn(6, 2):
+        assert torch.equal(f(x), x.sin())
+    assert not left and thunder.cache_hits(f) == hits
+    assert "too little memory" in str(thunder.explain(f))

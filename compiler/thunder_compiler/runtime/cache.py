@@ -16,7 +16,8 @@ from thunder_compiler.capture.ambient import obstacle
 from thunder_compiler.capture.current import current
 from thunder_compiler.capture.kinds import brief, same
 from thunder_compiler.capture.run import Capture, capture
-from thunder_compiler.errors import CheckFailed, FallbackError
+from thunder_compiler.errors import CheckFailed, FallbackError, is_out_of_memory
+from thunder_compiler.executors.gpu.first_run import is_capturing
 from thunder_compiler.options import Options
 from thunder_compiler.runtime import events, reruns
 from thunder_compiler.runtime.budget import Budget
@@ -28,6 +29,11 @@ from thunder_compiler.runtime.tracebacks import without_our_frames
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _PATIENCE = 16  # failed checks that an entry is allowed beyond four for each hit
+# Recording and compiling run kernels of their own and read their results, which a capture forbids.
+_UNDER_CAPTURE = (
+    "a CUDA graph was being captured before the function was compiled",
+    "Call it twice before the capture.",
+)
 
 
 class _Switch(threading.local):
@@ -110,8 +116,12 @@ class Cache:
             entry = candidates.pop(0)
             if (found := entry.match(call.args, call.kwargs)) is None:
                 continue
-            if entry.fallback is None:
+            if entry.fallback is None and not entry.compilation.is_built:
+                if is_capturing():
+                    return self._miss(call, key, None)
                 entry.program()
+                if not entry.compilation.is_built:
+                    return self._run_short_of_memory(call, entry)
             if entry.fallback is not None:
                 eager = eager or entry
                 continue
@@ -169,8 +179,11 @@ class Cache:
         """Eager decides what is raised. If nothing goes wrong there, the fault was ours."""
         if isinstance(failure, Escaped):
             raise failure.__cause__ or failure from None
-        if entry.capture.setting.writes_inputs and _is_out_of_memory(failure):
-            raise failure  # some input may be written already, so a second run would be wrong
+        if is_out_of_memory(failure):
+            if entry.capture.setting.writes_inputs:
+                raise failure  # some input may be written already, so a second run would be wrong
+            failure.__traceback__ = None  # its frames hold the tensors of the failed run
+            return self._run_short_of_memory(call, entry)
         self._begin_miss(call)
         if isinstance(failure, CheckFailed):
             note_fallback(self.record, Fallback(failure.reason, failure.remedy))
@@ -185,8 +198,17 @@ class Cache:
             self._note_eager(entry.fallback)
         return result
 
+    def _run_short_of_memory(self, call: Call, entry: Entry) -> Any:
+        self._begin_miss(call)
+        result = self.function(*call.args, **call.kwargs)
+        fallback = entry.note_shortage()
+        if entry.fallback:
+            self.hot = _NoEntry
+        self._note_eager(fallback)
+        return result
+
     def _miss(self, call: Call, key: Hashable, cause: Cause | None) -> Any:
-        problem = obstacle()
+        problem = obstacle() or (_UNDER_CAPTURE if is_capturing() else None)
         self._begin_miss(call)
         with self._lock:
             refusal = problem or self._budget.refusal(key, self.size, key in self._entries)
@@ -304,8 +326,3 @@ def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:
         return True
     known = [*tried.checks[: failure.index], failure.found]
     return len(entry.checks) >= len(known) and all(map(same, known, entry.checks))
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return is_typed or "DefaultCPUAllocator" in str(error)

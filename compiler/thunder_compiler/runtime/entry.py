@@ -11,7 +11,7 @@ from typing import Any
 from thunder_compiler import autodiff
 from thunder_compiler.capture.collector import collector_paused
 from thunder_compiler.capture.run import Capture
-from thunder_compiler.errors import ThunderWarning, Unsupported
+from thunder_compiler.errors import ThunderWarning, Unsupported, is_out_of_memory
 from thunder_compiler.ir import Program, Source, Trace, prims
 from thunder_compiler.options import Options
 from thunder_compiler.passes.pipeline import run_passes
@@ -20,6 +20,7 @@ from thunder_compiler.runtime.record import Cause, Compilation, Fallback, Record
 from thunder_compiler.runtime.setting import arranged
 
 _REPORT = "Please report it, with the text of `thunder_magic.explain(f)`."
+_SHORTAGES = 3  # calls that only eager has memory for, beyond one for every sixteen hits
 
 
 class Entry:
@@ -35,7 +36,7 @@ class Entry:
         self.checks = capture.checks
         self.fallback: Fallback | None = None
         self.prologue: Callable[..., Any] = self._first_prologue
-        self.last_use = self.failed_checks = 0
+        self.last_use = self.failed_checks = self._shortages = 0
         self._program: Program | None = None
         self._lock = threading.RLock()
 
@@ -71,17 +72,23 @@ class Entry:
         return self.compilation
 
     def program(self) -> Program:
-        """Runs the passes, once. If one fails, the entry falls back."""
+        """Runs the passes, once. If one fails, the entry falls back.
+
+        If memory runs out, the entry stays unbuilt, and a later call tries again.
+        """
         with self._lock:
             if self._program is None:
                 # The passes make many objects that stay, so a collection would find nothing.
                 with collector_paused():
                     self._program = self._build()
+                if self._program is None:
+                    events.announce(self.record, "recorded")
+                    return self._uncompiled()
                 self.compilation.is_built = True
                 events.announce(self.record, "fell back" if self.fallback else "compiled")
             return self._program
 
-    def _build(self) -> Program:
+    def _build(self) -> Program | None:
         capture = self.capture
         assert capture.computation and capture.epilogue
         try:
@@ -91,13 +98,19 @@ class Entry:
         except Unsupported as error:
             self.fall_back(Fallback(error.reason, error.remedy, calls=0))
         except Exception as error:
+            if is_out_of_memory(error):
+                return None
             self.fail(
                 f"compiling failed with {type(error).__name__}: {error}", traceback.format_exc()
             )
         else:
             capture.tape = None
             return program
-        return Program(_not_compiled, [capture.computation])
+        return self._uncompiled()
+
+    def _uncompiled(self) -> Program:
+        assert self.capture.computation
+        return Program(_not_compiled, [self.capture.computation])
 
     def _compile(self, computation: Trace) -> Program:
         def progress(name: str) -> None:
@@ -110,6 +123,15 @@ class Entry:
 
     def fall_back(self, fallback: Fallback) -> None:
         self.fallback = note_fallback(self.record, fallback)
+
+    def note_shortage(self) -> Fallback:
+        """Eager had the memory for a call, and the entry had not. If that is usual, it gives up."""
+        reason = "there was too little memory to compile the call or to run it compiled"
+        fallback = note_fallback(self.record, Fallback(reason, "Free some memory.", calls=0))
+        self._shortages += 1
+        if self._shortages >= _SHORTAGES + self.compilation.hits // 16:
+            self.fallback = fallback
+        return fallback
 
     def fail(self, reason: str, details: str) -> None:
         """The fault is the compiler's, an executor's or a transform's."""
