@@ -29,7 +29,7 @@ class Backward:
 
     run: Callable[[list[Any]], Sequence[Tensor]] | None
     tensors: list[int]
-    types: list[TensorType]
+    types: list[TensorType | None]  # None where torch chooses the device anew in each call
     numbers: list[tuple[int, int]]  # where among the saved, and the position
     watched: list[int]
     is_narrowed: Narrowing
@@ -118,8 +118,10 @@ def _as_seed(grad: Tensor | None, seed: Value) -> Tensor:
     return _empty(seed.tensor).zero_() if grad is None else _as_typed(grad, seed.tensor)
 
 
-def _as_typed(tensor: Tensor, type: TensorType) -> Tensor:
+def _as_typed(tensor: Tensor, type: TensorType | None) -> Tensor:
     """Kernels trust their types. A gradient, or what an unpack hook gives, has any strides."""
+    if type is None:
+        return tensor
     if tensor.shape != type.shape or tensor.dtype is not type.dtype or tensor.device != type.device:
         raise RuntimeError(
             f"a tensor that was saved for the backward as {type} is now {TensorType.of(tensor)}"

@@ -16,6 +16,7 @@ from thunder_compiler.autodiff.saving import describe
 from thunder_compiler.autodiff.split import Half, split
 from thunder_compiler.autodiff.tape import Segment, Tape
 from thunder_compiler.autodiff.whole_step import recompute
+from thunder_compiler.executors import attention_seeds
 from thunder_compiler.ir import Expression, Op, Program, TorchCall, Trace, Value, effects, prims
 from thunder_compiler.options import Options
 from thunder_compiler.passes import pipeline
@@ -68,7 +69,7 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
 
     traces += pipeline.apply([(_SPLIT, save_or_recompute)], joint, progress)
     forward = traces[-1]
-    traces += pipeline.optimize(forward, options, progress)
+    traces += pipeline.optimize(forward, options, progress, len(results))
 
     positions = {v: i for i, v in reversed(list(enumerate((*forward.inputs, *forward.outputs))))}
     backwards = {}
@@ -78,7 +79,9 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
         history += pipeline.optimize(history[0], options, progress)
         histories.append(history)
         tensors = [positions[value] for value in half.saved if value.is_tensor]
-        types = [value.tensor for value in half.saved if value.is_tensor]
+        movable = attention_seeds.among(half.trace.ops)
+        taken = half.trace.inputs[: len(half.saved)]
+        types = [None if v in movable else v.tensor for v in taken if v.is_tensor]
         numbers = [(i, positions[v]) for i, v in enumerate(half.saved) if not v.is_tensor]
         also = [i for i in row if i not in tensors]
         backwards[segment] = Backward(

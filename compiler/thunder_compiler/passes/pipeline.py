@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from thunder_compiler.errors import InvalidTrace
-from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Trace, checker
 from thunder_compiler.ir.collectives import communicates
 from thunder_compiler.options import Options
@@ -48,8 +47,13 @@ def prepare(trace: Trace, options: Options, progress: Progress = None) -> list[T
     return transformed + apply(passes, trace, progress)
 
 
-def optimize(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:
-    """One new trace for each pass, from a prepared trace to the one to execute."""
+def optimize(
+    trace: Trace, options: Options, progress: Progress = None, results: int | None = None
+) -> list[Trace]:
+    """One new trace for each pass, from a prepared trace to the one to execute.
+
+    If only the first so many outputs are `results`, the others are saved for a backward.
+    """
     *executors, torch = options.executors
     claiming = partial(claim, executors=options.executors, strict=options.strict)
     overlap: list[Pass] = [("delay waits", delay_waits)] if communicates(trace.ops) else []
@@ -57,20 +61,24 @@ def optimize(trace: Trace, options: Options, progress: Progress = None) -> list[
     busy = {op.executor for op in traces[-1].ops}
     fusers = [e if options.check_kernels else e.unchecked() for e in executors if e.name in busy]
     lowering = partial(lower, strict=options.strict, check=_check_if_asked)
+    graphs = partial(_cuda_graphs, options=options, results=results)
     passes: list[Pass] = [
         *((f"lower {e.name}", partial(lowering, executor=e)) for e in fusers),
         ("reuse memory", reuse_memory),
-        *([("cuda graphs", partial(_cuda_graphs, torch=torch))] if options.cuda_graphs else []),
+        *([("cuda graphs", graphs)] if options.cuda_graphs else []),
         ("lower torch", torch.lower),
         ("free", free_after_last_use),
     ]
     return traces + apply(passes, traces[-1], progress)
 
 
-def _cuda_graphs(trace: Trace, torch: Executor) -> Trace:
+def _cuda_graphs(trace: Trace, options: Options, results: int | None) -> Trace:
     from thunder_compiler.executors.cuda_graphs import group
 
-    return group(trace, lambda stretch: free_after_last_use(torch.lower(stretch)))
+    def finish(stretch: Trace) -> Trace:
+        return free_after_last_use(options.executors[-1].lower(stretch))
+
+    return group(trace, finish, options.graph_pools, results)
 
 
 def _check_if_asked(trace: Trace) -> None:

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+_precision = torch._C._get_fp32_precision_getter
+
 
 def current_stream(index: int) -> int:
     """The handle of this thread's current stream. `torch.cuda.current_stream` takes 5 µs more."""
@@ -13,3 +15,28 @@ def current_stream(index: int) -> int:
 def stop_allocating_to(index: int, pool: Any) -> None:
     """What the end of a capture does, and leaves undone when the capture has failed."""
     torch._C._cuda_endAllocateToPool(index, pool)
+
+
+def without_owning(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on the same memory, which does not keep that memory allocated."""
+    storage = tensor.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+    return tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def copy_many(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Dense tensors of one dtype share their launches."""
+    torch._foreach_copy_(targets, sources)
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """The process-wide switches by which torch's operators choose their kernels on a GPU."""
+    return (
+        _precision("cuda", "matmul"),
+        _precision("cuda", "conv"),
+        torch._C._get_deterministic_algorithms(),
+        torch._C._get_cudnn_deterministic(),
+        torch._C._get_cudnn_enabled(),
+    )

@@ -1,0 +1,152 @@
+"""Decides for each call of a stretch whether to replay a graph, capture one, or do without."""
+
+import marshal
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from thunder_compiler.executors.cuda_graphs import capture
+from thunder_compiler.executors.cuda_graphs.graph import Graph, Stretch, copy_all
+from thunder_compiler.executors.cuda_graphs.inputs import Inputs
+from thunder_compiler.executors.cuda_graphs.pools import Pool, Pools
+from thunder_compiler.executors.gpu.first_run import Run, Tensors, is_capturing, summary, warn
+from thunder_compiler.executors.results import empty_like
+from thunder_compiler.ir import Value
+from thunder_compiler.torch_private import cuda
+
+_MOST_GRAPHS = 128  # equal layers share a stretch, and each has a graph for its weights
+_MOST_PENDING = 4  # graphs for the same inputs, whose calls all await their backward
+_MOST_ATTEMPTS = 2  # to capture a graph again in its turn, before it gets another pool
+_SPARE_CAPTURES = 8  # graphs that may be dropped, beyond one for each long run of replays
+_LONG_RUN = 64
+_ALIGNMENT = 16  # libraries pick their kernels by it
+
+
+class Replayed:
+    """The first call runs as it is. The second is captured, and from then on calls replay.
+
+    `regroup` gives the stretch again, with the operations that take certain numbers left outside
+    its graphs.
+    """
+
+    def __init__(
+        self, stretch: Stretch, pools: Pools, regroup: Callable[[Collection[Value]], Run]
+    ) -> None:
+        self._stretch, self._pools, self._regroup = stretch, pools, regroup
+        self._function: Run = stretch.trace.to_function()
+        self._successor: Run | None = None  # it takes all calls
+        self._tensors = [k for k, value in enumerate(stretch.trace.inputs) if value.is_tensor]
+        self._numbers = [k for k, value in enumerate(stretch.trace.inputs) if not value.is_tensor]
+        self._frozen: list[bytes] | None = None
+        self._inputs = Inputs(stretch)
+        self._graphs: list[Graph] = []
+        self._warm: set[tuple[Any, ...]] = set()
+        self._replays = self._replays_at_miss = self._dropped = 0
+
+    def __call__(self, *args: Any) -> Tensors:
+        if self._successor:
+            return self._successor(*args)
+        if is_capturing():
+            return self._function(*args)
+        copied = None
+        with capture.lock:
+            if self._numbers:
+                self._check_numbers(args)
+            if not self._successor:
+                stream = capture.queue(self._stretch.device).join()
+                graph = self._free_graph(args, stream)
+                copied = None if graph else self._plan(args)
+                if copied is not None and self._situation(args, copied) in self._warm:
+                    graph = self._capture(args, copied, stream)
+                if graph:
+                    self._replays += 1
+                    return graph.replay(args, stream)
+        return self._successor(*args) if self._successor else self._run(args, copied or ())
+
+    def _check_numbers(self, args: Sequence[Any]) -> None:
+        """Their bytes are compared, for the sake of NaN and of the sign of zero."""
+        found = [marshal.dumps(args[k], 2) for k in self._numbers]
+        self._frozen = self._frozen or found
+        if found != self._frozen and not self._successor:
+            rows = zip(self._numbers, found, self._frozen, strict=True)
+            changed = [self._stretch.trace.inputs[k] for k, new, old in rows if new != old]
+            self._successor, self._graphs = self._regroup(changed), []
+
+    def _free_graph(self, args: Sequence[Any], stream: torch.cuda.Stream) -> Graph | None:
+        settings = cuda.kernel_settings()
+        for graph in self._graphs:
+            if graph.fits(args, settings) and graph.pool.reclaim(stream, graph.loan.rank):
+                return graph
+        return None
+
+    def _plan(self, args: Sequence[Any]) -> Collection[int] | None:
+        """The inputs that a new graph would copy, or None if there should be no new graph."""
+        if self._replays >= self._replays_at_miss + _LONG_RUN:
+            self._inputs.forget_moves()
+        self._replays_at_miss = self._replays
+        copied = self._inputs.plan(args, self._lent(args))
+        alive = sum(not graph.is_stale() for graph in self._graphs)
+        allowed = _SPARE_CAPTURES + _MOST_ATTEMPTS * (alive - 1) + self._replays // _LONG_RUN
+        pending = sum(graph.loan in graph.pool.loans for graph in self._fitting(args))
+        has_room = alive < _MOST_GRAPHS and pending < _MOST_PENDING
+        return copied if has_room and self._dropped < max(allowed, _SPARE_CAPTURES) else None
+
+    def _lent(self, args: Sequence[Any]) -> dict[int, Pool]:
+        lenders = self._pools.lenders()
+        storages = ((k, args[k].untyped_storage()) for k in self._tensors)
+        return {k: lenders[storage] for k, storage in storages if storage in lenders}
+
+    def _fitting(self, args: Sequence[Any]) -> list[Graph]:
+        settings = cuda.kernel_settings()
+        return [graph for graph in self._graphs if graph.fits(args, settings)]
+
+    def _capture(
+        self, args: Sequence[Any], copied: Collection[int], stream: torch.cuda.Stream
+    ) -> Graph | None:
+        attempt = self._drop_useless(args, copied)
+        busy = [graph.pool for graph in self._fitting(args)]
+        pool = self._pools.choose(self._stretch.device, self._lent(args).values(), busy)
+        pool.reclaim(stream)  # this frees what the dropped graphs had lent
+        try:
+            graph = Graph(self._stretch, self._function, args, copied, pool, attempt)
+        except Exception as error:
+            self._successor, self._graphs = self._function, []
+            problem = summary(f"its capture raised {type(error).__name__}: {error}")
+            warn(f"{self._stretch.trace.name} runs without a CUDA graph, because {problem}.")
+            return None
+        self._graphs.append(graph)
+        return graph
+
+    def _drop_useless(self, args: Sequence[Any], copied: Collection[int]) -> int:
+        """Drops the graphs whose inputs are gone, and those that the next one stands in for.
+
+        A graph that only a later one's loan holds up was captured out of turn, as happens while a
+        model warms up. The result counts how often this one has been.
+        """
+        fixed = {k: args[k].data_ptr() for k in self._tensors if k not in copied}.items()
+        idle = [graph for graph in self._fitting(args) if graph.loan not in graph.pool.loans]
+        early = [graph for graph in idle if graph.attempt < _MOST_ATTEMPTS]
+        useful = [
+            graph
+            for graph in self._graphs
+            if not (graph.is_stale() or graph in early or fixed < graph.addresses.items())
+        ]
+        self._dropped += len(self._graphs) - len(useful)
+        self._graphs = useful
+        return max((graph.attempt + 1 for graph in idle), default=0)
+
+    def _situation(self, args: Sequence[Any], copied: Collection[int]) -> tuple[Any, ...]:
+        """Libraries set themselves up once for each, in ways that a capture does not allow."""
+        odd = [k for k in self._tensors if k not in copied and args[k].data_ptr() % _ALIGNMENT]
+        return threading.get_ident(), cuda.kernel_settings(), *odd
+
+    def _run(self, args: Sequence[Any], buffered: Collection[int]) -> Tensors:
+        """Without a graph, but with the `buffered` inputs aligned as a graph will have them."""
+        buffers = {k: empty_like(args[k]) for k in buffered if args[k].data_ptr() % _ALIGNMENT}
+        copy_all((buffer, args[k]) for k, buffer in buffers.items())
+        outputs = self._function(*[buffers.get(k, arg) for k, arg in enumerate(args)])
+        copy_all((args[k].data, buffers[k]) for k in self._stretch.written.intersection(buffers))
+        self._warm.add(self._situation(args, buffered))
+        return outputs
