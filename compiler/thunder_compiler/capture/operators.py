@@ -32,7 +32,7 @@ def handle(recorder: Recorder, operator: Any, args: tuple[Any, ...], kwargs: dic
     with recorder.session.guarded(recorder.dry):
         finish = _prepare(recorder, operator, args, kwargs)
     try:
-        out = operator(*args, **kwargs)
+        out = dispatch.run_keeping_versions(operator, args, kwargs)
     except Exception as error:
         # Whether a view can be taken follows from the guards, so the same happens every time.
         if not recorder.dry and not operator.is_view:

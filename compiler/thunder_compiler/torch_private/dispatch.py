@@ -66,8 +66,19 @@ class Watcher(TorchDispatchMode):
 
 def run_unrecorded(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an operator from inside a dispatch mode, with the effects that it has without one."""
-    out = operator(*args, **kwargs)
+    out = run_keeping_versions(operator, args, kwargs)
     advance_versions(operator, args)
+    return out
+
+
+def run_keeping_versions(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """CUDA's foreach kernels do advance versions beneath a mode, which is taken back here."""
+    if not _advances_versions_itself(operator):
+        return operator(*args, **kwargs)
+    tensors = [x for x in args[0] if not x.is_inference()]
+    before = [x._version for x in tensors]
+    out = operator(*args, **kwargs)
+    _C._autograd._unsafe_set_version_counter(tensors, before)
     return out
 
 
