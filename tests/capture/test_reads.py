@@ -412,6 +412,25 @@ def test_class_is_registered_later(jit):
 
 
 @scenario(misses=1)
+def test_a_default_device_keeps_attention_off_its_fast_path(jit):
+    layer = nn.MultiheadAttention(4, 2, batch_first=True).eval().requires_grad_(False)
+    f = jit(lambda x: (layer(x, x, x), torch.overrides.has_torch_function([x])))
+    for _ in range(3):
+        with layer.in_proj_weight.device:
+            found = f(torch.randn(2, 3, 4))
+        yield found
+
+
+@scenario(misses=1)
+def test_numbers_change_freely_under_a_default_device(jit):
+    f = jit(lambda x, rate: x * torch.tensor([rate, 1.0]))
+    for rate in (0.1, 0.2, 0.3):
+        with (x := torch.randn(2)).device:
+            found = f(x, rate)
+        yield found
+
+
+@scenario(misses=1)
 def test_attention_layer_takes_its_fast_path(jit):
     layer = nn.MultiheadAttention(4, 2, batch_first=True).eval().requires_grad_(False)
     f = jit(lambda x: layer(x, x, x))

@@ -92,9 +92,14 @@ class Ambient:
         if self.autocast:
             torch.clear_autocast_cache()  # a cached cast would hide the weight that it came from
 
-    def is_plain(self) -> bool:
-        """Whether a torch call made now does the same as when the computation makes it."""
-        if ambient.any_autocast() or ambient.function_modes() or ambient.in_functorch():
+    def is_plain(self, names_device: bool = False) -> bool:
+        """Whether a torch call made now does the same as when the computation makes it.
+
+        `names_device` says that the call has been given the default device, if it takes that.
+        """
+        if ambient.any_autocast() or ambient.in_functorch():
+            return False
+        if ambient.function_modes() and (not names_device or None in ambient.default_devices()):
             return False
         if self.attention_changed and _state() != self.start:
             return False
@@ -176,12 +181,12 @@ def _dispatch_modes(session: Session) -> int:
 
 @substitute(*ambient.OVERRIDE_TESTS)
 def _has_torch_function(session: Session, *args: Any) -> bool:
-    """A default device is a mode too, but it only matters to the calls that reach C."""
+    """A default device is a mode too. It hands a call straight back, so that detour is skipped."""
     things = args[0] if len(args) == 1 and type(args[0]) in (tuple, list) else args
     session.containers.expand(things)
     if None in ambient.default_devices() or _overridden(things):
         raise Unsupported("a torch function is overridden by a mode or by an argument's class")
-    return False
+    return bool(ambient.function_modes()) and not ambient.defers_to_modes(session.caller(1).f_code)
 
 
 def _overridden(things: Any) -> bool:

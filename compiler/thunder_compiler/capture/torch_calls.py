@@ -19,7 +19,7 @@ from thunder_compiler.decompositions.numbers import has_opaque_number
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Op, TorchCall, Value, effects, prims, values_in
 from thunder_compiler.torch_private import dispatch
-from thunder_compiler.torch_private.ambient import in_functorch
+from thunder_compiler.torch_private.ambient import in_functorch, with_default_device
 from thunder_compiler.torch_private.functorch import physical
 from thunder_compiler.torch_private.operators import OpOverload, OpOverloadPacket
 
@@ -96,7 +96,7 @@ def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> A
         return target.fn(*args, **kwargs)
     args, kwargs = prepared(session, target.name, args, kwargs)
     with session.loose.suspended():
-        return _run(session, target, args, kwargs)
+        return _run(session, target, args, with_default_device(target.fn, kwargs))
 
 
 def _run(session: Session, target: TorchCall, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -179,7 +179,7 @@ def _finish(
     del recorder.ops[start:]
     made = set(_outputs(parts))
     count = len(out) if isinstance(out, tuple | list) else 1
-    replayable = arguments.literal and session.ambient.is_plain()
+    replayable = arguments.literal and session.ambient.is_plain(names_device=True)
     replayable &= out is None or len(results) == count
     checks = sum(part.target is prims.check for part in parts)
     op = op.replace(result=_result(session, out, set(made)))

@@ -87,6 +87,20 @@ def default_devices() -> tuple[str | None, ...]:
     return tuple(str(mode.device) if type(mode) is context else None for mode in modes)
 
 
+def with_default_device(fn: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of a call as a default device would pass them on."""
+    if not _C._is_torch_function_mode_enabled() or kwargs.get("device") is not None:
+        return kwargs
+    if (device := default_devices()[-1]) and fn in torch.utils._device._device_constructors():
+        return {**kwargs, "device": torch.device(device)}
+    return kwargs
+
+
+def defers_to_modes(code: types.CodeType) -> bool:
+    """Whether the function asks about overrides only so as to hand its call to them."""
+    return "handle_torch_function" in (*code.co_names, *code.co_consts)
+
+
 def without_dynamo_wrapper(fn: types.FunctionType) -> Any:
     """What a function that only hides its callee from Dynamo calls, or else None."""
     file = fn.__code__.co_filename.replace("\\", "/")
