@@ -126,6 +126,18 @@ def test_attentions_backward_repeats_its_dropout(dtype):
     torch.testing.assert_close(gradient, weights.mT)
 
 
+def test_fused_rms_norm_has_the_cpus_values_and_gradients():
+    def normalize(*operands):
+        x, weight = operands = [x.detach().requires_grad_() for x in operands]
+        result = F.rms_norm(x, weight.shape, weight)
+        return [x.cpu() for x in (result, *torch.autograd.grad(result.sin().sum(), operands))]
+
+    x, weight = randn(2, 3, 8), randn(8)
+    with simulated.counting() as counts:
+        torch.testing.assert_close(normalize(x, weight), normalize(x.cpu(), weight.cpu()))
+    assert counts.operators["_fused_rms_norm_backward"] == 1
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_eager_training_takes_cudas_branches(fused):
     layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten(), nn.Linear(16, 3)
@@ -189,6 +201,16 @@ def test_a_capture_has_no_effect_and_a_replay_draws_eagers_numbers():
     torch.cuda.set_rng_state(state)
     step()
     assert counts.launches == 2 and result.equal(step()) and total.equal(replayed)
+
+
+def test_a_capture_can_go_back_to_an_earlier_random_state():
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        state, first = torch.cuda.get_rng_state(), randn(4)
+        torch.cuda.set_rng_state(state)
+        second, third = randn(4), randn(4)
+    graph.replay()
+    assert first.equal(second) and not first.equal(third)
 
 
 @pytest.mark.parametrize(

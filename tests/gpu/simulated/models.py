@@ -60,6 +60,28 @@ def layer_norm_backward(grad, x, shape, mean, rstd, weight, bias, wanted):
     return _narrowed(gradients, x, weight, bias)
 
 
+@model("_fused_rms_norm")
+def rms_norm(x, shape, weight, eps):
+    axes, full = tuple(range(-len(shape), 0)), wide(x).contiguous()
+    eps = torch.finfo(full.dtype).eps if eps is None else eps
+    rstd = (full.square().mean(axes, keepdim=True) + eps).rsqrt()
+    return (full * rstd * (1 if weight is None else wide(weight))).to(x.dtype), rstd
+
+
+@model("_fused_rms_norm_backward")
+def rms_norm_backward(grad, x, shape, rstd, weight, wanted):
+    axes, grad = tuple(range(-len(shape), 0)), wide(grad).contiguous()
+    normal, scaled = wide(x).contiguous() * rstd, grad * (1 if weight is None else wide(weight))
+    of_x = (scaled - normal * (scaled * normal).mean(axes, keepdim=True)) * rstd
+    of_weight = (grad * normal).reshape(-1, *shape).sum(0)
+    return _narrowed((of_x if wanted[0] else None, of_weight if wanted[1] else None), x, weight)
+
+
+for _library in ("cudnn", "miopen"):
+    for _overload in ("", ".Tensor"):
+        model(f"_use_{_library}_ctc_loss{_overload}")(lambda *_: False)
+
+
 @model("native_batch_norm")
 def batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
     running = wide(mean), wide(variance)

@@ -23,7 +23,10 @@ _ASSERTING = {
     *("binary_cross_entropy", "multinomial", "_assert_async", "_embedding_bag"),
     *("_embedding_bag_forward_only", "embedding_dense_backward"),
 }
-_MIXING_DEVICES = {"copy_", "_foreach_copy_", "_ctc_loss", "_ctc_loss_backward"}
+_MIXING_DEVICES = {
+    *("copy_", "_foreach_copy_", "_ctc_loss", "_ctc_loss_backward"),
+    *("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"),
+}
 _HOST_RESULTS = {"_scaled_dot_product_efficient_attention": {2, 3}}  # the seed and the offset
 
 

@@ -16,7 +16,7 @@ class PhiloxGenerator : public c10::GeneratorImpl {
   std::pair<uint64_t, uint64_t> draw(uint64_t increment) {
     Lock lock(mutex);
     std::pair state(seed_, offset_);
-    if (!is_rehearsing) offset_ += (increment + 3) / 4 * 4;
+    (is_rehearsing ? offset_in_capture_ : offset_) += (increment + 3) / 4 * 4;
     return state;
   }
 
@@ -28,15 +28,13 @@ class PhiloxGenerator : public c10::GeneratorImpl {
   }
 
   void set_current_seed(uint64_t seed) override {
+    if (is_capturing() && seed == seed_) return;
     refuse_in_capture("set_current_seed");
     seed_ = seed;
     offset_ = 0;
   }
 
-  uint64_t current_seed() const override {
-    refuse_in_capture("current_seed");
-    return seed_;
-  }
+  uint64_t current_seed() const override { return seed_; }
 
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(true));
@@ -55,7 +53,7 @@ class PhiloxGenerator : public c10::GeneratorImpl {
   }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    uint64_t words[] = {current_seed(), offset_};
+    uint64_t words[] = {seed_, is_capturing() ? offset_in_capture_ : offset_};
     auto state = at::detail::empty_cpu({sizeof words}, c10::kByte);
     std::memcpy(state.mutable_data_ptr(), words, sizeof words);
     return state.getIntrusivePtr();
@@ -67,12 +65,15 @@ class PhiloxGenerator : public c10::GeneratorImpl {
     TORCH_CHECK(state.numel() == sizeof words, "RNG state is wrong size");
     std::memcpy(words, state.data(), sizeof words);
     set_current_seed(words[0]);
-    set_offset(words[1]);
+    if (!is_capturing()) return set_offset(words[1]);
+    uint64_t shift = words[1] - std::exchange(offset_in_capture_, words[1]);
+    record([self = c10::intrusive_ptr<PhiloxGenerator>::reclaim_copy(this), shift] { self->offset_ += shift; });
   }
 
  private:
   uint64_t seed_ = c10::default_rng_seed_val;
   uint64_t offset_ = 0;
+  uint64_t offset_in_capture_ = 0;  // Only its changes matter.
 
   static void refuse_in_capture(const char* method) {
     TORCH_CHECK(!is_capturing(), "Cannot call CUDAGeneratorImpl::", method, " during CUDA graph capture.");

@@ -33,6 +33,7 @@ inline void copy_layout(const at::Tensor& to, const at::Tensor& from) {
 
 inline at::Tensor tensor_like(const at::Tensor& like, c10::Storage storage) {
   c10::DispatchKeySet keys(storage.device().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  if (like._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   copy_layout(tensor, like);
   tensor._set_conj(like.is_conj());

@@ -92,6 +92,9 @@ class Kernel : public c10::OperatorKernel {
     for (size_t k = 0; k < arguments.size(); k++) {
       auto& parameter = op.schema().arguments()[k];
       if (arguments[k].isOptionalTensorList() || parameter.name() == "scalars") continue;
+      if (parameter.name() == "philox_seed" && name(op).find("efficient") != std::string::npos)
+        TORCH_CHECK(!arguments[k + 2].toDouble() || arguments[k].toTensor().is_cuda() == is_capturing(),
+                    "With dropout, the seed must be on the device in a capture, and else on the host.");
       bool is_written = parameter.alias_info() && parameter.alias_info()->isWrite();
       for (auto& tensor : tensors_in(arguments[k]))
         TORCH_CHECK(tensor.is_cuda() || (tensor.is_cpu() && !tensor.dim() && !is_written),
