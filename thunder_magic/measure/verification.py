@@ -56,6 +56,8 @@ def _outcome(result: Any, snapshot: Snapshot, before: dict[str, torch.Tensor]) -
         if path not in before or compare(tensor, before[path]) != (True, "identical"):
             outcome[path] = copy_of(tensor)
     outcome["random state"] = torch.get_rng_state()
+    if torch.cuda.is_initialized():
+        outcome["random state of CUDA"] = torch.cat(torch.cuda.get_rng_state_all())
     return outcome | _gradients(list(results.values()), tensors)
 
 
