@@ -20,6 +20,9 @@ Tensor = torch.Tensor
 _UNTAGGED = frozenset(["_pack_padded_sequence", "_embedding_bag", "_embedding_bag_forward_only"])
 _WINDOW_NODES = ("CopySlices", "AsStridedBackward0")  # of views that were written
 _REORDERING = frozenset(["squeeze_", "unsqueeze_", "t_", "transpose_"])
+# Their Python results follow from their operands' shapes, which are guarded.
+_SHAPE_QUERIES = frozenset(["is_same_size", "dense_dim", "sparse_dim"])
+_ATTENTION = "_scaled_dot_product_"  # these return the lengths of the sequences
 _MATERIALIZED = {dispatch.ZEROS_WITHOUT_MEMORY: aten.zeros.default}
 
 
@@ -63,6 +66,8 @@ def _prepare(
         return lambda out: recorder.bind(out, source)
     recorder.session.count_operation()
     converted = recorder.convert((args, kwargs))
+    if operator.namespace == "aten" and operator_name(operator) in _SHAPE_QUERIES:
+        return None
     written = []
     if names := written_arguments(operator, args, kwargs):
         bound = bind(operator, args, kwargs)
@@ -143,6 +148,8 @@ def _results(
         items = [_results(recorder, item, operands, written, scalars, op) for item in out]
         return items if isinstance(out, list) else tuple(items)
     if isinstance(out, int | float | complex):
+        if op.namespace == "aten" and operator_name(op).startswith(_ATTENTION):
+            return None
         scalars.append((recorder.new_value(type(out)), out))
         return scalars[-1][0]
     if not isinstance(out, Tensor):
