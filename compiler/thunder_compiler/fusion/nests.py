@@ -79,16 +79,26 @@ class Loop(NamedTuple):
 class NodeList:
     """Collects nodes, and holds each once."""
 
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self._positions: dict[Any, int] = {}
+    def __init__(self, nodes: Sequence[Node] = ()) -> None:
+        self.nodes = list(nodes)
+        self._positions = {_key(node): position for position, node in enumerate(nodes)}
 
     def add(self, node: Node) -> int:
-        key = (node.dtype, repr(node.detail)) if node.op == "number" else node  # 0.0 == -0.0
-        position = self._positions.setdefault(key, len(self.nodes))
+        position = self._positions.setdefault(_key(node), len(self.nodes))
         if position == len(self.nodes):
             self.nodes.append(node)
         return position
+
+    def apply(self, op: str, *args: int, dtype: torch.dtype | None = None) -> int:
+        """The result has the dtype of the last operand, unless one is given."""
+        return self.add(Node(op, dtype or self.nodes[args[-1]].dtype, args))
+
+    def number(self, number: float, dtype: torch.dtype) -> int:
+        return self.add(Node("number", dtype, (), number))
+
+
+def _key(node: Node) -> Any:
+    return (node.dtype, repr(node.detail)) if node.op == "number" else node  # 0.0 == -0.0
 
 
 @dataclass(frozen=True, eq=False)

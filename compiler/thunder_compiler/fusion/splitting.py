@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 
-from thunder_compiler.fusion.nests import REDUCTIONS, Access, Loop, Nest, Node
+from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Access, Loop, Nest, Node
 from thunder_compiler.ir import TensorType, Value
 from thunder_compiler.ir.values import dense_strides
 
@@ -47,6 +48,23 @@ def split_reduction(nest: Nest, chunk: int) -> tuple[list[Nest], list[Value]]:
 
     Also returns the temporaries that hold those. The nest must have no second sweep.
     """
+    moves, varying = nest.stores + nest.loads, nest.varying()
+    device = moves[0].detail.buffer.tensor.device if moves else torch.device("cpu")
+    effects = [k for k, node in enumerate(nest.nodes) if node.op in EFFECTS]
+    early = [k for k in effects if varying[k] >> nest.outer]
+    reductions = [k for k, node in enumerate(nest.nodes) if node.op in REDUCTIONS]
+    stages, partials = partial_results(nest, chunk, reductions, early, device)
+    last = over_partials(nest, partials, [k for k in effects if k not in early])
+    return [*stages, last], list(partials.values())
+
+
+def partial_results(
+    nest: Nest, chunk: int, saved: Sequence[int], effects: Sequence[int], device: torch.device
+) -> tuple[list[Nest], dict[int, Value]]:
+    """Nests whose rows are chunks of this one's. They keep these effects, and store `saved` nodes.
+
+    Also returns the temporary for each of those: the chunks come first in it, and then the rows.
+    """
     loop, below = len(nest.sizes) - 1, 1
     while loop > nest.outer and below * nest.sizes[loop] <= chunk:
         loop, below = loop - 1, below * nest.sizes[loop]
@@ -57,20 +75,12 @@ def split_reduction(nest: Nest, chunk: int) -> tuple[list[Nest], list[Value]]:
 
     # Partial results are indexed by (chunks of this loop, row loops above it, outer loops).
     shape = (whole + bool(rest), *nest.sizes[nest.outer : loop], *nest.sizes[: nest.outer])
-    count = math.prod(shape) // nest.rows
-    stores = nest.stores + nest.loads
-    device = stores[0].detail.buffer.tensor.device if stores else torch.device("cpu")
     partials = {
-        position: Value("partial", TensorType.dense(shape, node.dtype, device))
-        for position, node in enumerate(nest.nodes)
-        if node.op in REDUCTIONS
+        k: Value("partial", TensorType.dense(shape, nest.nodes[k].dtype, device)) for k in saved
     }
     strides = dense_strides(shape)
     loops = nest.loops()
     shared = loops[nest.outer : loop] + loops[: nest.outer]
-    varying = nest.varying()
-    effects = [k for k, node in enumerate(nest.nodes) if node.op in ("store", "require")]
-    early = [k for k in effects if varying[k] >> nest.outer]
 
     def first_stage(start: int, chunks: int, each: int) -> Nest:
         row = [Loop(each, loop), *loops[loop + 1 :]]
@@ -82,16 +92,19 @@ def split_reduction(nest: Nest, chunk: int) -> tuple[list[Nest], list[Value]]:
             for k, buffer in partials.items()
         ]
         part = Nest(part.sizes, part.inner, (*part.nodes, *saves))
-        return part.keeping([*early, *range(len(nest.nodes), len(part.nodes))]).simplified()
+        return part.keeping([*effects, *range(len(nest.nodes), len(part.nodes))]).simplified()
 
-    stages = [first_stage(0, whole, size)] + [first_stage(whole, 1, rest)] * bool(rest)
-    last = nest.with_loops([*loops[: nest.outer], Loop(count, None)], 1)
+    return [first_stage(0, whole, size)] + [first_stage(whole, 1, rest)] * bool(rest), partials
+
+
+def over_partials(nest: Nest, partials: dict[int, Value], effects: Sequence[int]) -> Nest:
+    """These effects of a nest, whose reductions now combine their partial results."""
+    count = math.prod(next(iter(partials.values())).tensor.shape) // nest.rows
+    last = nest.with_loops([*nest.loops()[: nest.outer], Loop(count, None)], 1)
     across = (*dense_strides(nest.sizes[: nest.outer]), nest.rows)
     nodes = [Node("load", v.tensor.dtype, (), Access(v, 0, across)) for v in partials.values()]
     source = {position: k for k, position in enumerate(partials)}
     for position, node in enumerate(last.nodes):
         args = (source[position],) if position in source else [len(source) + a for a in node.args]
         nodes.append(node._replace(args=tuple(args)))
-    late = [len(source) + k for k in effects if k not in early]
-    stages.append(Nest(last.sizes, 1, tuple(nodes)).keeping(late).simplified())
-    return stages, list(partials.values())
+    return Nest(last.sizes, 1, tuple(nodes)).keeping(len(source) + k for k in effects).simplified()

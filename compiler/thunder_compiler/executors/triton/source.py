@@ -1,13 +1,15 @@
 """Writes a loop nest as a Triton kernel."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from thunder_compiler.executors.gpu.numbers import convert
 from thunder_compiler.executors.triton import operations
-from thunder_compiler.executors.triton.tiling import Axis, Tiling
+from thunder_compiler.executors.triton.sweeps import Centred, Sweeps
+from thunder_compiler.executors.triton.tiling import COLUMN_SUM, Axis, Tiling
 from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Access, Nest, Node
 from thunder_compiler.ir import Value
 
@@ -55,100 +57,181 @@ def _names(nest: Nest) -> dict[Value, str]:
 
 
 class _Writer:
+    """Node `k` is called `vk`. On the ends of a peeled axis, it is computed once more, as `ek`."""
+
     def __init__(self, nest: Nest, tiling: Tiling) -> None:
         self.nest = nest
         self.tiling = tiling
         self.operands = _names(nest)
         self.lines: list[str] = []
         self._indent = ""
-        self._known: set[int] = set()
+        self._known: set[str] = set()
+        self._masked: set[str] = set()  # the indices that have a mask
+        self._last = tiling.axes[-1]
+        self._on_ends = False
+        self._pieces = (False, True) if tiling.peel else (False,)  # the values of `_on_ends`
         self._axes: list[tuple[Axis, ...]] = []  # along which each node's tile extends
         for node in nest.nodes:
             self._axes.append(self._axes_of(node))
         accesses = [node.detail for node in nest.nodes if type(node.detail) is Access]
         reach = [abs(end) for access in accesses for end in access.span(nest.sizes)]
         self._is_wide = max(nest.rows, nest.row_length, *reach) >= _INT32_LIMIT
+        self._program = self._widened("program")
         self._in_place = not {n.detail.buffer for n in nest.loads}.isdisjoint(
             n.detail.buffer for n in nest.stores
         )
 
     def write(self) -> list[str]:
-        axes, nodes = self.tiling.axes, self.nest.nodes
-        program = self._widened("program")
-        if len(axes) == 1 or self.tiling.has_row:
-            self._index(axes[0], f"{program} * {axes[0].block}")
+        effects = self._where(lambda node: node.op in EFFECTS)
+        effects.sort(key=lambda k: self.nest.nodes[k].op == "require")  # assertions have barriers
+        if not self.tiling.has_row:
+            self._pointwise(effects)
+        elif sums := self._where(lambda node: node.op == COLUMN_SUM):
+            self._rows_in_turns(effects, sums)
         else:
-            self._index(axes[0], f"{program} // {axes[1].blocks} * {axes[0].block}")
-            self._index(axes[1], f"{program} % {axes[1].blocks} * {axes[1].block}")
-        stores = [k for k, node in enumerate(nodes) if node.op in EFFECTS]
-        if self.tiling.is_looped:
-            self._sweeps(stores)
-        else:
-            if self.tiling.has_row:
-                self._index(axes[1], "")
-            # All loads first, so that they are in flight together.
-            self._compute(k for k, node in enumerate(nodes) if node.op == "load" and not node.args)
-            self._store(stores)
+            rows = self.tiling.axes[0]
+            self._index(rows, f"{self._program} * {rows.block}")
+            self._find_middle()
+            if self.tiling.peel:
+                self._index_ends()
+            if self.tiling.is_looped:
+                self._sweeps(effects)
+            else:
+                self._index(self._last, "")
+                self._held(effects, self._pieces)
         return self.lines
 
-    def _sweeps(self, stores: list[int]) -> None:
+    def _pointwise(self, effects: list[int]) -> None:
+        last, number = self._last, self._program
+        if len(self.tiling.axes) == 2:
+            first = self.tiling.axes[0]
+            self._index(first, f"{number} // {last.blocks} * {first.block}")
+            number += f" % {last.blocks}"
+        self._find_middle()
+        self._index(last, f"{number} * {last.block}")
+        self._held(effects, [False])
+        if self.tiling.peel:
+            with self._block(f"if {number} == 0:"):
+                self._index_ends()
+                self._held([k for k in effects if last in self._axes[k]], [True])
+
+    def _rows_in_turns(self, effects: list[int], sums: list[int]) -> None:
+        (rows, row), nodes, turns = self.tiling.axes, self.nest.nodes, self.tiling.turns
+        last = [k for k in effects if nodes[k].args[0] in sums]
+        self._index(row, "")
+        self._compute(k for k in self._plain_loads() if rows not in self._axes[k])
+        for k in sums:
+            self._start(f"total{k}", "sum", nodes[k].dtype, self._shape(self.tiling.axes))
+        with self._block(f"for turn in range({turns}):"):
+            self._index(rows, f"({self._program} * {turns} + turn) * {rows.block}", turns)
+            self._held([k for k in effects if k not in last], [False])
+            self._compute(nodes[k].args[0] for k in sums)
+            for k in sums:
+                self._line(f"total{k} += {self._summand(nodes[k]._replace(op='sum'), rows)}")
+        for k in last:
+            address = f"{self._address(nodes[k], (row,))} + {self._program} * {row.extent}"
+            total = f"tl.sum(total{nodes[k].args[0]}, 0)[None, :]"
+            self._line(f"tl.store({address}, {total}{self._mask((row,))})")
+
+    def _held(self, effects: list[int], pieces: Sequence[bool]) -> None:
+        for _ in self._each(pieces):
+            self._compute(self._plain_loads())  # first, so that they are in flight together
+        self._finish(effects, pieces)
+
+    def _sweeps(self, effects: list[int]) -> None:
         """One loop over the row for each stage of reductions; stores go in the last."""
-        row, nodes, phases = self.tiling.axes[1], self.nest.nodes, self.nest.phases()
-        along = [k for k in stores if row in self._axes[k]]
+        nodes, sweeps = self.nest.nodes, Sweeps(self.nest)
+        phases = sweeps.phases
+        along = [k for k in effects if self._last in self._axes[k]]
         last = max([phases[k] for k in along] + [max(phases) - 1])
         for phase in range(last + 1):
             self._compute(
                 k
                 for k, node in enumerate(nodes)
-                if phases[k] <= phase and row not in self._axes[k] and node.op not in EFFECTS
+                if phases[k] <= phase and self._last not in self._axes[k] and node.op not in EFFECTS
             )
             ending = [
                 k for k, n in enumerate(nodes) if n.op in REDUCTIONS and phases[k] == phase + 1
             ]
-            self._sweep(ending, along if phase == last else [])
-        self._store([k for k in stores if k not in along])
+            self._sweep(ending, along if phase == last else [], sweeps.centred)
+        self._finish([k for k in effects if k not in along], [False])
 
-    def _sweep(self, reductions: list[int], stores: list[int]) -> None:
-        row, nodes = self.tiling.axes[1], self.nest.nodes
-        types = {k: operations.accumulator(nodes[k].dtype) for k in reductions}
-        for k, dtype in types.items():
-            start = operations.identity(nodes[k].op, dtype)
-            self._line(f"total{k} = tl.broadcast_to({start}, {self._shape(self.tiling.axes)})")
-        self._line(f"for step in range({row.blocks}):")
-        outside, self._known, self._indent = self._known, set(self._known), _INDENT
-        block = operations.number(row.block, torch.int64) if self._is_wide else row.block
-        self._index(row, f"{block} * step")
-        for k, dtype in types.items():
-            self._compute(nodes[k].args)
-            operands = [f"total{k}", self._summand(k)]
-            combiner = operations.COMBINERS[nodes[k].op]
-            self._line(f"total{k} = {operations.pointwise(combiner, operands, dtype, dtype)}")
-        self._store(stores)
-        self._known, self._indent = outside | set(reductions), ""
+    def _sweep(self, reductions: list[int], effects: list[int], online: dict[int, Centred]) -> None:
+        (rows, row), nodes = self.tiling.axes, self.nest.nodes
+        tops = sorted({online[k].leader for k in reductions if k in online})
+        plain = [k for k in reductions if k not in online and k not in tops]
+        groups = row.block // self.tiling.vector
+        for k in plain:
+            self._start(f"total{k}", nodes[k].op, nodes[k].dtype, self._shape(self.tiling.axes))
+        for k in tops:
+            self._start(f"total{k}", "amax", nodes[k].dtype, f"[{rows.block * groups}, 1]")
+            self._start(f"powers{k}", "sum", nodes[k].dtype, f"[{rows.block * groups}, 1]")
+        with self._block(f"for step in range({row.blocks}):"):
+            block = operations.number(row.block, torch.int64) if self._is_wide else row.block
+            self._index(row, f"{block} * step")
+            self._compute(nodes[k].args[0] for k in plain + tops)
+            for k in plain:
+                total = self._combined(nodes[k], f"total{k}", self._summand(nodes[k], row))
+                self._line(f"total{k} = {total}")
+            for k in tops:
+                self._online_step(k, rows.block * groups)
+            self._finish(effects, [False])
         for k in reductions:
-            self._line(f"v{k} = {self._reduced(nodes[k], f'total{k}')}")
+            total = f"total{k}"
+            if k in online:
+                _, _, centre, top = online[k]
+                self._compute([centre])
+                shape = f"[{rows.block}, {groups}]"
+                factor = f"tl.exp(tl.reshape(total{top}, {shape}) - v{centre})"
+                total = f"tl.reshape(powers{top}, {shape}) * {factor}"
+            elif k in tops:
+                total = f"tl.reshape({total}, [{rows.block}, {groups}])"
+            self._line(f"v{k} = {self._reduced(nodes[k], total)}")
+            self._known.add(f"v{k}")
+        self._finish(effects, self._pieces[1:])
 
-    def _store(self, stores: list[int]) -> None:
-        self._compute(self.nest.nodes[k].args[0] for k in stores)
-        if stores and self._in_place:
+    def _online_step(self, k: int, groups: int) -> None:
+        """Each thread keeps a maximum, and the sum of `exp(x - maximum)`, for each of its vectors.
+
+        An infinite maximum is not subtracted, which leaves the sum zero or infinite. The fast
+        exponential errs by about `|x - maximum|` units, where a term is too small to matter.
+        """
+        node, tile = self.nest.nodes[k], f"tile{k}"
+        summand = self._summand(node, self._last)
+        self._line(f"{tile} = tl.reshape({summand}, [{groups}, {self.tiling.vector}])")
+        top = self._combined(node, f"total{k}", operations.reduce("amax", tile, node.dtype))
+        self._line(f"top{k} = {top}")
+        self._line(f'shift{k} = tl.where(tl.abs(top{k}) == float("inf"), 0.0, top{k})')
+        terms = operations.reduce("sum", f"tl.exp({tile} - shift{k})", node.dtype)
+        self._line(f"powers{k} = powers{k} * tl.exp(total{k} - shift{k}) + {terms}")
+        self._line(f"total{k} = top{k}")
+
+    def _finish(self, effects: list[int], pieces: Sequence[bool]) -> None:
+        """Computes and does these stores and checks."""
+        nodes = self.nest.nodes
+        for _ in self._each(pieces):
+            self._compute(nodes[k].args[0] for k in effects)
+        if effects and pieces and self._in_place:
             # The thread that stores an element need not be the only one that loads it.
             self._line("tl.debug_barrier()")
-        for k in stores:
-            node, axes = self.nest.nodes[k], self._axes[k]
-            if node.op == "require":
-                self._line(f'tl.device_assert(v{node.args[0]}, "{_FAILED}"{self._mask(axes)})')
-                continue
-            address = self._address(node, axes)
-            self._line(f"tl.store({address}, v{node.args[0]}{self._mask(axes)})")
+        for k in effects:
+            axes = self._axes[k]
+            for _ in self._each(pieces if self._last in axes else [False]):
+                rest = self._name(nodes[k].args[0]), self._mask(axes)
+                if nodes[k].op == "store":
+                    self._line(f"tl.store({self._address(nodes[k], axes)}, {''.join(rest)})")
+                else:
+                    self._line(f'tl.device_assert({rest[0]}, "{_FAILED}"{rest[1]})')
 
     def _compute(self, wanted: Iterable[int]) -> None:
-        needed = set(wanted) - self._known
+        nodes, needed = self.nest.nodes, set(wanted)
         for k in reversed(range(max(needed, default=-1) + 1)):
-            if k in needed:
-                needed.update(arg for arg in self.nest.nodes[k].args if arg not in self._known)
+            if k in needed and self._name(k) not in self._known and nodes[k].op not in REDUCTIONS:
+                needed.update(nodes[k].args)
         for k in sorted(needed):
-            self._line(f"v{k} = {self._expression(k)}")
-        self._known |= needed
+            if (name := self._name(k)) not in self._known:
+                self._line(f"{name} = {self._expression(k)}")
+                self._known.add(name)
 
     def _expression(self, k: int) -> str:
         node, axes = self.nest.nodes[k], self._axes[k]
@@ -157,49 +240,74 @@ class _Writer:
         if node.op == "index":
             if not axes:
                 return operations.number(node.detail.offset, node.dtype)
-            return (
-                f"({' + '.join(self._terms(node.detail))}).to({operations.type_name(node.dtype)})"
-            )
+            terms = self._terms(node.detail, self.tiling.axes)
+            return f"({' + '.join(terms)}).to({operations.type_name(node.dtype)})"
         if node.op == "number":
             return operations.number(convert(node.detail, node.dtype), node.dtype)
         if node.op == "scalar":
             given = parameter_type(node.detail)
             return operations.cast(self.operands[node.detail], given, node.dtype)
         if node.op in REDUCTIONS:
-            return self._reduced(node, self._summand(k))
+            (tile,) = [self._computed_summand(node) for _ in self._each([False])]
+            return self._reduced(node, tile)
         dtype = self.nest.nodes[node.args[-1]].dtype
-        return operations.pointwise(node.op, [f"v{arg}" for arg in node.args], dtype, node.dtype)
+        return operations.pointwise(node.op, list(map(self._name, node.args)), dtype, node.dtype)
 
-    def _summand(self, k: int) -> str:
-        """The operand of a reduction as a whole tile, neutral past the end of the row."""
-        node, axes = self.nest.nodes[k], self.tiling.axes
-        dtype = operations.accumulator(node.dtype)
-        text = operations.cast(f"v{node.args[0]}", self.nest.nodes[node.args[0]].dtype, dtype)
-        if self._axes[node.args[0]] != axes:
-            text = f"tl.broadcast_to({text}, {self._shape(axes)})"
-        if axes[1].is_ragged:
-            text = f"tl.where(r_mask, {text}, {operations.identity(node.op, dtype)})"
+    def _computed_summand(self, reduction: Node) -> str:
+        self._compute(reduction.args)
+        return self._summand(reduction, self._last)
+
+    def _summand(self, reduction: Node, along: Axis) -> str:
+        """The operand of a reduction as a whole tile, neutral past the end of the axis."""
+        (operand,), dtype = reduction.args, operations.accumulator(reduction.dtype)
+        text = operations.cast(self._name(operand), self.nest.nodes[operand].dtype, dtype)
+        if self._axes[operand] != self.tiling.axes:
+            text = f"tl.broadcast_to({text}, {self._shape(self.tiling.axes)})"
+        if (index := self._variable(along)) in self._masked:
+            text = f"tl.where({index}_mask, {text}, {operations.identity(reduction.op, dtype)})"
         return text
 
-    def _reduced(self, node: Node, tile: str) -> str:
+    def _reduced(self, node: Node, middle: str) -> str:
+        """The result of a reduction, from the tile for all of the row but its peeled ends."""
         dtype = operations.accumulator(node.dtype)
-        return operations.cast(operations.reduce(node.op, tile, dtype), dtype, node.dtype)
+        text = operations.reduce(node.op, middle, dtype)
+        for _ in self._each(self._pieces[1:]):
+            ends = operations.reduce(node.op, self._computed_summand(node), dtype)
+            text = f"({self._combined(node, text, ends)})"
+        return operations.cast(text, dtype, node.dtype)
+
+    def _combined(self, reduction: Node, a: str, b: str) -> str:
+        dtype = operations.accumulator(reduction.dtype)
+        return operations.pointwise(operations.COMBINERS[reduction.op], [a, b], dtype, dtype)
+
+    def _start(self, name: str, reduction: str, dtype: torch.dtype, shape: str) -> None:
+        start = operations.identity(reduction, operations.accumulator(dtype))
+        self._line(f"{name} = tl.broadcast_to({start}, {shape})")
 
     def _axes_of(self, node: Node) -> tuple[Axis, ...]:
         if node.op in REDUCTIONS:
             return self.tiling.axes[:1]
+        if node.op == COLUMN_SUM:
+            return self.tiling.axes[1:]
         found = {axis for arg in node.args for axis in self._axes[arg]}
         if type(node.detail) is Access:
             found.update(self._moving(node.detail))
         return tuple(axis for axis in self.tiling.axes if axis in found)
 
     def _moving(self, access: Access) -> tuple[Axis, ...]:
-        return tuple(a for a in self.tiling.axes if any(access.strides[k] for k in a.loops))
+        axes, peel = self.tiling.axes, self.tiling.peel
+        found = tuple(a for a in axes if any(access.strides[k] for k in a.loops))
+        return axes if peel and peel.has_head and self._last in found else found
 
     def _address(self, node: Node, axes: tuple[Axis, ...]) -> str:
-        terms = self._terms(node.detail)
+        peel, vector = self.tiling.peel, self.tiling.vector
+        terms = self._terms(node.detail, self.tiling.axes)
+        if peel and peel.has_head and node.detail in peel.aligned and not self._on_ends:
+            # To round the start down changes nothing, and proves to Triton that it is aligned.
+            start = " + ".join([*self._terms(node.detail, self.tiling.axes[:-1]), "head"])
+            terms = [f"({start}) // {vector} * {vector}", "lane"]
         if node.op == "load":
-            terms += [f"v{arg}" for arg in node.args]
+            terms += map(self._name, node.args)
         text = self.operands[node.detail.buffer]
         if terms:
             text += f" + ({' + '.join(terms)})" if len(terms) > 1 else f" + {terms[0]}"
@@ -207,10 +315,10 @@ class _Writer:
             text = f"tl.broadcast_to({text}, {self._shape(axes)})"
         return text
 
-    def _terms(self, access: Access) -> list[str]:
+    def _terms(self, access: Access, axes: tuple[Axis, ...]) -> list[str]:
         """Loops that continue each other in memory make one term, which Triton can vectorize."""
         sizes, strides, terms = self.nest.sizes, access.strides, []
-        for axis in self.tiling.axes:
+        for axis in axes:
             loops = list(axis.loops)
             while loops:
                 first = last = loops.pop(0)
@@ -219,28 +327,91 @@ class _Writer:
                 if not strides[last]:
                     continue
                 below, span = math.prod(sizes[k] for k in loops), math.prod(sizes[first : last + 1])
-                term = axis.name + f" // {below}" * (below > 1)
+                term = self._variable(axis) + f" // {below}" * (below > 1)
                 term += f" % {span}" * (first != axis.loops[0])
                 terms.append(term + f" * {strides[last]}" * (strides[last] != 1))
         return terms + [str(access.offset)] * bool(access.offset)
 
-    def _index(self, axis: Axis, start: str) -> None:
-        lanes = self._widened(f"tl.arange(0, {axis.block})")
+    def _find_middle(self) -> None:
+        """`head` elements come before the first aligned one, and `middle` fill whole vectors."""
+        peel, vector = self.tiling.peel, self.tiling.vector
+        if peel and peel.has_head:
+            start = " + ".join(self._terms(peel.lead, self.tiling.axes[:-1]))
+            zero = " + x * 0" * (len(self.tiling.axes) == 2 and "x" not in start)  # for its shape
+            self._line(f"head = -({start}{zero}) & {vector - 1}")
+            self._line(f"middle = ({peel.length} - head) // {vector} * {vector}")
+
+    def _index(self, axis: Axis, start: str, turns: int = 1) -> None:
+        peel, name = self.tiling.peel, axis.name
+        lanes = f"{start + ' + ' if start else ''}{self._lanes(axis, axis.block)}"
+        if peel and peel.has_head and axis is self._last:
+            self._line(f"lane = {lanes}")
+            self._line(f"{name} = head + lane")
+            self._set_mask(name, "lane < middle")
+            return
+        self._line(f"{name} = {lanes}")
+        if axis.extent % (axis.block * turns):
+            self._set_mask(name, f"{name} < {axis.extent}")
+
+    def _index_ends(self) -> None:
+        peel, lanes = self.tiling.peel, self._lanes(self._last, self.tiling.end_lanes)
+        assert peel
+        gap = self.tiling.end_lanes // (2 * self.tiling.vector)
+        self._line(f"few = {lanes} // {gap}")
+        if peel.has_head:
+            self._line("ends = tl.where(few < head, few, few + middle)")
+        else:
+            self._line(f"ends = few + {self._last.extent}")
+        self._set_mask("ends", f"(ends < {peel.length}) & ({lanes} % {gap} == 0)")
+
+    def _lanes(self, axis: Axis, count: int) -> str:
+        lanes = self._widened(f"tl.arange(0, {count})")
         if len(self.tiling.axes) == 2:
-            lanes += "[:, None]" if axis is self.tiling.axes[0] else "[None, :]"
-        self._line(f"{axis.name} = {start + ' + ' if start else ''}{lanes}")
-        if axis.is_ragged:
-            self._line(f"{axis.name}_mask = {axis.name} < {axis.extent}")
+            lanes += "[None, :]" if axis is self._last else "[:, None]"
+        return lanes
+
+    def _set_mask(self, index: str, condition: str) -> None:
+        self._line(f"{index}_mask = {condition}")
+        self._masked.add(index)
 
     def _mask(self, axes: tuple[Axis, ...]) -> str:
-        masks = [f"{axis.name}_mask" for axis in axes if axis.is_ragged]
+        masks = [f"{index}_mask" for index in map(self._variable, axes) if index in self._masked]
         return f", {' & '.join(masks)}" if masks else ""
 
     def _shape(self, axes: tuple[Axis, ...]) -> str:
-        return str([axis.block if axis in axes else 1 for axis in self.tiling.axes])
+        sizes = [axis.block if axis in axes else 1 for axis in self.tiling.axes]
+        if self._on_ends and self._last in axes:
+            sizes[-1] = self.tiling.end_lanes
+        return str(sizes)
+
+    def _name(self, k: int) -> str:
+        return f"e{k}" if self._on_ends and self._last in self._axes[k] else f"v{k}"
+
+    def _variable(self, axis: Axis) -> str:
+        return "ends" if self._on_ends and axis is self._last else axis.name
+
+    def _where(self, holds: Callable[[Node], bool]) -> list[int]:
+        return [k for k, node in enumerate(self.nest.nodes) if holds(node)]
+
+    def _plain_loads(self) -> list[int]:
+        return self._where(lambda node: node.op == "load" and not node.args)
 
     def _widened(self, text: str) -> str:
         return f"{text}.to(tl.int64)" if self._is_wide else text
+
+    def _each(self, pieces: Sequence[bool]) -> Iterator[None]:
+        """Goes to the middle of the last axis for each False, and to its ends for each True."""
+        before = self._on_ends
+        for self._on_ends in pieces:
+            yield
+        self._on_ends = before
+
+    @contextmanager
+    def _block(self, header: str) -> Iterator[None]:
+        self._line(header)
+        outside, self._known, self._indent = self._known, set(self._known), _INDENT
+        yield
+        self._known, self._indent = outside, ""
 
     def _line(self, text: str) -> None:
         self.lines.append(self._indent + text)

@@ -1,15 +1,18 @@
-"""Spreads a reduction over the whole GPU when its rows are too few to do so."""
+"""Plans the kernels of a region, and spreads a reduction over the whole GPU if its rows are few."""
+
+import math
 
 import torch
 
+from thunder_compiler.executors.triton import column_sums
+from thunder_compiler.executors.triton.rewrites import improved
+from thunder_compiler.executors.triton.sweeps import Centred, Sweeps
 from thunder_compiler.executors.triton.tiling import chunk_for
-from thunder_compiler.fusion.nests import REDUCTIONS, Access, Nest, Node
+from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Access, Loop, Nest, Node, NodeList
 from thunder_compiler.fusion.regions import Region
-from thunder_compiler.fusion.splitting import has_second_sweep, split_reduction
+from thunder_compiler.fusion.splitting import partial_results
 from thunder_compiler.ir import TensorType, Value
 from thunder_compiler.ir.values import dense_strides
-
-_WORTH_LAUNCHES = 1 << 18  # elements; below this, more launches cost more than idle processors
 
 
 def device_of(region: Region) -> torch.device:
@@ -18,55 +21,150 @@ def device_of(region: Region) -> torch.device:
 
 def plan(region: Region, processors: int) -> tuple[list[Nest], list[Value]]:
     """The nests to launch in turn, and all their temporaries."""
-    nests, temporaries = [], list(region.temporaries)
-    for nest in region.nests:
-        stages, more = spread(nest, processors, device_of(region))
-        nests += stages
-        temporaries += more
+    device, given = device_of(region), set(region.inputs)
+
+    def memory(buffer: Value) -> Value:
+        """Any two inputs may be views of one tensor."""
+        return region.inputs[0] if buffer in given else buffer
+
+    whole = [improved(nest) for nest in region.nests]
+    whole, temporaries = column_sums.join(whole, memory, processors, device)
+    loaded = {node.detail.buffer for nest in whole for node in nest.loads}
+    unread = set(region.temporaries) - loaded
+    temporaries += [value for value in region.temporaries if value in loaded]
+    nests = []
+    for nest in whole:
+        if (nest := nest.pruned(lambda buffer: buffer not in unread)).nodes:
+            stages, more = spread(nest, processors, device)
+            nests += stages
+            temporaries += more
     return nests, temporaries
 
 
 def spread(nest: Nest, processors: int, device: torch.device) -> tuple[list[Nest], list[Value]]:
     """Nests that do the same in turn, and the temporaries between them."""
     chunk = chunk_for(nest, processors)
-    if chunk is None or nest.rows * nest.row_length < _WORTH_LAUNCHES:
+    if chunk is None:
         return [nest], []
-    sweeps, temporaries = _one_sweep_each(nest, device) if has_second_sweep(nest) else ([nest], [])
-    nests = []
-    for sweep in sweeps:
-        parts, partials = split_reduction(sweep, chunk) if sweep.inner else ([sweep], [])
-        nests += [part for part in parts if part.nodes]
-        temporaries += partials
+    cut = _FirstSweep(nest, chunk, device)
+    nests, temporaries = [improved(part) for part in cut.parts], cut.temporaries
+    for later in (cut.finish, cut.rest):
+        if later.nodes:
+            stages, more = spread(improved(later), processors, device)
+            nests += stages
+            temporaries += more
     return nests, temporaries
 
 
-def _one_sweep_each(nest: Nest, device: torch.device) -> tuple[list[Nest], list[Value]]:
-    """A nest for each stage of reductions, with the results in memory, and then the stores."""
-    shape, phases, varying = nest.sizes[: nest.outer], nest.phases(), nest.varying()
-    per_row = dense_strides(shape) + (0,) * nest.inner
-    totals = {
-        k: Access(Value("total", TensorType.dense(shape, node.dtype, device)), 0, per_row)
-        for k, node in enumerate(nest.nodes)
-        if node.op in REDUCTIONS
-    }
+class _FirstSweep:
+    """Takes the first sweep out of a nest.
 
-    def after(phase: int) -> tuple[Node, ...]:
-        return tuple(
-            Node("load", node.dtype, (), totals[k]) if k in totals and phases[k] <= phase else node
+    The `parts` reduce chunks of the rows. `finish` combines their results, and does all that then
+    needs doing once for each row. `rest` is what remains, and loads what it needs of that.
+    """
+
+    def __init__(self, nest: Nest, chunk: int, device: torch.device) -> None:
+        self._nest = nest
+        self._sweeps = sweeps = Sweeps(nest, with_moments=True)
+        self._is_ready = [
+            p <= 1 and not a for p, a in zip(sweeps.phases, sweeps.along, strict=True)
+        ]
+        effects = [k for k, node in enumerate(nest.nodes) if node.op in EFFECTS]
+        later = [k for k in effects if not self._is_ready[k]]
+        early = later if not any(sweeps.phases[k] for k in later) else []
+        later = [] if early else later
+
+        local = NodeList(nest.nodes)
+        self._statistics = {
+            k: _local(local, sweeps.centred[k]) if k in sweeps.centred else (k,)
             for k, node in enumerate(nest.nodes)
-        )
+            if node.op in REDUCTIONS and self._is_ready[k]
+        }
+        saved = list(dict.fromkeys(k for each in self._statistics.values() for k in each))
+        chunked = Nest(nest.sizes, nest.inner, tuple(local.nodes))
+        self.parts, self._partials = partial_results(chunked, chunk, saved, early, device)
 
-    sweeps = []
-    for phase in range(max(phases)):
-        due = [k for k in totals if phases[k] == phase + 1]
-        nodes = (*after(phase), *(Node("store", nest.nodes[k].dtype, (k,), totals[k]) for k in due))
-        sweeps.append(Nest(nest.sizes, nest.inner, nodes).keeping(range(len(phases), len(nodes))))
-    stores = [k for k, node in enumerate(nest.nodes) if node.op == "store"]
-    along = [k for k in stores if varying[k] >> nest.outer]
-    for sizes, kept in (
-        (nest.sizes, along),
-        (shape + (1,) * nest.inner, [k for k in stores if k not in along]),
-    ):
-        if kept:
-            sweeps.append(Nest(sizes, 0, after(max(phases))).keeping(kept).simplified())
-    return sweeps, [access.buffer for access in totals.values()]
+        shape = nest.sizes[: nest.outer]
+        handed = {
+            k: Value("total", TensorType.dense(shape, nest.nodes[k].dtype, device))
+            for k in self._handed_on(later)
+        }
+        self.temporaries = [*self._partials.values(), *handed.values()]
+        self.finish = self._finish(handed)
+        per_row = dense_strides(shape) + (0,) * nest.inner
+        nodes = [
+            Node("load", node.dtype, (), Access(handed[k], 0, per_row)) if k in handed else node
+            for k, node in enumerate(nest.nodes)
+        ]
+        self.rest = Nest(nest.sizes, nest.inner, tuple(nodes)).keeping(later)
+
+    def _handed_on(self, effects: list[int]) -> list[int]:
+        """The values of each row that these effects need, and cannot find in memory by then."""
+        nodes, found, needed = self._nest.nodes, [], set(effects)
+        written = {node.detail.buffer for node in self._nest.stores}
+        for k in reversed(range(len(nodes))):
+            node = nodes[k]
+            if k in needed and not self._is_ready[k]:
+                needed.update(node.args)
+            elif k in needed and (
+                node.args or (node.op == "load" and node.detail.buffer in written)
+            ):
+                found.append(k)
+        return found
+
+    def _finish(self, handed: dict[int, Value]) -> Nest:
+        nest, nodes, moved = self._nest, NodeList(), dict[int, int]()
+        count = next(iter(self._partials.values())).tensor.numel // nest.rows
+        nest = nest.with_loops([*nest.loops()[: nest.outer], Loop(count, None)], 1)
+        per_row = dense_strides(nest.sizes[:-1])
+
+        def load(k: int) -> int:
+            partial = self._partials[k]
+            access = Access(partial, 0, (*per_row, nest.rows))
+            return nodes.add(Node("load", partial.tensor.dtype, (), access))
+
+        for k, node in enumerate(nest.nodes):
+            if k in self._statistics:
+                terms = [load(each) for each in self._statistics[k]]
+                if centred := self._sweeps.centred.get(k):
+                    terms = [_recentred(nodes, centred.kind, moved[centred.centre], *terms)]
+                moved[k] = nodes.apply(node.op, *terms)
+            elif self._is_ready[k]:
+                moved[k] = nodes.add(node._replace(args=tuple(moved[arg] for arg in node.args)))
+        for k, total in handed.items():
+            nodes.add(
+                Node("store", total.tensor.dtype, (moved[k],), Access(total, 0, (*per_row, 0)))
+            )
+        return Nest(nest.sizes, 1, tuple(nodes.nodes)).pruned().simplified()
+
+
+def _local(nodes: NodeList, centred: Centred) -> tuple[int, ...]:
+    """A chunk's own centre, and its sums around that."""
+    apply, x = nodes.apply, centred.operand
+    dtype = nodes.nodes[x].dtype
+    if centred.kind == "exp":
+        top, limit = centred.leader, nodes.number(math.inf, dtype)
+        is_infinite = apply("eq", apply("abs", top), limit, dtype=torch.bool)
+        centre = apply("where", is_infinite, nodes.number(0.0, dtype), top)
+        return top, apply("sum", apply("exp", apply("sub", x, centre)))
+    count = apply("sum", nodes.number(1.0, dtype))
+    mean = apply("div", centred.leader, count)
+    deviation = apply("sub", x, mean)
+    found = (mean, apply("sum", deviation), count)
+    if centred.kind == "square":
+        return *found, apply("sum", apply("mul", deviation, deviation))
+    return found
+
+
+def _recentred(nodes: NodeList, kind: str, centre: int, own: int, total: int, *more: int) -> int:
+    """A chunk's sum around the row's centre, from what `_local` gave."""
+    apply = nodes.apply
+    shift = apply("sub", own, centre)
+    if kind == "exp":
+        return apply("mul", total, apply("exp", shift))
+    drift = apply("add", total, apply("mul", more[0], shift))
+    if kind == "deviation":
+        return drift
+    squares, limit = more[1], nodes.number(math.inf, nodes.nodes[own].dtype)
+    moved = apply("add", squares, apply("mul", shift, apply("add", total, drift)))
+    return apply("where", apply("eq", squares, limit, dtype=torch.bool), squares, moved)

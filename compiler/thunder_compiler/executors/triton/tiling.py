@@ -1,17 +1,29 @@
 """Cuts a loop nest into the tiles that Triton's programs work on."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
+from thunder_compiler.executors.triton.sweeps import Sweeps
 from thunder_compiler.fusion.nests import Access, Nest, Node
+
+# A node that only Triton's nests have: the sum of its operand over all the rows of one program.
+# Only a store reads it, and that adds a row's length to its address for each program before.
+COLUMN_SUM = "column_sum"
 
 _WARP = 32
 _VECTOR_BYTES = 16  # the widest load
 _LINE_BYTES = 128  # what a warp reads in one transaction
+_SECTOR_BYTES = 32  # the least that is read from memory
 _PROGRAMS_PER_PROCESSOR = 4  # enough to hide the latency of memory
 _LONGEST_HELD_ROW = 16384  # 32 registers for each live value, in each of 512 threads
 _ROW_STEP = 4096
 _TILE = 2048
+_SMALL = 1 << 20  # elements; the time of a smaller kernel is mostly that of its longest program
+_UNCACHED = 1 << 23  # elements; a second sweep over more of them goes to memory again
+_STEPS_WORTH_LAUNCHES = 32  # in one program, each of which waits for memory
+_SHORTEST_PEELED_ROW = 128
+_SHORTEST_PEELED_RUN = 512  # in a nest without a row
 
 
 @dataclass(frozen=True)
@@ -33,52 +45,174 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Peel:
+    """The ends of the last axis are done apart, so that the middle is whole, aligned vectors.
+
+    The middle starts where `lead` reaches a multiple of the vector's length, which may differ
+    from row to row. The axis's `extent` is then the most that the middle can have.
+    """
+
+    lead: Access
+    length: int  # of the whole axis
+    aligned: frozenset[Access]  # those that are aligned wherever `lead` is
+    has_head: bool  # whether the middle may start after the first element
+
+
+@dataclass(frozen=True)
 class Tiling:
     """One axis or two. If the nest has a row, that is the second, and each program covers it."""
 
     axes: tuple[Axis, ...]
     has_row: bool
     warps: int
+    vector: int  # how many neighbours along the last axis one thread has
+    peel: Peel | None = None
+    turns: int = 1  # how many blocks of rows a program takes, one after the other
 
     @property
     def programs(self) -> int:
-        return math.prod(axis.blocks for axis in self.axes[: 1 if self.has_row else 2])
+        if self.has_row:
+            return -(-self.axes[0].blocks // self.turns)
+        return math.prod(axis.blocks for axis in self.axes)
+
+    @property
+    def end_lanes(self) -> int:
+        """The width of the tile for the peeled ends, of which two vectors' worth are in use.
+
+        Triton lays out a tile with fewer elements than threads like the middle, a vector to each
+        thread. Gaps between the lanes in use then leave a thread only one of them to compute.
+        """
+        rows = self.axes[0].block if len(self.axes) == 2 else 1
+        return max(2 * self.vector, min(2 * self.vector**2, self.warps * _WARP // rows // 2))
 
     @property
     def is_looped(self) -> bool:
         return self.has_row and self.axes[1].blocks > 1
 
 
-def tile(nest: Nest, processors: int) -> Tiling:
-    axes: tuple[Axis, ...]
-    wanted = processors * _PROGRAMS_PER_PROCESSOR
+def tile(nest: Nest, processors: int, sums_columns: bool = False) -> Tiling:
+    """`sums_columns` gives the tiling that the nest would have with a `COLUMN_SUM` in it."""
+    if sums_columns or any(node.op == COLUMN_SUM for node in nest.nodes):
+        return _rows_in_turns(nest, processors)
     if nest.inner:
-        rows, length = _column_blocks(nest) if _is_columnar(nest) else _row_blocks(nest, wanted)
-        axes = (_axis("x", nest, 0, nest.outer, rows), _axis("r", nest, nest.outer, None, length))
-        return Tiling(axes, True, _warps(nest, axes[0].block * axes[1].block))
+        return _columns(nest, processors) if _is_columnar(nest) else _rows(nest, processors)
     if cut := _transposition(nest):
         last = min(64, _power_of_two(math.prod(nest.sizes[cut:])))
         first = min(_TILE // last, _power_of_two(math.prod(nest.sizes[:cut])))
         axes = (_axis("x", nest, 0, cut, first), _axis("y", nest, cut, None, _TILE // first))
-        return Tiling(axes, False, _warps(nest, axes[0].block * axes[1].block))
-    block = 4 * _WARP * max(8, _vector(nest))
-    while block > 4 * _WARP and nest.rows < block * processors:
-        block //= 2
-    axes = (_axis("x", nest, 0, None, block),)
-    if _repeats_along_last_loop(nest):
-        last = math.gcd(block, nest.sizes[-1])
-        axes = (_axis("x", nest, 0, -1, block // last), _axis("y", nest, -1, None, last))
-    return Tiling(axes, False, max(1, min(4, _power_of_two(nest.rows) // _WARP)))
+        return Tiling(axes, False, _warps(nest, axes[0].block * axes[1].block), 1)
+    return _pointwise(nest, processors)
 
 
 def chunk_for(nest: Nest, processors: int) -> int | None:
-    """The length of the pieces to reduce separately, if whole rows would leave the GPU idle."""
+    """The length of the pieces to reduce separately, if that is faster than whole rows."""
     tiling = tile(nest, processors)
-    if not tiling.is_looped or tiling.programs >= 2 * processors:
+    if not tiling.is_looped or not any(nest.phases()):
         return None
-    row = tiling.axes[1]
+    row, size, sweeps = tiling.axes[1], nest.rows * nest.row_length, Sweeps(nest, with_moments=True)
     pieces = min(processors * _PROGRAMS_PER_PROCESSOR // tiling.programs, row.blocks // 2)
-    return row.block * -(-row.blocks // pieces) if pieces >= 4 else None
+    is_slow = size > _SMALL or row.blocks * Sweeps(nest).count >= _STEPS_WORTH_LAUNCHES
+    is_idle = is_slow and tiling.programs < 2 * processors and pieces >= 4
+    chunk = row.block * -(-row.blocks // max(pieces, 1))
+    if sweeps.has_moments:  # A chunk is swept twice, so it must stay in registers or in the cache.
+        chunk = min(chunk, 8 * row.block if _is_columnar(nest) else _LONGEST_HELD_ROW // 2)
+        return chunk if is_idle or (size >= _UNCACHED and 4 * chunk <= nest.row_length) else None
+    return chunk if is_idle else None
+
+
+def group_for(nest: Nest) -> int | None:
+    """The length of a new last loop, along which a thread would load shared values only once."""
+    if nest.inner or _transposition(nest) or not _repeats_along_last_loop(nest):
+        return None
+    last = nest.sizes[-1]
+    group = math.gcd(last, _vector(nest))
+    return group if 4 <= group < last and last % (2 * _WARP) else None
+
+
+def can_sum_columns(nest: Nest) -> bool:
+    """Whether the rows fit in registers beside the sums, and far outnumber the partial sums."""
+    return nest.rows >= 64 and 2 * _WARP <= nest.row_length <= _LONGEST_HELD_ROW // 2
+
+
+def _pointwise(nest: Nest, processors: int) -> Tiling:
+    vector = _vector(nest)
+    block = 4 * _WARP * max(8, vector)
+    while block > 4 * _WARP and nest.rows < block * processors:
+        block //= 2
+    warps = max(1, min(4, _power_of_two(nest.rows) // _WARP))
+    last = nest.sizes[-1] if _repeats_along_last_loop(nest) else 1
+    if last % (2 * _WARP) == 0 or last in (4, 8):
+        width = math.gcd(block, last)
+    elif last >= _SHORTEST_PEELED_RUN:
+        width = min(block, _power_of_two(last) // 8)  # at most a fifth of the lanes is idle
+    else:
+        flat, peel = _peeled(nest, _axis("x", nest, 0, None, block), 8 * _SHORTEST_PEELED_RUN)
+        return Tiling((flat,), False, warps, vector, peel)
+    y, peel = _peeled(nest, _axis("y", nest, -1, None, width), _SHORTEST_PEELED_RUN)
+    return Tiling((_axis("x", nest, 0, -1, block // width), y), False, warps, vector, peel)
+
+
+def _rows(nest: Nest, processors: int) -> Tiling:
+    """A row stays in registers if it fits. One that is read once gains nothing from being long."""
+    whole = _axis("r", nest, nest.outer, None, _power_of_two(nest.row_length))
+    row, peel = _peeled(nest, whole, _SHORTEST_PEELED_ROW)
+    widest = max([node.dtype.itemsize for node in _large(nest)], default=4)
+    inputs = sum(node.op == "load" for node in _large(nest))
+    longest = _LONGEST_HELD_ROW // (2 if inputs > 2 or widest > 4 else 1)
+    rows = max(1, _TILE // row.block)
+    if row.block > (longest if Sweeps(nest).count > 1 else _ROW_STEP):
+        row = replace(row, block=_ROW_STEP)
+    wanted = processors * _PROGRAMS_PER_PROCESSOR
+    while rows > 1 and rows * row.block > 4 * _WARP and nest.rows < rows * wanted:
+        rows //= 2
+    x = _axis("x", nest, 0, nest.outer, rows)
+    return Tiling((x, row), True, _warps(nest, x.block * row.block), _vector(nest), peel)
+
+
+def _rows_in_turns(nest: Nest, processors: int) -> Tiling:
+    """As many programs as run at once, since each leaves a row of partial sums."""
+    row = _axis("r", nest, nest.outer, None, _power_of_two(nest.row_length))
+    x = _axis("x", nest, 0, nest.outer, max(1, _TILE // row.block))
+    elements = x.block * row.block
+    programs = processors * max(1, _PROGRAMS_PER_PROCESSOR * _TILE // elements)
+    turns = max(-(-x.blocks // programs), 4 // x.block)
+    warps = max(1, min(16, elements // (8 * _WARP)))
+    return Tiling((x, row), True, warps, _vector(nest), turns=turns)
+
+
+def _columns(nest: Nest, processors: int) -> Tiling:
+    """Tiles are a line wide. Narrower ones shorten the programs of a small nest."""
+    length, vector = _power_of_two(nest.row_length), _vector(nest)
+    line, sector = (size * vector // _VECTOR_BYTES for size in (_LINE_BYTES, _SECTOR_BYTES))
+    if nest.rows * nest.row_length <= _SMALL:
+        while line > sector and nest.rows < line * processors:
+            line //= 2
+    x = _axis("x", nest, 0, nest.outer, max(line, _TILE // length))
+    row = _axis("r", nest, nest.outer, None, _ROW_STEP // x.block)
+    return Tiling((x, row), True, _warps(nest, x.block * row.block), 1)
+
+
+def _peeled(nest: Nest, axis: Axis, shortest: int) -> tuple[Axis, Peel | None]:
+    """Triton's loads are wide only if it can prove that both addresses and masks allow it."""
+    vector, loops = _vector(nest), axis.loops
+    dense = [math.prod(nest.sizes[k + 1 : loops.stop]) for k in loops]
+
+    def misalignment(node: Node) -> tuple[int, ...] | None:
+        _, offset, strides = node.detail
+        if [strides[k] for k in loops] != dense or (node.op == "load" and node.args):
+            return None
+        return tuple(number % vector for number in (offset, *strides[: loops.start]))
+
+    votes = Counter(filter(None, map(misalignment, _large(nest))))
+    if not votes or axis.extent < shortest:
+        return axis, None
+    chosen = max(votes, key=lambda each: (votes[each], not any(each)))
+    if not any(chosen) and axis.extent % vector == 0:
+        return axis, None
+    aligned = [node.detail for node in nest.loads + nest.stores if misalignment(node) == chosen]
+    middle = axis.extent // vector * vector
+    peel = Peel(aligned[0], axis.extent, frozenset(aligned), any(chosen))
+    return replace(axis, extent=middle, block=min(axis.block, _power_of_two(middle))), peel
 
 
 def _axis(name: str, nest: Nest, start: int, stop: int | None, block: int) -> Axis:
@@ -125,8 +259,7 @@ def _transposition(nest: Nest) -> int | None:
 
 def _repeats_along_last_loop(nest: Nest) -> bool:
     """Under one flat index, Triton would load a value that a row shares once for each element."""
-    repeats = any(any(n.detail.strides) and not n.detail.strides[-1] for n in nest.loads)
-    return repeats and nest.sizes[-1] % (2 * _WARP) == 0
+    return any(any(n.detail.strides) and not n.detail.strides[-1] for n in nest.loads)
 
 
 def _is_columnar(nest: Nest) -> bool:
@@ -135,26 +268,3 @@ def _is_columnar(nest: Nest) -> bool:
         _fastest(node.detail) for node in _large(nest) if any(node.detail.strides[nest.outer :])
     ]
     return 2 * sum(loop is not None and loop < nest.outer for loop in loops) > len(loops)
-
-
-def _column_blocks(nest: Nest) -> tuple[int, int]:
-    length = _power_of_two(nest.row_length)
-    line = _LINE_BYTES * _vector(nest) // _VECTOR_BYTES
-    rows = min(max(line, _TILE // length), _power_of_two(nest.rows))
-    return rows, _ROW_STEP // rows
-
-
-def _row_blocks(nest: Nest, wanted: int) -> tuple[int, int]:
-    """A row stays in registers if it fits. One that is read once gains nothing from being long."""
-    length = _power_of_two(nest.row_length)
-    phases, varying = nest.phases(), nest.varying()
-    rereads = any(phase and mask >> nest.outer for phase, mask in zip(phases, varying, strict=True))
-    widest = max(node.dtype.itemsize for node in _large(nest))
-    inputs = sum(node.op == "load" for node in _large(nest))
-    longest = _LONGEST_HELD_ROW // (2 if inputs > 2 or widest > 4 else 1)
-    if length > (longest if rereads else _ROW_STEP):
-        return 1, _ROW_STEP
-    rows = max(1, _TILE // length)
-    while rows > 1 and rows * length > 4 * _WARP and nest.rows < rows * wanted:
-        rows //= 2
-    return rows, length
