@@ -113,6 +113,8 @@ def choose(
                 if root in atoms.maker and region(atoms.maker[root]) != region(atom):
                     leaving.add(root)
 
+    slow = _slow_to_repeat(atoms, backward)
+
     def cost_to_keep(value: Value, inside: bool) -> float:
         if not value.is_tensor or value in free:
             return 0
@@ -132,7 +134,7 @@ def choose(
         if op is None or op in backward or value in leaving or not value.is_tensor:
             again = False
         else:
-            again = effects.is_repeatable(op) if inside else atoms.is_cheap(op)
+            again = effects.is_repeatable(op) if inside else atoms.is_cheap(op) and op not in slow
         if op is None or not again:
             cost = cost_to_keep(value, inside)
             network.connect("source", ("read", value), min(cost, 1 << 62))
@@ -148,6 +150,35 @@ def choose(
                     pending.append(operand)
     beyond = network.sink_side("source", "sink")
     return [v for v in pending if ("read", v) in beyond and atoms.maker.get(v) not in beyond]
+
+
+def _slow_to_repeat(atoms: Atoms, backward: Collection[Op]) -> set[Op]:
+    """The cheap operations that a GPU does not repeat, because memory traffic is its time.
+
+    One kind has a result that both directions hand to torch: it would need a launch of its own.
+    The other joins tensors into one that outlives a kernel, as a residual connection does: each
+    reader would go back through the whole chain of them.
+    """
+    slow: set[Op] = set()
+    handed: dict[bool, set[Value]] = {False: set(), True: set()}  # by whether the backward does
+    made_after: dict[Value, int] = {}  # how many of torch's operations
+    calls = 0
+    for op in atoms.ops:
+        if atoms.is_alias(op):
+            continue
+        roots = [atoms.root(v) for v in op.inputs if v.is_tensor and v.tensor.device.type == "cuda"]
+        if op not in backward:
+            lasting = (atoms.maker[x] for x in roots if made_after.get(x, calls) < calls)
+            slow.update(lasting)
+            if (
+                atoms.is_cheap(op)
+                and sum(x.tensor.numel >= op.result.tensor.numel for x in {*roots}) > 1
+            ):
+                made_after[op.result] = calls
+        if roots and not atoms.is_fusible(op):
+            handed[op in backward].update(roots)
+            calls += 1
+    return slow | {atoms.maker[x] for x in handed[False] & handed[True] if x in atoms.maker}
 
 
 def _cost_to_repeat(atoms: Atoms, op: Op) -> int:

@@ -22,6 +22,8 @@ _WORK = {
 }
 _CHEAP = 6
 _CHEAP_TO_REPEAT = 2  # under a broadcast
+_WORTH_A_LAUNCH = 24  # on a GPU, where each thread repeats it once or the tensor is small
+_FEW_ELEMENTS = 1 << 20
 _UNCACHED_BYTES = 4 << 20  # from here on, such a trip costs twice as much
 _MAX_DEPTH = 48
 _MAX_READS = 16
@@ -46,8 +48,9 @@ class _Formula(NamedTuple):
 class Storage:
     """`inlined` values have no nest. `repeatable` ones have one, and may be recomputed anyway."""
 
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, flow: Dataflow, on_gpu: bool = False) -> None:
         self._flow = flow
+        self._on_gpu = on_gpu
         self._homes = _homes(flow)
         self.inlined: dict[Value, _Formula] = {}
         self.repeatable: set[Value] = set()
@@ -98,11 +101,20 @@ class Storage:
         if sum(visits) <= 1.25 * numel or (numel == 1 and len(visits) == 1):
             return True
         if max(visits) > numel:
-            return formula.work <= _CHEAP_TO_REPEAT
+            return formula.work <= self._most_to_repeat(value, formula, max(visits))
         traffic = sum(min(r.tensor.numel, numel) * r.tensor.dtype.itemsize for r in formula.reads)
         again = formula.work * (sum(visits) / numel - 1)
         is_cheap = formula.work <= _CHEAP or (size >= _UNCACHED_BYTES and again <= 2 * _CHEAP)
         return is_cheap and traffic <= 1.25 * size
+
+    def _most_to_repeat(self, value: Value, formula: _Formula, visits: int) -> int:
+        """The work that may be done again for each element of a broadcast."""
+        if not self._on_gpu or len(formula.reads) > 4:
+            return _CHEAP_TO_REPEAT
+        views = [use.view.tensor for use in self._flow.uses[value]]
+        wide = [view for view in views if view.numel > value.tensor.numel]
+        is_per_row = all(view.strides[-1] == 0 and view.shape[-1] % 8 == 0 for view in wide)
+        return _WORTH_A_LAUNCH if is_per_row or visits <= _FEW_ELEMENTS else _CHEAP_TO_REPEAT
 
     def _visits(self, value: Value) -> list[int]:
         """How many elements each separate evaluation of the value would compute."""

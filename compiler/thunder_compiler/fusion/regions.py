@@ -10,6 +10,7 @@ import torch
 from thunder_compiler.fusion import bundles
 from thunder_compiler.fusion.dataflow import Dataflow
 from thunder_compiler.fusion.nests import Nest
+from thunder_compiler.fusion.ordering import reductions_first
 from thunder_compiler.fusion.schedule import Group, Schedule
 from thunder_compiler.fusion.updates import foreach_in_place, updates_as_writes
 from thunder_compiler.ir import Kernel, Op, Primitive, Trace, Value, prims
@@ -68,7 +69,8 @@ def fuse(
     if not any(op.executor == executor for op in trace.ops):
         return trace
     trace = updates_as_writes(trace, executor)
-    trace = foreach_in_place(trace, executor) if on_gpu else trace
+    if on_gpu:
+        trace = reductions_first(foreach_in_place(trace, executor), executor)
     flow = Dataflow(trace, executor)
     steps = _without_dead_stores(Schedule(flow, on_gpu).steps, flow)
     if on_gpu:

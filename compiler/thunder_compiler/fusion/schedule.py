@@ -44,7 +44,7 @@ class Schedule:
         self.steps: list[Group | Op] = []
         self._flow = flow
         self._on_gpu = on_gpu
-        self._storage = Storage(flow)
+        self._storage = Storage(flow, on_gpu)
         self._ranks = 0
         self._waiting: set[Group] = set()
         self._checks: list[Group] = []

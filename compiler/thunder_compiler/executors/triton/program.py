@@ -64,7 +64,7 @@ class Program:
         self.gpu = gpu = describe(self.device)
         self.inputs = region.inputs
         self.output_count = len(region.outputs)
-        self._nests, temporaries = plan(region, gpu.processors)
+        self._nests, temporaries = plan(region, gpu.processors, memory)
         made = [*region.outputs, *temporaries]
         self.allocations = [value.tensor for value in made]
         slots = {value: slot for slot, value in enumerate([*region.inputs, *made])}

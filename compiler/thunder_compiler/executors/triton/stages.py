@@ -8,6 +8,7 @@ from thunder_compiler.executors.triton import column_sums
 from thunder_compiler.executors.triton.rewrites import improved
 from thunder_compiler.executors.triton.sweeps import Centred, Sweeps
 from thunder_compiler.executors.triton.tiling import chunk_for
+from thunder_compiler.fusion.merging import Memory
 from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Access, Loop, Nest, Node, NodeList
 from thunder_compiler.fusion.regions import Region
 from thunder_compiler.fusion.splitting import partial_results
@@ -19,14 +20,9 @@ def device_of(region: Region) -> torch.device:
     return next(v.tensor.device for op in region.ops for v in op.outputs + op.inputs if v.is_tensor)
 
 
-def plan(region: Region, processors: int) -> tuple[list[Nest], list[Value]]:
+def plan(region: Region, processors: int, memory: Memory) -> tuple[list[Nest], list[Value]]:
     """The nests to launch in turn, and all their temporaries."""
-    device, given = device_of(region), set(region.inputs)
-
-    def memory(buffer: Value) -> Value:
-        """Any two inputs may be views of one tensor."""
-        return region.inputs[0] if buffer in given else buffer
-
+    device = device_of(region)
     whole = [improved(nest) for nest in region.nests]
     whole, temporaries = column_sums.join(whole, memory, processors, device)
     loaded = {node.detail.buffer for nest in whole for node in nest.loads}
