@@ -1,14 +1,19 @@
 """What happens when a generated kernel is wrong, or does not build. No GPU is needed."""
 
+import os
 import re
 import runpy
 
 import pytest
 import torch
+from hypothesis import given
 
 import thunder_magic as thunder
+from gpu import backends, simulated
+from gpu.workloads import WORKLOADS
+from programs import check, programs, seeded
 from thunder_compiler.errors import ThunderWarning
-from thunder_compiler.executors.gpu import reference, reproducer
+from thunder_compiler.executors.gpu import pieces, reference, reproducer, trial
 from thunder_compiler.executors.gpu.executor import Generated, GpuExecutor
 
 
@@ -172,3 +177,74 @@ def test_an_index_check_that_must_raise_stays_with_torch():
     lookup, *rest = thunder.claims(jitted)
     assert lookup.executor == "torch" and "raise on the host" in lookup.declined["faulty"]
     assert {claim.executor for claim in rest} == {"faulty"}
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """The number of pieces that each result has been compared in."""
+    counts, of = [], pieces.Pieces.of
+
+    def counting(self, value):
+        found = list(of(self, value))
+        counts.append(len(found))
+        return found
+
+    monkeypatch.setattr(trial, "_LEAST_ROOM", 24)
+    monkeypatch.setattr(
+        trial, "_in_use", lambda results: max([0, *(x.nbytes for x in results)]) * 8
+    )
+    monkeypatch.setattr(pieces.Pieces, "of", counting)
+    return counts
+
+
+def test_pieces_agree_with_the_whole_on_generated_programs(small_pieces):
+    @seeded(int(os.environ.get("THUNDER_MAGIC_EXAMPLES", 60)))
+    @given(programs())
+    def run(program):
+        check(program, [Faulty()])
+
+    run()
+    assert sum(count > 1 for count in small_pieces) >= 20
+
+
+@pytest.mark.parametrize("position", [0, 333, 1199])
+def test_one_wrong_element_is_found_in_any_piece(small_pieces, position):
+    def function(x, y):
+        return torch.cat([x.softmax(0), (y - y.mean()).t()], 1) * 2
+
+    def spoil(results, args):
+        results[0].view(-1)[position] += 0.01
+        return results
+
+    jitted = thunder.jit(function, executors=[Faulty(spoil)])
+    with pytest.warns(ThunderWarning, match="1 of the 1200 elements"):
+        for _ in range(2):
+            x, y = torch.randn(30, 25), torch.randn(15, 30)
+            torch.testing.assert_close(jitted(x, y), function(x, y))
+    assert max(small_pieces) > 4
+
+
+@backends.needs("triton-simulated")
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.__name__)
+def test_the_comparison_takes_little_memory(workload):
+    function, make_inputs = workload(64)
+    jitted, peaks = thunder.jit(function, strict=True), []
+    for each in (function, jitted, jitted, jitted):
+        with torch.device("cuda"):
+            inputs = make_inputs()
+        with simulated.counting() as count:
+            each(*inputs)
+        peaks.append(count.peak)
+    eager, _, checked, warm = peaks
+    assert thunder.cache_hits(jitted) == 2
+    assert warm <= eager and checked <= 1.3 * eager + trial._LEAST_ROOM
+
+
+@backends.needs("triton-simulated")
+def test_a_kernel_runs_unchecked_if_memory_allows_no_more():
+    jitted, x = thunder.jit(lambda x: x.mul_(2) + 1), torch.ones(4096, device="cuda")
+    jitted(x)
+    with simulated.memory_limit(torch.cuda.memory_allocated() + x.nbytes):
+        with pytest.warns(ThunderWarning, match="for want of memory"):
+            found = jitted(x)
+    assert found.eq(5).all() and x.eq(4).all() and thunder.cache_hits(jitted) == 1

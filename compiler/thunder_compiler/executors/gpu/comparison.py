@@ -1,56 +1,88 @@
 """Decides whether a kernel's results are torch's, to rounding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import torch
 
+from thunder_compiler.executors.gpu.pieces import Box, cut
 from thunder_compiler.ir import Trace, prims
 
 Tensor = torch.Tensor
+Test = Callable[[Tensor, Tensor], Tensor]  # which elements are close
 
 _ROUNDINGS = 64  # how many units in the last place float32 and float64 may drift
 _STEPS = frozenset("lt le gt ge eq ne floor ceil trunc round fmod signbit copysign".split())
 _SHARE_ON_A_STEP = 1e-3
 
 
-def difference(
-    region: Trace,
-    found: Sequence[Tensor],
-    expected: Sequence[Tensor],
-    varied: Callable[[], Sequence[Tensor]],
-) -> str | None:
+class Reference(Protocol):
+    """Torch's results, by their position."""
+
+    def expected(self, k: int) -> Iterable[tuple[Box, Tensor]]:
+        """The pieces that make up a result."""
+
+    def varied(self, k: int, box: Box) -> Tensor:
+        """One of those pieces under other rounding."""
+
+
+def difference(region: Trace, found: Sequence[Tensor], reference: Reference) -> str | None:
     """How the first tensor that is wrong differs, or None.
 
-    Where that is more than a few roundings, the problem may be ill-conditioned. `varied` gives
-    torch's results under other rounding, and the kernel may be about as far off as those are.
+    Where that is more than a few roundings, the problem may be ill-conditioned. Then the kernel
+    may be about as far off as torch is under other rounding.
     """
     coarsest, has_steps = _coarsest(region), _has_steps(region)
-    others: Sequence[Tensor] = ()
-    for k, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        allowed = int(_SHARE_ON_A_STEP * theirs.numel()) if has_steps else 0
-        wrong = _differing(ours, theirs, coarsest)
-        if int(wrong.sum()) > allowed and theirs.is_floating_point():
-            others = others or varied()
-            noise = _finite(theirs.double() - others[k]).abs().max()
-            wrong &= ~((ours.double() - theirs).abs() <= 8 * noise)
-        if (count := int(wrong.sum())) > allowed:
-            first = int(wrong.flatten().byte().argmax())
-            a, b = ours.flatten()[first].item(), theirs.flatten()[first].item()
+    for k, ours in enumerate(found):
+        allowed = int(_SHARE_ON_A_STEP * ours.numel()) if has_steps else 0
+        rtol = max(coarsest, _tolerance(ours.dtype)) if ours.is_floating_point() else 0
+        count, first = _wrong(ours, reference.expected(k), _near_typical(rtol))
+        if count > allowed and rtol:
+            total = noise = 0.0
+            for box, theirs in reference.expected(k):
+                total += _typical(theirs) * theirs.numel()
+                noise = max(noise, float(_finite(theirs - reference.varied(k, box)).abs().max()))
+            is_close = _within(rtol, rtol * total / ours.numel(), 8 * noise)
+            count, first = _wrong(ours, reference.expected(k), is_close)
+        if count > allowed:
             return (
-                f"{count} of the {theirs.numel()} elements of its result {k} differ from torch's, "
-                f"the first being {a!r} for {b!r}"
+                f"{count} of the {ours.numel()} elements of its result {k} differ from torch's, "
+                f"the first being {first}"
             )
     return None
 
 
-def _differing(ours: Tensor, theirs: Tensor, coarsest: float) -> Tensor:
-    if not theirs.is_floating_point():
-        return ours != theirs
-    tolerance = max(coarsest, _tolerance(theirs.dtype))
-    wide = torch.promote_types(theirs.dtype, torch.float32)
-    ours, theirs = ours.to(wide), theirs.to(wide)
-    typical = float(_finite(theirs).abs().mean(dtype=torch.float64))
-    return ~torch.isclose(ours, theirs, tolerance, tolerance * typical, equal_nan=True)
+def _wrong(ours: Tensor, pieces: Iterable[tuple[Box, Tensor]], is_close: Test) -> tuple[int, str]:
+    """How many elements are not close, and the first of them beside torch's."""
+    count, first = 0, ""
+    for box, theirs in pieces:
+        piece = cut(ours, box)
+        wrong = ~is_close(piece, theirs)
+        count += int(wrong.count_nonzero())
+        if count and not first:
+            at = int(wrong.flatten().byte().argmax())
+            first = f"{piece.flatten()[at].item()!r} for {theirs.flatten()[at].item()!r}"
+    return count, first
+
+
+def _near_typical(rtol: float) -> Test:
+    if not rtol:
+        return torch.eq
+    return lambda ours, theirs: _within(rtol, rtol * _typical(theirs), 0)(ours, theirs)
+
+
+def _within(rtol: float, atol: float, noise: float) -> Test:
+    def is_close(ours: Tensor, theirs: Tensor) -> Tensor:
+        wide = torch.promote_types(theirs.dtype, torch.float32)
+        ours, theirs = ours.to(wide), theirs.to(wide)
+        close = torch.isclose(ours, theirs, rtol, atol, equal_nan=True)
+        return close | ((ours - theirs).abs() <= noise) if noise else close
+
+    return is_close
+
+
+def _typical(tensor: Tensor) -> float:
+    return float(_finite(tensor).abs().mean(dtype=torch.float64))
 
 
 def _tolerance(dtype: torch.dtype) -> float:

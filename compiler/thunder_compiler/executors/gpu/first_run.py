@@ -8,13 +8,16 @@ from typing import Any, Self
 
 import torch
 
-from thunder_compiler.errors import ThunderWarning
+from thunder_compiler.errors import ThunderWarning, is_out_of_memory
 from thunder_compiler.executors.base import Executor
-from thunder_compiler.executors.gpu import comparison, reference, reproducer
-from thunder_compiler.ir import Trace, prims
+from thunder_compiler.executors.gpu import reference, reproducer
+from thunder_compiler.executors.gpu.trial import Trial
+from thunder_compiler.ir import Trace
 
 Tensors = tuple[torch.Tensor, ...]
 Run = Callable[..., Tensors]
+
+_ASSERTION = "device-side assert"  # CUDA's words for it
 
 
 class SupervisingExecutor(Executor):
@@ -72,37 +75,37 @@ class Supervised:
 
     def _compare(self, args: Sequence[Any]) -> Tensors | None:
         """The kernel's results if they are right. Otherwise the inputs are left as they were."""
-        region = self._region
-        targets = [args[position] for position in reference.written(region)]
-        before: list[torch.Tensor] = []
-
-        def trial(run: Run) -> Tensors:
-            """The results and the new contents of the targets, which get their old ones back."""
-            try:
-                return (*run(*args), *(target.clone() for target in targets))
-            finally:
-                _store(targets, before)
-
-        def on_torch(varied: bool) -> Tensors:
-            return trial(lambda *given: reference.run(region, *given, varied=varied))
-
         try:
-            before += [target.clone() for target in targets]
-            expected, found = on_torch(False), trial(self._kernel)
-            problem = comparison.difference(region, found, expected, lambda: on_torch(True))
-        except torch.OutOfMemoryError:
-            self._is_trusted = True
-            warn(f"the kernel {region.name} was not compared with torch, for want of GPU memory.")
+            trial = Trial(self._region, args)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._trust_unchecked()
             return None
+        found = None
+        try:
+            found = self._kernel(*args)
+            problem = trial.difference(found)
         except Exception as error:
+            if _ASSERTION in str(error):
+                raise  # the data is at fault, and the GPU takes no more work
+            if is_out_of_memory(error) and found is not None:
+                self._trust_unchecked()
+                return found
+            if is_out_of_memory(error):
+                trial.undo()
+                raise
             problem = f"it raised {type(error).__name__}: {error}"
         if problem:
+            trial.undo()
             self._replace(problem, args)
             return None
-        count = len(region.outputs)
-        _store(targets, found[count:])
         self._is_trusted = True
-        return found[:count]
+        return found
+
+    def _trust_unchecked(self) -> None:
+        self._is_trusted = True
+        warn(f"the kernel {self._region.name} was not compared with torch, for want of memory.")
 
     def _replace(self, problem: str, args: Sequence[Any]) -> None:
         self.problem, self._is_trusted = problem, False
@@ -130,8 +133,3 @@ def is_capturing() -> bool:
 
 def warn(message: str) -> None:
     warnings.warn(message, ThunderWarning, stacklevel=3)
-
-
-def _store(targets: Sequence[torch.Tensor], contents: Sequence[torch.Tensor]) -> None:
-    for target, new in zip(targets, contents, strict=True):
-        prims.write(target, new)

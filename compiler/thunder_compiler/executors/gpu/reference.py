@@ -29,11 +29,7 @@ def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
         elif op.target is prims.write:
             prims.write(operands[0], operands[1].clone() if op.args[1] in views else operands[1])
         else:
-            found = _compute(op, operands, options, varied)
-            if varied and op.target is prims.sum and found.is_floating_point():
-                # Each sum by an amount of its own, so that two shifts do not cancel.
-                error = torch.finfo(op.result.tensor.dtype).eps * (1 + position * 0.618 % 1)
-                found = found + error * prims.sum(operands[0].abs(), operands[1])
+            found = compute(op, operands, options, position, varied)
             for value, tensor in _pairs(op.result, found):
                 known[value] = with_strides(tensor, value.tensor)
         for value in op.inputs:
@@ -53,6 +49,16 @@ def _pairs(result: Any, found: Any) -> list[tuple[Value, Tensor]]:
     if isinstance(result, tuple | list):
         return [pair for both in zip(result, found, strict=True) for pair in _pairs(*both)]
     return [] if result is None else [(result, found)]
+
+
+def compute(op: Op, operands: Any, options: dict[str, Any], position: int, varied: bool) -> Any:
+    """The result of the region's operation at this position, with any strides."""
+    found = _compute(op, operands, options, varied)
+    if varied and op.target is prims.sum and found.is_floating_point():
+        # Each sum moves by an amount of its own, so that two shifts do not cancel.
+        error = torch.finfo(op.result.tensor.dtype).eps * (1 + position * 0.618 % 1)
+        found = found + error * prims.sum(operands[0].abs(), operands[1])
+    return found
 
 
 def _compute(op: Op, operands: Any, options: dict[str, Any], widen: bool) -> Any:
