@@ -7,7 +7,7 @@ import torch
 
 from thunder_compiler.decompositions import Decomposer
 from thunder_compiler.executors.base import Executor
-from thunder_compiler.ir import Op, Value
+from thunder_compiler.ir import Op, Value, effects
 from thunder_compiler.torch_private import traits
 from thunder_compiler.torch_private.operators import FOREACH, bind, is_foreach
 
@@ -18,8 +18,15 @@ _SYNONYMS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 def split(op: Op, executors: Sequence[Executor]) -> list[Op]:
     """The operations that stand for this one. Torch does better with the whole list."""
     pieces = _pieces(op)
+    if pieces and _writes_shared_memory(op):
+        return pieces  # only they say in which order the tensors meet
     kinds = {tuple((x.dtype, x.device) for x in _types(piece)): piece for piece in pieces}
     return pieces if any(_is_wanted(piece, executors) for piece in kinds.values()) else [op]
+
+
+def _writes_shared_memory(op: Op) -> bool:
+    written = {value.root for value in effects.written(op)}
+    return sum(value.root in written for value in op.inputs) > len(written)
 
 
 def _types(op: Op) -> list[Any]:
