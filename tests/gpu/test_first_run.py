@@ -6,12 +6,10 @@ import runpy
 
 import pytest
 import torch
-from hypothesis import given
 
 import thunder_magic as thunder
 from gpu import backends, simulated
 from gpu.workloads import WORKLOADS
-from programs import check, programs, seeded
 from thunder_compiler.errors import ThunderWarning
 from thunder_compiler.executors.gpu import pieces, reference, reproducer, trial
 from thunder_compiler.executors.gpu.executor import Generated, GpuExecutor
@@ -198,6 +196,9 @@ def small_pieces(monkeypatch):
 
 
 def test_pieces_agree_with_the_whole_on_generated_programs(small_pieces):
+    given = pytest.importorskip("hypothesis").given
+    from programs import check, programs, seeded
+
     @seeded(int(os.environ.get("THUNDER_MAGIC_EXAMPLES", 60)))
     @given(programs())
     def run(program):

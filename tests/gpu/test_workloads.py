@@ -4,11 +4,9 @@ import os
 
 import pytest
 import torch
-from hypothesis import given
 
 import thunder_magic as thunder
 from gpu.workloads import WORKLOADS, adam_step
-from programs import check, programs, seeded
 from thunder_compiler.ir import Kernel
 
 # Compiling one program takes a second or two.
@@ -72,6 +70,9 @@ def test_workload(backend, workload, backward):
 
 def test_generated_programs(backend):
     """THUNDER_MAGIC_EXAMPLES=2000 gives a long run."""
+    given = pytest.importorskip("hypothesis").given
+    from programs import check, programs, seeded
+
     count = int(os.environ.get("THUNDER_MAGIC_EXAMPLES", EXAMPLES.get(backend.name, 10)))
     fused = []
 
