@@ -6,62 +6,62 @@ import torch.nn.functional as F
 from benchmarks.speed.workload import Workload, calling
 
 
-def bias_gelu() -> Workload:
+def bias_gelu(rows: int = 2048) -> Workload:
     def activate(x, bias):
         z = x + bias
         inner = (2 / torch.pi) ** 0.5 * (z + 0.044715 * z**3)
         return z * 0.5 * (inner.tanh() + 1)
 
-    x = torch.randn(2048, 3072)
+    x = torch.randn(rows, 3072)
     return calling(activate, x, torch.randn(3072), traffic=2 * x.nbytes)
 
 
-def swiglu() -> Workload:
+def swiglu(rows: int = 4096, dtype: torch.dtype = torch.float32) -> Workload:
     def gate(both):
         a, b = both.chunk(2, -1)
         return F.silu(a) * b
 
-    both = torch.randn(4096, 5504)
+    both = torch.randn(rows, 5504, dtype=dtype)
     return calling(gate, both, traffic=both.nbytes * 3 // 2)
 
 
-def rms_norm_bf16() -> Workload:
+def rms_norm_bf16(rows: int = 4096) -> Workload:
     def normalize(x, skip, gain):
         wide = (x + skip).float()
         scale = (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
         return gain * (wide * scale).bfloat16()
 
-    x, skip = torch.randn(2, 4096, 2048, dtype=torch.bfloat16)
+    x, skip = torch.randn(2, rows, 2048, dtype=torch.bfloat16)
     return calling(normalize, x, skip, torch.randn_like(x[0]), traffic=3 * x.nbytes)
 
 
-def causal_softmax() -> Workload:
+def causal_softmax(heads: int = 96) -> Workload:
     def weights(scores, future):
         return torch.softmax((scores / 8).masked_fill(future, -torch.inf), -1)
 
-    scores, positions = torch.randn(96, 256, 256), torch.arange(256)
+    scores, positions = torch.randn(heads, 256, 256), torch.arange(256)
     return calling(weights, scores, positions > positions[:, None], traffic=2 * scores.nbytes)
 
 
-def rotary_embedding() -> Workload:
+def rotary_embedding(batch: int = 8, length: int = 512) -> Workload:
     def turn(heads, cos, sin):
         heads = heads.transpose(1, 2)
         swapped = torch.cat([-heads[..., 32:], heads[..., :32]], -1)
         return heads * cos + swapped * sin
 
-    heads, angles = torch.randn(8, 512, 16, 64), torch.rand(512, 64) * 6
+    heads, angles = torch.randn(batch, length, 16, 64), torch.rand(length, 64) * 6
     return calling(turn, heads, angles.cos(), angles.sin(), traffic=2 * heads.nbytes)
 
 
-def capped_loss_gradient() -> Workload:
+def capped_loss_gradient(rows: int = 512) -> Workload:
     def loss(logits, labels):
         return F.cross_entropy((logits / 30).tanh() * 30, labels, reduction="sum")
 
-    logits, labels = torch.randn(512, 16384, requires_grad=True), torch.randint(16384, (512,))
+    logits, labels = torch.randn(rows, 16384, requires_grad=True), torch.randint(16384, (rows,))
     return Workload(loss, lambda run: torch.autograd.grad(run(logits, labels), logits))
 
 
-def adam_update() -> Workload:
+def adam_update(width: int = 768) -> Workload:
     def update(states, time):
         time += 1
         first_bias, second_bias = 1 - 0.9**time, 1 - 0.999**time
@@ -71,7 +71,7 @@ def adam_update() -> Workload:
             weight -= 1e-3 / first_bias * first / ((second / second_bias).sqrt() + 1e-8)
         return states[0][0]
 
-    shapes = [(768, 768), (768,)] * 6
+    shapes = [(width, width), (width,)] * 6
     states = [(torch.randn(s), torch.randn(s), torch.zeros(s), torch.zeros(s)) for s in shapes]
     return calling(update, states, torch.zeros(()), traffic=7 * sum(s[0].nbytes for s in states))
 

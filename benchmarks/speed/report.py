@@ -3,6 +3,7 @@
 import platform
 import re
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,11 @@ import torch
 from benchmarks.speed.measure import EAGER, OURS, PEER
 
 Row = dict[str, dict[str, Any]]  # by compiler
-START, END = "<!-- speed -->", "<!-- /speed -->"
+MARKERS = {
+    "cpu": ("<!-- speed -->", "<!-- /speed -->"),
+    "cuda": ("<!-- gpu speed -->", "<!-- /gpu speed -->"),
+}
+KERNEL_AIM = 1.2
 HEADER = (
     "| workload | eager, ms | torch.compile, x eager | thunder, x eager | torch.compile wait, s "
     "| thunder wait, s | share of copy bandwidth | eager peak, MB | thunder peak, MB |\n"
@@ -24,13 +29,18 @@ def speedup(row: Row, name: str, over: str = EAGER, key: str = "step") -> float 
     return both[0] / both[1] if all(both) else None
 
 
+def fault(result: dict[str, Any]) -> str:
+    return result.get("error") or result.get("warning") or ""
+
+
 def line(name: str, row: Row) -> str:
     def cell(compiler: str, key: str, form: str, scale: float = 1) -> str:
         result = row.get(compiler, {})
         number = speedup(row, compiler) if key == "speedup" else result.get(key)
         if number is None:
             return "failed" if "error" in result else ""
-        return format(number * scale, form)
+        mark = " (warned)" if key == "speedup" and fault(result) else ""
+        return format(number * scale, form) + mark
 
     cells = [name, cell(EAGER, "step", ".3g", 1e3)]
     cells += [cell(compiler, "speedup", ".2f") for compiler in (PEER, OURS)]
@@ -58,6 +68,42 @@ def summary(rows: dict[str, Row], device: str) -> str:
     return "\n".join([*lines, "", f"Measured on {_hardware(device)}; {versions}."])
 
 
+def aims(rows: dict[str, Row], names: Sequence[str]) -> str:
+    """The aims on a GPU, and whether they are met. `names` are all the workloads that there are."""
+    kernels = [name for name in names if name.startswith("kernels.")]
+    models = [name for name in names if name.startswith(("models.", "graphs."))]
+    ratios = {name: ratio for name, row in rows.items() if (ratio := speedup(row, OURS, PEER))}
+
+    def verdict(wanted: list[str], is_met: bool, evidence: str) -> str:
+        if failed := [name for name in wanted if fault(rows.get(name, {}).get(OURS, {}))]:
+            return f"NOT MET (thunder failed or warned on {', '.join(failed)})"
+        compared = sum(name in ratios for name in wanted)
+        if not compared:
+            return "not measured"
+        extent = "" if compared == len(wanted) else f" on the {compared} of {len(wanted)} compared"
+        return f"{'met' if is_met else 'NOT MET'}{extent} ({evidence})"
+
+    mean = statistics.geometric_mean([ratios[name] for name in kernels if name in ratios] or [1])
+    margins = [(min(ratios[n], speedup(rows[n], OURS) or 0), n) for n in models if n in ratios]
+    least, where = min(margins, default=(0, ""))
+    return (
+        f"Aims: {KERNEL_AIM}x torch.compile on kernels: "
+        f"{verdict(kernels, mean >= KERNEL_AIM, f'geometric mean {mean:.2f}x')}. "
+        "No model slower than torch.compile or eager: "
+        f"{verdict(models, least >= 1, f'the least is {where}, {least:.2f}x')}."
+    )
+
+
+def ending(rows: dict[str, Row], device: str, names: Sequence[str]) -> str:
+    """What stands below the rows."""
+    return summary(rows, device) + (f"\n\n{aims(rows, names)}" if device == "cuda" else "")
+
+
+def tables(rows: dict[str, Row], device: str, names: Sequence[str]) -> str:
+    lines = [HEADER, *(line(name, row) for name, row in rows.items())]
+    return "\n".join([*lines, "", ending(rows, device, names), ""])
+
+
 def _hardware(device: str) -> str:
     if device != "cpu":
         return torch.cuda.get_device_name(device)
@@ -67,11 +113,11 @@ def _hardware(device: str) -> str:
     return f"{(names or [platform.machine()])[0]} ({level}), {torch.get_num_threads()} threads"
 
 
-def update_page(page: Path, rows: dict[str, Row], device: str) -> None:
-    """Replace what stands between the two markers."""
-    before, _, rest = page.read_text().partition(START)
-    tables = [HEADER, *(line(name, row) for name, row in rows.items()), "", summary(rows, device)]
-    page.write_text("\n".join([before + START, *tables, END + rest.partition(END)[2]]))
+def update_page(page: Path, device: str, text: str) -> None:
+    """Replace what stands between the device's two markers."""
+    start, end = MARKERS[device]
+    before, _, rest = page.read_text().partition(start)
+    page.write_text(f"{before}{start}\n{text}{end}{rest.partition(end)[2]}")
 
 
 def draw(path: Path, rows: dict[str, Row]) -> None:
