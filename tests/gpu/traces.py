@@ -24,6 +24,6 @@ def triton_regions(build, *inputs):
     """The regions of the trace that `build(emit, *inputs)` makes."""
     emit, found = Emitter("triton"), []
     result = build(emit, *inputs)
-    trace = Trace("case", inputs, tuple(emit.ops), (result,))
+    trace = Trace("case", inputs, tuple(emit.ops), result if type(result) is tuple else (result,))
     regions.fuse(trace, "triton", lambda x: found.append(x) or Kernel("k", print), on_gpu=True)
     return found

@@ -102,6 +102,8 @@ class Storage:
             return True
         if max(visits) > numel:
             return formula.work <= self._most_to_repeat(value, formula, max(visits))
+        if self._on_gpu and not value.tensor.dtype.is_floating_point and numel <= _FEW_ELEMENTS:
+            return formula.work <= _CHEAP  # To read indices again costs less than a launch.
         traffic = sum(min(r.tensor.numel, numel) * r.tensor.dtype.itemsize for r in formula.reads)
         again = formula.work * (sum(visits) / numel - 1)
         is_cheap = formula.work <= _CHEAP or (size >= _UNCACHED_BYTES and again <= 2 * _CHEAP)
@@ -113,7 +115,8 @@ class Storage:
             return _CHEAP_TO_REPEAT
         views = [use.view.tensor for use in self._flow.uses[value]]
         wide = [view for view in views if view.numel > value.tensor.numel]
-        is_per_row = all(view.strides[-1] == 0 and view.shape[-1] % 8 == 0 for view in wide)
+        rows = [view.shape[-1] if view.strides[-1] == 0 else 1 for view in wide]
+        is_per_row = all(length % 8 == 0 or length >= 512 for length in rows)
         return _WORTH_A_LAUNCH if is_per_row or visits <= _FEW_ELEMENTS else _CHEAP_TO_REPEAT
 
     def _visits(self, value: Value) -> list[int]:

@@ -10,7 +10,7 @@ import torch
 
 from thunder_compiler.executors.triton.tiling import COLUMN_SUM, can_sum_columns, tile
 from thunder_compiler.fusion.merging import Memory, Unmergeable, merge
-from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Access, Loop, Nest, Node
+from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Access, Nest, Node
 from thunder_compiler.fusion.splitting import has_second_sweep, over_partials, reduces_columns
 from thunder_compiler.ir import TensorType, Value
 from thunder_compiler.ir.values import dense_strides
@@ -25,17 +25,18 @@ def join(
     result: list[Nest] = []
     partials: list[Value] = []
     for nest in nests:
-        for at in reversed(range(max(0, len(result) - _NEIGHBOURS), len(result))):
-            if joined := _joined(result[at], nest, memory, processors, device):
-                result[at], finish, more = joined
-                result.append(finish)
+        place = len(result)  # It moves up to each nest that it joins.
+        for at in reversed(range(max(0, place - _NEIGHBOURS), place)):
+            other = result[at]
+            if joined := _joined(other, nest, memory, processors, device):
+                nest, finish, more = joined
+                result.insert(at + 1 if _sums_columns(other) else place, finish)
+                del result[at]
+                place = at
                 partials += more
+            elif _conflict(other, nest, memory):
                 break
-            if _conflict(result[at], nest, memory):
-                result.append(nest)
-                break
-        else:
-            result.append(nest)
+        result.insert(place, nest)
     return result, partials
 
 
@@ -43,28 +44,30 @@ def _joined(
     first: Nest, second: Nest, memory: Memory, processors: int, device: torch.device
 ) -> tuple[Nest, Nest, list[Value]] | None:
     """The nest that does the sweeps of both, the one that finishes the sums, and the partials."""
-    if not _sums_columns(second) or not first.inner or reduces_columns(first):
+    if not first.inner or (first.rows, first.row_length) != (second.row_length, second.rows):
         return None
-    if (first.rows, first.row_length) != (second.row_length, second.rows):
+    rows, columns = (second, first) if _sums_columns(first) else (first, second)
+    if not _sums_columns(columns) or reduces_columns(rows) or not can_sum_columns(rows):
         return None
-    if not can_sum_columns(first) or _whole(first).isdisjoint(_whole(second)):
+    if _whole(rows).isdisjoint(_whole(columns)):
         return None
-    columns, programs = second.sizes[: second.outer], _programs(first, processors)
+    shape = (_programs(rows, processors), *columns.sizes[: columns.outer])
     partials = {
-        k: Value("partial", TensorType.dense((programs, *columns), node.dtype, device))
-        for k, node in enumerate(second.nodes)
+        k: Value("partial", TensorType.dense(shape, node.dtype, device))
+        for k, node in enumerate(columns.nodes)
         if node.op == "sum"
     }
-    effects = [k for k, node in enumerate(second.nodes) if node.op in EFFECTS]
-    varying = second.varying()
-    early = [k for k in effects if varying[k] >> second.outer]
+    effects = [k for k, node in enumerate(columns.nodes) if node.op in EFFECTS]
+    varying = columns.varying()
+    early = [k for k in effects if varying[k] >> columns.outer]
+    sweep = _turned(columns, partials, early)
+    finish = over_partials(columns, partials, [k for k in effects if k not in early])
+    if columns is first and _conflict(finish, rows, memory):
+        return None
     try:
-        both = merge(first, _turned(second, partials, early), memory, on_gpu=True)
+        both = merge(*((sweep, rows) if columns is first else (rows, sweep)), memory, on_gpu=True)
     except Unmergeable:
         return None
-    if _programs(both, processors) != programs or not can_sum_columns(both):
-        return None
-    finish = over_partials(second, partials, [k for k in effects if k not in early])
     return both, finish, list(partials.values())
 
 
@@ -75,7 +78,7 @@ def _turned(nest: Nest, partials: dict[int, Value], early: list[int]) -> Nest:
     for k, buffer in partials.items():
         nodes.append(Node("store", nodes[k].dtype, (k,), Access(buffer, 0, strides)))
     kept = [*early, *range(len(nest.nodes), len(nodes))]
-    loops: list[Loop] = nest.loops()
+    loops = nest.loops()
     sweep = Nest(nest.sizes, 0, tuple(nodes)).keeping(kept)
     return sweep.with_loops(loops[nest.outer :] + loops[: nest.outer], nest.outer)
 

@@ -5,14 +5,14 @@ import math
 import torch
 
 from thunder_compiler.executors.triton.tiling import group_for
-from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Loop, Nest, Node, NodeList
+from thunder_compiler.fusion.nests import REDUCTIONS, Loop, Nest, Node, NodeList
 
 
 def improved(nest: Nest) -> Nest:
     nest = _without_known_sums(nest)
     if nest.inner and not any(node.op in REDUCTIONS for node in nest.nodes):
-        effects = zip(nest.nodes, nest.varying(), strict=True)
-        if all(mask >> nest.outer for node, mask in effects if node.op in EFFECTS):
+        nodes = zip(nest.nodes, nest.varying(), strict=True)
+        if all(mask >> nest.outer for node, mask in nodes if node.op == "store"):
             nest = Nest(nest.sizes, 0, nest.nodes).simplified()
     if group := group_for(nest):
         *loops, last = nest.loops()
