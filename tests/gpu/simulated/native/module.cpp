@@ -93,6 +93,7 @@ PYBIND11_MODULE(device, m) {
            {"major", 8}, {"minor", 0}, {"multi_processor_count", 4}, {"total_memory", kCapacity},
            {"warp_size", 32}, {"max_threads_per_multi_processor", 2048}, {"max_threads_per_block", 1024},
            {"regs_per_multiprocessor", 65536}, {"L2_cache_size", 40 << 20}, {"is_integrated", 0},
+           {"clock_rate", 1410000}, {"memory_clock_rate", 1215000}, {"memory_bus_width", 5120},
            {"shared_memory_per_block", 48 << 10}, {"shared_memory_per_multiprocessor", 164 << 10}})
     properties.def_property_readonly(name, [value](Properties&) { return value; });
   m.attr("properties") = Properties();
