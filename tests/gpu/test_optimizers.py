@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 import thunder_magic as thunder
-from gpu import backends, simulated
+from gpu import backends, models, simulated
 
 pytestmark = backends.needs("triton")
 counted = backends.needs("triton-simulated")
@@ -37,7 +37,7 @@ def train(step, params, optimizer, steps=4):
     for _ in range(steps):
         for x in params:
             x.grad = torch.randn_like(x)
-        with simulated.counting() if simulated.is_installed() else torch.cuda.device(0) as count:
+        with models.counting() as count:
             norms.append(step(params, optimizer))
         counts.append(count)
         schedule.step()

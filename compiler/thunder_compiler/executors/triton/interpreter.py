@@ -22,7 +22,7 @@ def complete(namespace: dict[str, Any]) -> None:
     """The interpreter has no libdevice, and reduces with our combiners one element at a time."""
     library = {name: _on_torch(getattr(prims, name.replace("rint", "round"))) for name in LIBDEVICE}
     namespace["libdevice"] = types.SimpleNamespace(**library)
-    namespace["range"] = _range
+    namespace["range"], namespace["opaque"] = _range, int
     namespace["amax"] = _on_torch(lambda x: x.amax(1))
     namespace["amin"] = _on_torch(lambda x: x.amin(1))
 

@@ -23,6 +23,13 @@ _VECTOR = 8  # Triton's loads stay wide only while it knows that sizes are multi
 _LARGEST = 1 << 30  # larger numbers may get another type than int32
 _TAKE_CONSTANTS = frozenset(["arange", "full", "zeros", "static_range"])
 
+# Triton merges branches that look alike, and would then hold all parameters in registers.
+HELPER = """
+@triton.jit
+def opaque(n: tl.constexpr):
+    return tl.inline_asm_elementwise(f"mov.b32 $0, {n};", "=r", [], tl.int32, False, 1)
+"""
+
 
 class Body(NamedTuple):
     """Statements with gaps for numbers. Nests that agree in all of this can share their code."""
@@ -73,7 +80,8 @@ class _Part:
             itertools.accumulate((x.tiling.programs for x in members), initial=first)
         )
         # What each member passes for each parameter of the body.
-        self._arguments = {"first": list(map(str, self.starts[:-1]))}
+        firsts = [f"opaque({x})" for x in self.starts[:-1]] if members[1:] else [str(first)]
+        self._arguments = {"first": firsts}
         for k, column in enumerate(zip(*(member.operands for member in members), strict=True)):
             self._arguments[f"{'p' if column[0].is_tensor else 's'}{k}"] = [
                 names[x] for x in column

@@ -12,6 +12,7 @@ from thunder_compiler.ir import Value
 _MOST_PARAMETERS = 500  # of eight bytes each: every driver takes 4 KiB, and Triton adds its own
 _MOST_BODIES = 12  # the time to compile grows with each
 _MOST_PROGRAMS = 1 << 30
+_MANY = 8
 
 
 @dataclass
@@ -23,6 +24,10 @@ class Pack:
     operands: dict[Value, None] = field(default_factory=dict)
     bodies: set[object] = field(default_factory=set)
     programs: int = 0
+
+    @property
+    def shares_bodies(self) -> bool:
+        return len(self.bodies) < len(self.members)
 
     def add(self, member: Member) -> None:
         self.members.append(member)
@@ -50,7 +55,9 @@ def pack(
 ) -> Iterator[Pack]:
     """The launches in their order. Only `overwritten` memory has elements that are stored twice."""
     for level in _levels(nests, memory, overwritten):
-        members = [Member(nest, tile(nest, processors)) for nest in level]
+        # Many nests fill the GPU together. With full blocks, more of them share a body.
+        each = 1 if len(level) >= _MANY else processors
+        members = [Member(nest, tile(nest, processors if nest.inner else each)) for nest in level]
         packs: list[Pack] = []
         for member in sorted(members, key=lambda member: -member.tiling.warps):
             found = next((x for x in reversed(packs) if x.takes(member, processors)), None)

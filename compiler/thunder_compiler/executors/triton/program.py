@@ -4,7 +4,7 @@ import functools
 import hashlib
 import linecache
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,15 +64,16 @@ class Program:
         self.gpu = gpu = describe(self.device)
         self.inputs = region.inputs
         self.output_count = len(region.outputs)
-        self._nests, temporaries = plan(region, gpu.processors, memory)
+        nests, temporaries = plan(region, gpu.processors, memory)
         made = [*region.outputs, *temporaries]
         self.allocations = [value.tensor for value in made]
         slots = {value: slot for slot, value in enumerate([*region.inputs, *made])}
         root = effects.Storages(region.ops).root
         overwritten = {memory(root(x)) for op in region.ops for x in effects.written(op)}
+        self._packs = list(pack(nests, gpu.processors, memory, overwritten))
         self.launches = [
             Launch(_spec(each), tuple(slots[value] for value in each.operands))
-            for each in pack(self._nests, gpu.processors, memory, overwritten)
+            for each in self._packs
         ]
 
     def code(self) -> str:
@@ -91,7 +92,7 @@ class Program:
             )
         lines.append(f"return [{', '.join(f'out{k}' for k in range(self.output_count))}]")
         kernels = [re.sub(r"\bkernel(?=\(|_part)", name, x.functions) for x, name in names.items()]
-        start = f"import torch\n{source.preamble(self._nests)}\nexact = {_OPTIONS}\n"
+        start = f"import torch\n{_preamble(self._packs)}\nexact = {_OPTIONS}\n"
         return "\n\n".join([start, *kernels, "\n    ".join(lines) + "\n"])
 
 
@@ -162,8 +163,12 @@ def _spec(pack: Pack) -> KernelSpec:
         text = multi_tensor.kernel_source("kernel", pack.members, list(pack.operands))
     else:
         text = source.kernel_source("kernel", first.nest, first.tiling)
-    preamble = source.preamble([member.nest for member in pack.members])
-    return KernelSpec(preamble, text, signature, pack.programs, pack.warps)
+    return KernelSpec(_preamble([pack]), text, signature, pack.programs, pack.warps)
+
+
+def _preamble(packs: Sequence[Pack]) -> str:
+    text = source.preamble([member.nest for each in packs for member in each.members])
+    return f"{text}\n{multi_tensor.HELPER}" if any(x.shares_bodies for x in packs) else text
 
 
 @functools.cache
