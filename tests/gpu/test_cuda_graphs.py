@@ -1,122 +1,38 @@
-"""Our CUDA graphs and the user's own, on a real GPU or on the simulated one."""
+"""`cuda_graphs=True`, on a real GPU or on the simulated one."""
 
-import contextlib
 import copy
 import gc
 import threading
-from dataclasses import dataclass, field
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import thunder_magic as thunder
-from gpu import backends, simulated
+from gpu import backends
+from gpu.graphs import (
+    Block,
+    batches,
+    fused,
+    gpt,
+    grads,
+    layers,
+    loss_of,
+    mlp,
+    on_torch,
+    randn,
+    twins,
+    watching,
+)
 from thunder_compiler.errors import ThunderWarning
 from thunder_compiler.executors.cuda_graphs import graph as graph_module
 
 pytestmark = backends.needs("nvfuser", "triton")
 BFLOAT16 = {"rtol": 0.05, "atol": 0.02}
-
-
-@dataclass
-class Seen:
-    captures: int = 0
-    pools: list = field(default_factory=list)  # that of each replay
-    copies: int = 0  # tensors that were copied into or out of a graph
-    launches: int | None = None  # outside graphs; only the simulated device knows
-
-    @property
-    def replays(self):
-        return len(self.pools)
-
-
-@contextlib.contextmanager
-def watching():
-    seen, kind = Seen(), torch.cuda.CUDAGraph
-    begin, replay, copy_all = kind.capture_begin, kind.replay, graph_module.copy_all
-
-    def counted_begin(graph, pool=None, **options):
-        seen.captures += pool is not None
-        begin(graph, pool, **options)
-
-    def counted_replay(graph):
-        seen.pools.append(graph.pool())
-        replay(graph)
-
-    def counted_copies(pairs):
-        pairs = list(pairs)
-        seen.copies += len(pairs)
-        copy_all(pairs)
-
-    counting = simulated.counting() if simulated.is_installed() else contextlib.nullcontext()
-    with pytest.MonkeyPatch.context() as patch, counting as counts:
-        patch.setattr(kind, "capture_begin", counted_begin)
-        patch.setattr(kind, "replay", counted_replay)
-        patch.setattr(graph_module, "copy_all", counted_copies)
-        yield seen
-    if counts:
-        seen.launches = counts.launches - counts.graphs
-
-
-def on_torch(function):
-    return thunder.jit(function, executors=[], cuda_graphs=True)
-
-
-def fused(function, cuda_graphs=True):
-    return thunder.jit(function, executors=backends.ON_CUDA, cuda_graphs=cuda_graphs)
-
-
-def randn(*shape):
-    return torch.randn(*shape, device="cuda")
-
-
-def layers(x, weight):
-    return ((x @ weight).tanh() @ weight).sigmoid()
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8), nn.Tanh()).cuda()
-
-
-def twins(make, jit=on_torch):
-    model = make()
-    return jit(copy.deepcopy(model)), model
-
-
-def grads(model):
-    return [parameter.grad for parameter in model.parameters()]
-
-
-class Block(nn.Module):
-    def __init__(self, width, dropout):
-        super().__init__()
-        self.first, self.second = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 32), nn.GELU(), nn.Linear(32, width))
-        self.dropout = dropout
-
-    def forward(self, x):
-        q, k, v = self.qkv(self.first(x)).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout, is_causal=True)
-        x = x + F.dropout(self.out(y.transpose(1, 2).flatten(2)), self.dropout)
-        return x + self.mlp(self.second(x))
-
-
-def gpt(dropout=0.0):
-    blocks = [Block(16, dropout) for _ in range(3)]
-    return nn.Sequential(nn.Embedding(20, 16), *blocks, nn.Linear(16, 20)).cuda()
-
-
-def batches(count):
-    return [torch.randint(20, (2, 8), device="cuda") for _ in range(count)]
-
-
-def loss_of(model, tokens, autocast=False):
-    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-        return F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
 
 
 # Transformers
@@ -176,7 +92,7 @@ def test_a_module_trains_as_two_graphs(jit, autocast, dropout):
     [(fused, "foreach", False), (fused, "fused", True), (on_torch, "foreach", True)],
 )
 def test_a_whole_step_is_at_most_three_graphs(jit, kind, autocast):
-    start, data, results = gpt(), batches(7), []
+    start, data, results = gpt(), batches(6), []
 
     def step(model, optimizer, tokens):
         optimizer.zero_grad()
@@ -201,6 +117,33 @@ def test_a_whole_step_is_at_most_three_graphs(jit, kind, autocast):
     # The tokens go in, and the loss and the gradients out. Torch's own update is a second graph.
     assert seen.copies <= 2 + len(grads(model)) * (2 if jit is on_torch else 1)
     assert seen.launches is None or seen.launches <= 12
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"capturable": True}])
+@pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
+def test_a_steady_optimizer_is_inside_the_graph(options):
+    """So are a checkpoint's second run, and the gradient scaler."""
+
+    def step(model, optimizer, scaler, tokens):
+        optimizer.zero_grad()
+        x = checkpoint(model[1], model[0](tokens), use_reentrant=False)
+        scaler.scale(x.square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    start, data, results = gpt()[:2], batches(8), []
+    for each in (step, on_torch(step)):
+        model, scaler = copy.deepcopy(start), torch.amp.GradScaler(enabled="fused" in options)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3, **options)
+        for tokens in data[:5]:
+            with watching() as seen:
+                each(model, optimizer, scaler, tokens)
+        optimizer.param_groups[0]["lr"] /= 2
+        for tokens in data[5:]:
+            each(model, optimizer, scaler, tokens)
+        results.append(list(model.parameters()))
+    assert_close(*results)
+    assert seen.replays == 1 and seen.launches in (None, 2)
 
 
 def test_llama_decodes_as_one_graph():
@@ -266,6 +209,14 @@ def test_weights_that_never_stay_are_not_captured_for_ever():
             for _ in range(2):
                 assert_close(jitted(x, weight), layers(x, weight))
     assert 0 < seen.captures <= 10
+
+
+def test_the_user_hears_of_a_stretch_that_is_never_replayed():
+    jitted, x = on_torch(layers), randn(4, 8)
+    with pytest.warns(ThunderWarning, match="the address of weight changes") as caught:
+        for _ in range(300):
+            jitted(x, nn.Parameter(randn(8, 8), requires_grad=False))
+    assert sum(w.category is ThunderWarning for w in caught) == 1
 
 
 def test_layers_that_share_a_function_have_a_graph_each():
@@ -337,6 +288,37 @@ def test_a_number_cuts_a_graph_only_once_it_changes():
             assert_close(jitted(x, weight, scale), function(x, weight, scale))
         replays.append(seen.replays)
     assert replays[3] == 1 and replays[-1] == 2
+
+
+def test_inputs_that_share_memory_in_a_stretch_that_is_cut_again():
+    def function(x, weight, scale):
+        x[1].zero_()
+        y = layers(x, weight) * scale
+        return layers(y, weight), 1 / y.sum().item()
+
+    jitted, weight = on_torch(function), randn(8, 8)
+    for scale in range(6):
+        ours = randn(4, 8)
+        theirs = ours.clone()
+        with watching() as seen:
+            found = jitted(ours, weight, scale + 0.5)
+        assert_close((found, ours), (function(theirs, weight, scale + 0.5), theirs))
+    assert seen.replays >= 1
+
+
+def test_a_cache_that_is_written_at_a_moving_position():
+    def function(x, weight, cache, position):
+        cache[position] = layers(x, weight)[0]
+        return layers(x + cache.sum(0), weight), x[:0] * 2
+
+    jitted, weight, ours = on_torch(function), randn(8, 8), randn(16, 8)
+    theirs = ours.clone()
+    for position in range(6):
+        x = randn(1, 8)
+        with watching() as seen:
+            found = jitted(x, weight, ours, position)
+        assert_close((found, ours), (function(x, weight, theirs, position), theirs))
+    assert (seen.captures, seen.replays) == (0, 2)
 
 
 def test_branches_are_not_frozen():
@@ -486,7 +468,7 @@ def test_second_derivatives_and_checkpoints():
             for _ in range(5):
                 x = randn(4, 8).requires_grad_()
                 (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-                y = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False)
+                y = checkpoint(model, x, use_reentrant=False)
                 (slope.square().sum() + y.sum()).backward()
         results.append(grads(model))
     assert_close(*results)
@@ -573,6 +555,24 @@ def test_a_replay_waits_for_the_streams_that_use_its_memory(monkeypatch):
     assert waits == [(second, first), (third, second), (third, first)]
 
 
+def test_no_graph_borrows_the_workspace_of_another(monkeypatch):
+    """Torch keeps cuBLAS's workspace for each stream, and frees it with any of its graphs."""
+    workspaces, used, end = {}, [], torch.cuda.CUDAGraph.capture_end
+
+    def noting_end(graph):
+        end(graph)
+        stream = torch.cuda.current_stream().cuda_stream
+        used.append(workspaces.setdefault(stream, graph.pool()) == graph.pool())
+        weakref.finalize(graph, workspaces.pop, stream, None)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", noting_end)
+    functions, x = [on_torch(layers) for _ in range(3)], randn(8, 8)
+    with watching() as seen:
+        for jitted in functions * 3:
+            jitted(x, x)
+    assert seen.captures == 3 and all(used[1::2]) and len(used) == 6
+
+
 def test_a_failed_capture_costs_only_a_warning(monkeypatch):
     def function(x, weight):
         return F.dropout(layers(x, weight))
@@ -595,92 +595,3 @@ def test_nothing_on_the_cpu_is_captured():
         for _ in range(4):
             jitted(torch.randn(4, 8), torch.randn(8, 8))
     assert thunder.cache_hits(jitted) == 3 and seen.captures == 0
-
-
-# The user's own graph
-
-
-@contextlib.contextmanager
-def warming_up():
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        yield
-    torch.cuda.current_stream().wait_stream(stream)
-
-
-@pytest.fixture
-def regions_on_torch(monkeypatch):
-    """The fused regions for which torch has stood in while a graph was captured."""
-    from thunder_compiler.executors.gpu import reference
-
-    names, run = [], reference.run
-
-    def noting(region, *args, **options):
-        if torch.cuda.is_current_stream_capturing():
-            names.append(region.name)
-        return run(region, *args, **options)
-
-    monkeypatch.setattr(reference, "run", noting)
-    return names
-
-
-@pytest.mark.parametrize(("cuda_graphs", "dropout"), [(False, 0.0), (True, 0.25)])
-def test_the_users_graph_of_forward_and_backward(cuda_graphs, dropout, regions_on_torch):
-    jitted, model = twins(lambda: Block(16, dropout).cuda(), lambda m: fused(m, cuda_graphs))
-    x, graph = randn(2, 8, 16), torch.cuda.CUDAGraph()
-    with warming_up():
-        for _ in range(3):
-            jitted(x).square().mean().backward()
-    jitted.zero_grad()
-    with torch.cuda.graph(graph):
-        y = jitted(x)
-        y.square().mean().backward()
-    for seed in range(2):
-        x.normal_()
-        torch.manual_seed(seed)
-        graph.replay()
-        torch.manual_seed(seed)
-        model.zero_grad()
-        expected = model(x)
-        expected.square().mean().backward()
-        assert_close((y, grads(jitted)), (expected, grads(model)))
-    assert thunder.cache_hits(jitted) == 3 and not regions_on_torch
-    assert any(claim.fusion for claim in thunder.claims(jitted))
-
-
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_make_graphed_callables(cuda_graphs, regions_on_torch):
-    jitted, model = twins(lambda: Block(16, 0.0).cuda(), lambda m: fused(m, cuda_graphs))
-    graphed = torch.cuda.make_graphed_callables(jitted, (randn(2, 8, 16),))
-    assert thunder.cache_hits(jitted) == 3 and not regions_on_torch
-    for _ in range(5):
-        x = randn(2, 8, 16)
-        with watching() as seen:
-            found = graphed(x)
-            found.square().mean().backward()
-        expected = model(x)
-        expected.square().mean().backward()
-        assert_close((found, grads(graphed)), (expected, grads(model)))
-        assert seen.replays == 2
-        graphed.zero_grad()
-        model.zero_grad()
-
-
-@pytest.mark.parametrize("calls", [0, 1])
-def test_the_users_graph_of_a_function_that_is_not_compiled_yet(calls):
-    def function(x):
-        return (x + torch.arange(8, device="cuda").cos()).sin()
-
-    jitted, x, graph = fused(function, False), randn(8), torch.cuda.CUDAGraph()
-    for _ in range(calls):
-        jitted(x)
-    with torch.cuda.graph(graph):
-        found = jitted(x)
-    assert "a CUDA graph was being captured" in str(thunder.explain(jitted))
-    for _ in range(3):
-        assert_close(jitted(x), function(x))
-    x.normal_()
-    graph.replay()
-    assert_close(found, function(x))
-    assert thunder.cache_hits(jitted) == 2 + calls

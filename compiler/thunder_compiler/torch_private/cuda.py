@@ -32,8 +32,9 @@ def copy_many(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 def kernel_settings() -> tuple[Any, ...]:
-    """The process-wide switches by which torch's operators choose their kernels on a GPU."""
+    """The switches that decide which kernels torch's operators run, and what they return."""
     return (
+        torch.is_inference_mode_enabled(),
         _precision("cuda", "matmul"),
         _precision("cuda", "conv"),
         torch._C._get_deterministic_algorithms(),

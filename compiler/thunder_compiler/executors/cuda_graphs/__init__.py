@@ -10,7 +10,6 @@ from thunder_compiler.executors import attention_seeds
 from thunder_compiler.executors.cuda_graphs import capturable, order
 from thunder_compiler.executors.cuda_graphs.pools import Pools
 from thunder_compiler.executors.cuda_graphs.replay import Replayed, Stretch
-from thunder_compiler.executors.gpu.first_run import Run
 from thunder_compiler.executors.stretches import is_alias, replace_stretches
 from thunder_compiler.ir import Kernel, Op, Trace, Value, effects
 
@@ -26,53 +25,61 @@ def group(trace: Trace, finish: Pass, pools: Pools, results: int | None = None) 
     for a backward.
     """
     trace = trace.with_ops(attention_seeds.fetched_where_read(trace.ops))
-    grouped = _group(trace, finish, pools, trace.outputs[:results], ())
+    grouped = _Grouping(trace, finish, pools, results).apply(trace, ())
     count = sum(isinstance(getattr(op.target, "fn", None), Replayed) for op in grouped.ops)
     note = f"{count} stretches of operations on a GPU are replayed as CUDA graphs"
     return grouped.replace(notes=(note,))
 
 
-def _group(
-    trace: Trace,
-    finish: Pass,
-    pools: Pools,
-    results: Collection[Value],
-    changing: Collection[Value],
-) -> Trace:
-    memory, devices = _memories(trace), capturable.devices(trace.ops, changing)
-    if not devices:
-        return trace
-    phase = order.phases(trace.ops, devices.get, memory)
-    kept = set(map(memory, results))
+class _Grouping:
+    """It knows the whole trace, as a stretch alone cannot tell which of its inputs share memory."""
 
-    def build(part: Trace) -> Kernel | None:
-        launches = [op for op in part.ops if not is_alias(op)]
-        if len(launches) < _FEWEST_LAUNCHES:
-            return None
-        changed = {memory(value) for op in launches for value in effects.written(op)}
-        sharing = Counter(map(memory, part.inputs))
-        written = {k for k, value in enumerate(part.inputs) if memory(value) in changed}
-        copied = [value for value in part.outputs if memory(value) in kept]
-        finished = finish(part)
-        stretch = Stretch(
-            finished,
-            devices[launches[0]],
-            len(launches),
-            frozenset(written),
-            frozenset(k for k in written if sharing[memory(part.inputs[k])] > 1),
-            frozenset(k for k, value in enumerate(part.outputs) if value in copied),
+    def __init__(self, whole: Trace, finish: Pass, pools: Pools, results: int | None) -> None:
+        self._finish, self._pools = finish, pools
+        self._memory = _memories(whole)
+        self._results = set(map(self._memory, whole.outputs[:results]))
+        self._seeds = attention_seeds.among(whole.ops)
+
+    def apply(self, trace: Trace, changing: Collection[Value]) -> Trace:
+        """`trace` is the whole, or a stretch whose numbers in `changing` have changed."""
+        devices = capturable.devices(trace.ops, changing, self._memory, self._seeds)
+        if not devices:
+            return trace
+        phase = order.phases(trace.ops, devices, self._memory)
+
+        def belongs(op: Op) -> tuple[int, torch.device] | None:
+            return (phase[op], devices[op]) if phase[op] % 2 and op in devices else None
+
+        def build(part: Trace) -> Kernel | None:
+            launches = [op for op in part.ops if not is_alias(op)]
+            if len(launches) < _FEWEST_LAUNCHES:
+                return None
+            stretch = self._describe(part, devices[launches[0]], len(launches))
+            run = Replayed(stretch, self._pools, functools.partial(self._regroup, part))
+            return Kernel(part.name, run, run.code, is_fusion=False)
+
+        ordered = trace.with_ops(sorted(trace.ops, key=phase.__getitem__))
+        return replace_stretches(ordered, "cuda_graph", belongs, build)
+
+    def _regroup(self, part: Trace, changing: Collection[Value]) -> Trace:
+        return self._finish(self.apply(part, changing))
+
+    def _describe(self, part: Trace, device: torch.device, launches: int) -> Stretch:
+        memory, inputs = self._memory, part.inputs
+        changed = {memory(value) for op in part.ops for value in effects.written(op)}
+        sharing = Counter(map(memory, inputs))
+        written = [k for k, value in enumerate(inputs) if memory(value) in changed]
+        by_value = [capturable.is_number(value) and value not in self._seeds for value in inputs]
+        return Stretch(
+            self._finish(part),
+            device,
+            launches,
+            tensors=tuple(k for k, is_number in enumerate(by_value) if not is_number),
+            numbers=tuple(k for k, is_number in enumerate(by_value) if is_number),
+            written=frozenset(written),
+            overlapping=frozenset(k for k in written if sharing[memory(inputs[k])] > 1),
+            results=frozenset(k for k, v in enumerate(part.outputs) if memory(v) in self._results),
         )
-        run = Replayed(stretch, pools, functools.partial(regroup, part, copied))
-        return Kernel(part.name, run, lambda: str(finished), is_fusion=False)
-
-    def regroup(part: Trace, copied: Collection[Value], numbers: Collection[Value]) -> Run:
-        return finish(_group(part, finish, pools, copied, numbers)).to_function()
-
-    def belongs(op: Op) -> tuple[int, torch.device] | None:
-        return (phase[op], devices[op]) if phase[op] % 2 and op in devices else None
-
-    ordered = trace.with_ops(sorted(trace.ops, key=phase.__getitem__))
-    return replace_stretches(ordered, "cuda_graph", belongs, build)
 
 
 def _memories(trace: Trace) -> Callable[[Value], Value]:

@@ -1,10 +1,10 @@
 """Which operations a CUDA graph can hold."""
 
-from collections.abc import Collection, Iterable
+import itertools
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
-from thunder_compiler.executors import attention_seeds
 from thunder_compiler.executors.gpu.first_run import Supervised
 from thunder_compiler.executors.stretches import is_alias
 from thunder_compiler.ir import Kernel, Op, Primitive, Value, effects, prims
@@ -13,34 +13,55 @@ _NUMBERS = (bool, int, float)
 _ON_THE_HOST = (prims.constant, prims.advance_versions)
 # Given a tensor for a number, these fetch it to the host.
 _READ_A_VALUE = frozenset(["masked_fill", "index_fill", "linspace"])
+# These take a scalar tensor on the CPU as they take a number, such as a fused optimizer's rate.
+_TAKE_SCALARS = frozenset("add sub mul div _fused_adam _fused_adamw _fused_sgd".split())
 
 
-def devices(ops: Collection[Op], changing: Iterable[Value]) -> dict[Op, torch.device]:
+def devices(
+    ops: Iterable[Op],
+    changing: Iterable[Value],
+    memory: Callable[[Value], Value],
+    seeds: Collection[Value],
+) -> dict[Op, torch.device]:
     """The GPU of each operation that can be captured.
 
-    A graph keeps the numbers that it was captured with. So it holds nothing that follows from the
-    numbers in `changing`, or from one that was read out of a tensor or a generator.
+    A graph keeps the numbers and addresses that it was captured with. So it holds nothing that
+    takes a number in `changing`, one that was read out of a tensor or a generator, or a view at a
+    run-time offset.
     """
-    seeds, unsteady = attention_seeds.among(ops), set(changing)
-    found = {}
+    unsteady = set(changing)
+    found: dict[Op, torch.device] = {}
     for op in ops:
-        if any(v in unsteady or v.type not in _NUMBERS for v in op.inputs) or not op.inputs:
+        inputs = op.inputs
+        is_steady = unsteady.isdisjoint(inputs)
+        if is_alias(op) and not (is_steady and all(value.is_tensor for value in inputs)):
+            unsteady.update(op.outputs)
+        elif not (is_steady and inputs and all(value.type in _NUMBERS for value in inputs)):
             unsteady.update(value for value in op.outputs if not value.is_tensor)
-        if unsteady.isdisjoint(op.inputs) and (device := _device(op, seeds)):
-            found[op] = device
+        values = [value for value in inputs if value.type not in _NUMBERS] + op.outputs
+        if not (is_steady and unsteady.isdisjoint(values) and all(v.is_tensor for v in values)):
+            continue
+        by_value = () if is_alias(op) else [value for value in inputs if is_number(value)]
+        used = {v.tensor.device for v in values if v not in seeds and v not in by_value}
+        if is_alias(op) and not used:  # another name for a seed
+            used = set(itertools.islice(reversed(found.values()), 1))
+        if len(used) == 1 and (device := used.pop()).type == "cuda":
+            if is_alias(op) or (_makes_own_memory(op, memory) and _only_launches(op, seeds)):
+                found[op] = device
     return found
 
 
-def _device(op: Op, seeds: Collection[Value]) -> torch.device | None:
-    values = [value for value in op.inputs if value.type not in _NUMBERS] + op.outputs
-    if not all(value.is_tensor for value in values):
-        return None
-    used = {value.tensor.device for value in values if value not in seeds}
-    if len(used) != 1 or (device := used.pop()).type != "cuda":
-        return None
-    if is_alias(op):  # at a run-time offset, it is cheaper to make than to capture again
-        return device if all(value.is_tensor for value in op.inputs) else None
-    return device if _only_launches(op, seeds) else None
+def is_number(value: Value) -> bool:
+    """Whether a launch could take it by value."""
+    if value.is_tensor:
+        return value.tensor.device.type == "cpu" and not value.tensor.ndim
+    return value.type in _NUMBERS
+
+
+def _makes_own_memory(op: Op, memory: Callable[[Value], Value]) -> bool:
+    """Otherwise a copy of its result would lose what that shares."""
+    made = set(map(memory, op.outputs))
+    return len(made) == len(op.outputs) and made.isdisjoint(map(memory, op.inputs))
 
 
 def _only_launches(op: Op, seeds: Collection[Value]) -> bool:
@@ -51,15 +72,17 @@ def _only_launches(op: Op, seeds: Collection[Value]) -> bool:
     if effects.can_fail(op):
         return False
     if isinstance(target, Kernel):
-        return isinstance(target.fn, Supervised)
+        has_scalar = any(value.is_tensor and is_number(value) for value in op.inputs)
+        return isinstance(target.fn, Supervised) and not has_scalar
     if isinstance(target, Primitive):
         return target not in _ON_THE_HOST
     if not op.is_aten:
         return bool(op.parts) and all(_only_launches(part, seeds) for part in op.parts)
     if any(isinstance(x, torch.Generator) for x in (*op.args, *op.kwargs.values())):
         return False
-    tensors = [v.tensor for v in op.inputs if v.is_tensor]
-    if op.name.removesuffix("_") in _READ_A_VALUE and any(not type.ndim for type in tensors):
+    name, operands = op.name.removesuffix("_"), [v for v in op.inputs if v.is_tensor]
+    if name in _READ_A_VALUE and any(not value.tensor.ndim for value in operands):
         return False
-    values = [v for v in op.inputs if v.type not in _NUMBERS] + op.outputs
+    values = [v for v in operands if not (name in _TAKE_SCALARS and is_number(v))] + op.outputs
+    values += effects.written(op)
     return all(v in seeds or (v.is_tensor and v.tensor.device.type == "cuda") for v in values)

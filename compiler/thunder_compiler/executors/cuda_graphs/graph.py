@@ -18,11 +18,13 @@ Tensor = torch.Tensor
 
 @dataclass(frozen=True)
 class Stretch:
-    """The sets hold positions among the trace's inputs or outputs."""
+    """What one graph holds. The collections are of positions among its inputs or outputs."""
 
     trace: Trace
     device: torch.device
     launches: int
+    tensors: tuple[int, ...]
+    numbers: tuple[int, ...]  # a graph keeps their values; scalars on the CPU count as such
     written: frozenset[int]
     overlapping: frozenset[int]  # written inputs that share memory with another input
     results: frozenset[int]  # outputs whose memory the user gets
@@ -45,13 +47,12 @@ class Graph:
         attempt: int,
     ) -> None:
         self.pool, self.attempt, self._settings = pool, attempt, cuda.kernel_settings()
-        tensors = [k for k, value in enumerate(stretch.trace.inputs) if value.is_tensor]
-        self.addresses = {k: args[k].data_ptr() for k in tensors if k not in copied}
+        self.addresses = {k: args[k].data_ptr() for k in stretch.tensors if k not in copied}
         self._storages = [weakref.ref(args[k].untyped_storage()) for k in self.addresses]
         self._fixed, self._expected = list(self.addresses), list(self.addresses.values())
         self._stretch = stretch
         self._graph = torch.cuda.CUDAGraph()
-        with capture.queue(stretch.device).capturing(self._graph, pool.handle()):
+        with pool.opened() as handle, capture.queue(stretch.device).capturing(self._graph, handle):
             buffers = {k: empty_like(args[k]) for k in copied}
             outputs = run(*[buffers.get(k, arg) for k, arg in enumerate(args)])
         pool.graphs.add(self)

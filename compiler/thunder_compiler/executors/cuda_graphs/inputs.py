@@ -21,8 +21,9 @@ class Inputs:
     """
 
     def __init__(self, stretch: Stretch) -> None:
+        self.problem = ""  # why the last call that was refused had no plan
         self._stretch = stretch
-        self._tensors = [k for k, value in enumerate(stretch.trace.inputs) if value.is_tensor]
+        self._tensors = stretch.tensors
         self._seen = weakref.WeakKeyDictionary[torch.UntypedStorage, set[int]]()
         self._never_copied = set(stretch.overlapping)
         self._new: set[int] | None = None
@@ -42,7 +43,10 @@ class Inputs:
         before, self._new = self._new, new
         self._never_copied.update(lent)
         self._never_copied.update(k for k in new if isinstance(args[k], torch.nn.Parameter))
-        if before is None or new & self._never_copied:
+        if before is None:
+            return None
+        if stuck := new & self._never_copied:
+            self.problem = f"the address of {self._name(stuck)} changes, and it cannot be copied"
             return None
         if any(args[k].device != self._stretch.device for k in self._tensors):
             return None  # attention's seed, from a forward that was not replayed
@@ -51,7 +55,12 @@ class Inputs:
         for copied in (often, set()):
             if new <= before | copied and self._is_cheap(new | copied):
                 return new | copied
+        self.problem = f"the address of {self._name(new)} changes, and a copy would cost too much"
         return None
+
+    def _name(self, positions: Collection[int]) -> str:
+        """That of the largest input among these."""
+        return max((self._stretch.trace.inputs[k] for k in positions), key=lambda v: v.span).name
 
     def _note(self, tensor: torch.Tensor) -> None:
         addresses = self._seen.setdefault(tensor.untyped_storage(), set())

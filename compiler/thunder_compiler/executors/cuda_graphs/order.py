@@ -1,36 +1,37 @@
 """Moves what a CUDA graph cannot hold out of its way, to before it or after it."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from thunder_compiler.executors.stretches import is_alias
-from thunder_compiler.ir import Kernel, Op, Value, effects, prims
+from thunder_compiler.ir import Kernel, Op, Value, effects
+from thunder_compiler.ir.targets import Scope
 
 
 def phases(
-    ops: Sequence[Op], is_captured: Callable[[Op], object], memory: Callable[[Value], Value]
+    ops: Sequence[Op], captured: Collection[Op], memory: Callable[[Value], Value]
 ) -> dict[Op, int]:
     """Numbers the operations, so that sorting by number keeps their meaning.
 
     Odd phases are for graphs, whose operations keep their order. Even ones are for the rest.
     """
     phase: dict[Op, int] = {}
-    made: dict[Value, int] = {}
+    made: dict[Hashable, int] = {}
     read: dict[Hashable, int] = {}
     written: dict[Hashable, int] = {}
-    graph, floor = 1, 0
+    graph, floor, last_effect = 1, 0, 0
     views = {op for op in ops if is_alias(op) and all(value.is_tensor for value in op.inputs)}
     for op in ops:
         earliest = _latest(made, op.inputs)
         if op not in views:
-            reads = [memory(value) for value in op.inputs]
+            reads = list[Hashable](map(memory, op.inputs))
             writes = _changed(op, memory)
             earliest = max(earliest, floor, _latest(written, reads + writes), _latest(read, writes))
-            if is_captured(op):
+            if op in captured:
                 earliest = graph = max(graph, earliest | 1)
             else:
-                earliest = _phase_on_host(op, earliest, graph, written.get(_HOST, 0))
+                earliest = _phase_on_host(op, earliest, graph, last_effect)
                 if not effects.is_pure(op):
-                    written[_HOST] = earliest
+                    last_effect = earliest
                 if effects.can_fail(op):  # a check protects all that follows it
                     floor = earliest
             read.update({key: max(earliest, read.get(key, 0)) for key in reads})
@@ -41,11 +42,8 @@ def phases(
     return phase
 
 
-_HOST = "the effects outside graphs, which keep their order"
-
-
-def _latest(phase_of: dict[Hashable, int] | dict[Value, int], keys: Iterable[Hashable]) -> int:
-    return max((phase_of.get(key, 0) for key in keys), default=0)  # type: ignore[arg-type]
+def _latest(phase_of: dict[Hashable, int], keys: Iterable[Hashable]) -> int:
+    return max((phase_of.get(key, 0) for key in keys), default=0)
 
 
 def _changed(op: Op, memory: Callable[[Value], Value]) -> list[Hashable]:
@@ -59,7 +57,7 @@ def _changed(op: Op, memory: Callable[[Value], Value]) -> list[Hashable]:
 def _phase_on_host(op: Op, earliest: int, graph: int, last_effect: int) -> int:
     """It goes before the open graph if it can.
 
-    A write does not, because the graph may yet run out of memory.
+    A write does not, because the graph may yet run out of memory. Effects keep their order.
     """
     stays_behind = effects.is_writing(op) or _is_opaque(op)
     earliest = max(earliest, graph + 1 if stays_behind else graph - 1)
@@ -72,16 +70,15 @@ def _is_opaque(op: Op) -> bool:
     """Whether it may touch more than its operands, as a user's code and a collective may."""
     if isinstance(op.target, Kernel) and not op.target.is_fusion:
         return True
-    is_unknown = effects.is_random(op) and effects.can_fail(op)
-    return op.target is prims.advance_versions or (is_unknown and bool(op.inputs))
+    return effects.is_random(op) and effects.can_fail(op) and not isinstance(op.target, Scope)
 
 
 def _delay_views(ops: Sequence[Op], views: set[Op], phase: dict[Op, int]) -> None:
     """A view joins its first reader, since a graph makes views for free."""
     first_read: dict[Value, int] = {}
-    last = max(phase.values(), default=0)
+    last = (max(phase.values(), default=0) | 1) + 1
     for op in reversed(ops):
         if op in views:
-            phase[op] = min(first_read.get(value, last) for value in op.outputs)
+            phase[op] = min((first_read.get(value, last) for value in op.outputs), default=last)
         for value in op.inputs:
             first_read[value] = min(phase[op], first_read.get(value, last))

@@ -1,5 +1,6 @@
 """The memory that the graphs of one function share, and the parts of it that are lent out."""
 
+import contextlib
 import itertools
 import sys
 import weakref
@@ -46,11 +47,13 @@ class Pool:
         self.ranks = itertools.count()
         self._handle: Any = None
 
-    def handle(self) -> Any:
-        """The allocator closes a pool for good with its last graph."""
-        if not self.graphs:
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Any]:
+        """Gives a handle to capture with. The allocator closes a pool with its last graph."""
+        keeping_open = list(self.graphs)
+        if not keeping_open:
             self._handle = torch.cuda.graph_pool_handle()
-        return self._handle
+        yield self._handle
 
     def reclaim(self, stream: torch.cuda.Stream, rank: int = 0) -> bool:
         """Takes back what it can, for use on `stream`, of what the graph of this rank overwrites.

@@ -13,7 +13,7 @@ from thunder_compiler.executors.cuda_graphs.inputs import Inputs
 from thunder_compiler.executors.cuda_graphs.pools import Pool, Pools
 from thunder_compiler.executors.gpu.first_run import Run, Tensors, is_capturing, summary, warn
 from thunder_compiler.executors.results import empty_like
-from thunder_compiler.ir import Value
+from thunder_compiler.ir import Trace, Value
 from thunder_compiler.torch_private import cuda
 
 _MOST_GRAPHS = 128  # equal layers share a stretch, and each has a graph for its weights
@@ -21,6 +21,7 @@ _MOST_PENDING = 4  # graphs for the same inputs, whose calls all await their bac
 _MOST_ATTEMPTS = 2  # to capture a graph again in its turn, before it gets another pool
 _SPARE_CAPTURES = 8  # graphs that may be dropped, beyond one for each long run of replays
 _LONG_RUN = 64
+_PATIENCE = 2 * _MOST_GRAPHS  # calls in a row without a graph, before the user is told
 _ALIGNMENT = 16  # libraries pick their kernels by it
 
 
@@ -32,18 +33,18 @@ class Replayed:
     """
 
     def __init__(
-        self, stretch: Stretch, pools: Pools, regroup: Callable[[Collection[Value]], Run]
+        self, stretch: Stretch, pools: Pools, regroup: Callable[[Collection[Value]], Trace]
     ) -> None:
         self._stretch, self._pools, self._regroup = stretch, pools, regroup
         self._function: Run = stretch.trace.to_function()
         self._successor: Run | None = None  # it takes all calls
-        self._tensors = [k for k, value in enumerate(stretch.trace.inputs) if value.is_tensor]
-        self._numbers = [k for k, value in enumerate(stretch.trace.inputs) if not value.is_tensor]
+        self._tensors, self._numbers = stretch.tensors, stretch.numbers
         self._frozen: list[bytes] | None = None
         self._inputs = Inputs(stretch)
         self._graphs: list[Graph] = []
         self._warm: set[tuple[Any, ...]] = set()
-        self._replays = self._replays_at_miss = self._dropped = 0
+        self._replays = self._replays_at_miss = self._dropped = self._misses = 0
+        self._code = stretch.trace
 
     def __call__(self, *args: Any) -> Tensors:
         if self._successor:
@@ -65,14 +66,20 @@ class Replayed:
                     return graph.replay(args, stream)
         return self._successor(*args) if self._successor else self._run(args, copied or ())
 
+    def code(self) -> str:
+        """The stretch as it runs now."""
+        return str(self._code)
+
     def _check_numbers(self, args: Sequence[Any]) -> None:
         """Their bytes are compared, for the sake of NaN and of the sign of zero."""
-        found = [marshal.dumps(args[k], 2) for k in self._numbers]
+        numbers = map(args.__getitem__, self._numbers)
+        found = [marshal.dumps(x.item() if isinstance(x, torch.Tensor) else x, 2) for x in numbers]
         self._frozen = self._frozen or found
         if found != self._frozen and not self._successor:
             rows = zip(self._numbers, found, self._frozen, strict=True)
             changed = [self._stretch.trace.inputs[k] for k, new, old in rows if new != old]
-            self._successor, self._graphs = self._regroup(changed), []
+            self._code = self._regroup(changed)
+            self._successor, self._graphs = self._code.to_function(), []
 
     def _free_graph(self, args: Sequence[Any], stream: torch.cuda.Stream) -> Graph | None:
         settings = cuda.kernel_settings()
@@ -85,13 +92,26 @@ class Replayed:
         """The inputs that a new graph would copy, or None if there should be no new graph."""
         if self._replays >= self._replays_at_miss + _LONG_RUN:
             self._inputs.forget_moves()
+        self._misses = 1 + (self._misses if self._replays == self._replays_at_miss else 0)
         self._replays_at_miss = self._replays
         copied = self._inputs.plan(args, self._lent(args))
         alive = sum(not graph.is_stale() for graph in self._graphs)
         allowed = _SPARE_CAPTURES + _MOST_ATTEMPTS * (alive - 1) + self._replays // _LONG_RUN
         pending = sum(graph.loan in graph.pool.loans for graph in self._fitting(args))
-        has_room = alive < _MOST_GRAPHS and pending < _MOST_PENDING
-        return copied if has_room and self._dropped < max(allowed, _SPARE_CAPTURES) else None
+        if pending >= _MOST_PENDING:
+            problem = f"the saved tensors of {pending} earlier calls are still in use"
+        elif alive >= _MOST_GRAPHS or self._dropped >= max(allowed, _SPARE_CAPTURES):
+            problem = "the addresses of its inputs have changed too often"
+        elif copied is None:
+            problem = self._inputs.problem or "the call before it was not replayed"
+        else:
+            return copied
+        if self._misses == _PATIENCE:
+            self._warn(problem)
+        return None
+
+    def _warn(self, problem: str) -> None:
+        warn(f"{self._stretch.trace.name} runs without a CUDA graph, because {summary(problem)}.")
 
     def _lent(self, args: Sequence[Any]) -> dict[int, Pool]:
         lenders = self._pools.lenders()
@@ -113,8 +133,7 @@ class Replayed:
             graph = Graph(self._stretch, self._function, args, copied, pool, attempt)
         except Exception as error:
             self._successor, self._graphs = self._function, []
-            problem = summary(f"its capture raised {type(error).__name__}: {error}")
-            warn(f"{self._stretch.trace.name} runs without a CUDA graph, because {problem}.")
+            self._warn(f"its capture raised {type(error).__name__}: {error}")
             return None
         self._graphs.append(graph)
         return graph
