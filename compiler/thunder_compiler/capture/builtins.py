@@ -21,6 +21,7 @@ from thunder_compiler.capture import attributes, inspection, protocols
 from thunder_compiler.capture.kinds import ATOMS, MISSING, is_a
 from thunder_compiler.capture.substitutes import substitute
 from thunder_compiler.errors import Unsupported
+from thunder_compiler.executors.gpu.first_run import is_capturing
 from thunder_compiler.torch_private import ambient
 
 if TYPE_CHECKING:
@@ -144,9 +145,22 @@ def _register_unobserved(fn: Any) -> None:
             return fn(*args, **kwargs)
 
 
+def _register_health_check(fn: Any) -> None:
+    @substitute(fn)
+    def run(session: Session, optimizer: Any) -> None:
+        """Under a CUDA graph's capture, an optimizer raises unless it is `capturable`."""
+        with session.unobserved():
+            fn(optimizer)
+            is_capturable = all(group.get("capturable") for group in optimizer.param_groups)
+        if not is_capturable and torch.cuda.is_initialized():
+            session.ambient.ask(is_capturing)
+
+
+for _fn in ambient.HEALTH_CHECKS:
+    _register_health_check(_fn)
+
 # These look only at types, only keep what they are given, or give nothing.
 for _fn in (
-    *ambient.HEALTH_CHECKS,
     *(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__, typing.cast),
     *(type.__instancecheck__, type.__subclasscheck__, type(torch.LongTensor).__instancecheck__),
     *(slice, object, functools.partial, types.MethodType, types.SimpleNamespace),

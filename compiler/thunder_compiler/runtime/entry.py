@@ -15,7 +15,7 @@ from thunder_compiler.errors import ThunderWarning, Unsupported, is_out_of_memor
 from thunder_compiler.ir import Program, Source, Trace, prims
 from thunder_compiler.options import Options
 from thunder_compiler.passes.pipeline import run_passes
-from thunder_compiler.runtime import events
+from thunder_compiler.runtime import events, user_graphs
 from thunder_compiler.runtime.record import Cause, Compilation, Fallback, Record
 from thunder_compiler.runtime.setting import arranged
 
@@ -93,7 +93,7 @@ class Entry:
         assert capture.computation and capture.epilogue
         try:
             program = self._compile(capture.computation)
-            self.run = arranged(program.run, capture.setting)
+            self.run = arranged(user_graphs.capturable(program), capture.setting)
             self.epilogue = capture.epilogue.to_function()
         except Unsupported as error:
             self.fall_back(Fallback(error.reason, error.remedy, calls=0))
