@@ -35,7 +35,7 @@ class _Operations:
     """What is not named here has the name and the meaning of a torch function."""
 
     cast = staticmethod(lambda x, dtype: x.to(dtype))
-    set = staticmethod(lambda x: x)  # nvFuser may answer with the very same memory
+    set = segment_set = staticmethod(lambda x: x)  # nvFuser may answer with the very same memory
     stride_order = staticmethod(_stride_order)
     slice = staticmethod(_slice)
     broadcast = staticmethod(_broadcast)
@@ -59,9 +59,10 @@ class FusionDefinition:
     def __init__(self, body):
         self._body = compile(body, "<definition>", "exec")
 
-    def execute(self, inputs, **_):
+    def execute(self, inputs, device, **_):
         self._inputs, self._outputs, self._updates = iter(inputs), [], []
-        exec(self._body, {"fd": self, "DataType": DataType})
+        with torch.device("cpu" if device is None else f"cuda:{device}"):
+            exec(self._body, {"fd": self, "DataType": DataType})
         for old, new in [(old, new.clone()) for old, new in self._updates]:
             assert (old.dtype, old.shape) == (new.dtype, new.shape)
             old.data.copy_(new)

@@ -190,6 +190,14 @@ def test_views(backend):
     compare(backend, build, data(3, 4, 7))
 
 
+def test_broadcasts_of_a_row_and_a_column_of_one_tensor(backend):
+    def build(emit, x):
+        row, column = (emit.broadcast(emit.slice(x, axis, 0, 1, 1), (64, 256)) for axis in (0, 1))
+        return [emit.add(emit.mul(x, row), column)]
+
+    compare(backend, build, data(64, 256))
+
+
 @pytest.mark.parametrize("shape", [(3, 5, 192), (67, 1, 33), (2, 40, 2048)], ids=str)
 def test_broadcast_and_transposed_operands(backend, shape):
     def build(emit, x, per_row, turned):

@@ -15,11 +15,15 @@ from thunder_compiler.fusion import regions
 from thunder_compiler.fusion.dataflow import LARGE_BYTES, Dataflow
 from thunder_compiler.fusion.regions import Region
 from thunder_compiler.fusion.schedule import has_effects
-from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace, Value, effects, prims
+from thunder_compiler.ir import Kernel, Kind, Op, Origin, Primitive, Trace, Value, effects, prims
 
-MAX_SIZE = 160  # primitives and operands, views aside; a call that has begun may double it
+MAX_SIZE = 160  # see `_Group.size`; a call that has begun may add half
+_SEGMENT_WEIGHT = 12  # of a primitive that may need a kernel of its own
+# nvFuser follows each path through a definition, so three layer norms in a row are too many.
+MAX_PATHS = 1024
 _PATIENCE = 8  # how many large foreign results a group that holds memory lets pass
 _SMALLER = 4  # A tensor with this many times fewer elements is not worth sharing.
+_TOO_LARGE = "a larger region would take too long to compile"
 
 
 def fuse_whole(trace: Trace, executor: str, build: Callable[[Region], Kernel]) -> Trace:
@@ -34,6 +38,8 @@ def fuse_whole(trace: Trace, executor: str, build: Callable[[Region], Kernel]) -
 class _Group:
     positions: set[int] = field(default_factory=set)
     operands: set[Value] = field(default_factory=set)  # the roots that it takes from outside
+    weight: int = 0  # of its primitives
+    paths: int = 1  # the most that lead from its operands to one result
     is_writing: bool = False
     age: int = 0
     step: int | None = None  # where it runs; None while it waits
@@ -42,13 +48,14 @@ class _Group:
 
     @property
     def size(self) -> int:
-        return len(self.positions) + len(self.operands)
+        return self.weight + len(self.operands)
 
     def take(self, other: _Group) -> None:
         self.positions |= other.positions
         self.operands |= other.operands
+        self.weight += other.weight
         self.is_writing |= other.is_writing
-        self.age = max(self.age, other.age)
+        self.age, self.paths = max(self.age, other.age), max(self.paths, other.paths)
         other.merged_into = self
 
 
@@ -65,6 +72,8 @@ class _Partition:
         self._writers: dict[Value, _Group] = {}  # by memory
         self._readers: dict[Value, list[_Group]] = defaultdict(list)  # by memory
         self._ran_on: dict[Value, _Group] = {}  # the last group that ran, of those that met a root
+        self._paths: dict[Value, int] = {}  # to each result, within its group
+        self._branching = _paths_within_calls(flow)
         self._barrier = 0  # the last step with effects
         for position, op in enumerate(flow.ops):
             if not flow.is_ours(position):
@@ -108,8 +117,13 @@ class _Partition:
         roots = [root for root in roots if not _is_made_again(root, flow)]
         writers = [self._writers.get(flow.memory(root)) for root in roots]
         self._release(writers, "what it writes is used next")
+        self._limit_paths(op, roots)
         group = self._joined(op, roots)
         group.positions.add(position)
+        group.weight += _weight(op, flow)
+        paths = max(1, sum(map(self._paths_to, roots)))
+        self._paths |= dict.fromkeys(op.outputs, paths)
+        group.paths = max(group.paths, paths)
         for root in roots:
             if _current(self._makers.get(root)) is not group:
                 group.operands.add(root)
@@ -126,6 +140,17 @@ class _Partition:
         others = self._alive(users) - self._alive([self._makers.get(new)])
         self._release(others, "memory that it uses is overwritten next")
         self._release([self._makers.get(destination)], "its result is overwritten next")
+
+    def _paths_to(self, root: Value) -> int:
+        return self._paths[root] if self._alive([self._makers.get(root)]) else 1
+
+    def _limit_paths(self, op: Op, roots: list[Value]) -> None:
+        """The cut comes before a call that would make too many paths, where it stores least."""
+        for root in roots:
+            if (paths := self._paths_to(root)) > 1 and op.target is not prims.write:
+                is_entering = self._flow.producer(root).origin is not op.origin
+                if paths * (self._branching[op.origin] if is_entering else 1) > MAX_PATHS:
+                    self._release([self._makers[root]], _TOO_LARGE)
 
     def _joined(self, op: Op, roots: list[Value]) -> _Group:
         """One waiting group for the operation, of all that it can join. Other producers run."""
@@ -144,10 +169,10 @@ class _Partition:
         for other in sorted(related, key=lambda g: (g not in producers, -max(g.positions))):
             last = flow.ops[max(other.positions)]
             goes_on = op.target is prims.write or (op.origin and op.origin is last.origin)
-            if joined.size + other.size < MAX_SIZE * (2 if goes_on else 1):
+            if joined.size + other.size < MAX_SIZE * (1.5 if goes_on else 1):
                 joined = self._merge(joined, other)
             elif other in producers:
-                self._release([other], "a larger region would take too long to compile")
+                self._release([other], _TOO_LARGE)
         self._waiting.add(joined)
         return joined
 
@@ -172,6 +197,7 @@ class _Partition:
             ops = [flow.ops[position] for position in group.positions]
             met = [*group.operands, *(value for op in ops for value in op.outputs)]
             if earlier := self._earlier(group):
+                group.paths *= earlier.paths
                 earlier.take(group)
                 group = earlier
             else:
@@ -196,7 +222,27 @@ class _Partition:
         inputs = _closure(group, flow)[1]
         ready = [self._ready.get(x, 0) for value in inputs for x in (value, flow.memory(value))]
         can_join = not other.is_writing and max(self._barrier, *ready) <= other.step
-        return other if can_join and other.size + group.size < MAX_SIZE else None
+        fits = other.size + group.size < MAX_SIZE and other.paths * group.paths <= MAX_PATHS
+        return other if can_join and fits else None
+
+
+def _weight(op: Op, flow: Dataflow) -> int:
+    """What it adds to the time to compile. Views count with their reader, but broadcasts do not."""
+    makers = [flow.producer(v) for v in op.inputs if flow.place(v).root is not v]
+    views = sum(maker.target is not prims.broadcast for maker in makers)
+    return 3 * views + (_SEGMENT_WEIGHT if op.target.kind in (Kind.REDUCE, Kind.MOVE) else 1)
+
+
+def _paths_within_calls(flow: Dataflow) -> dict[Origin | None, int]:
+    """For each recorded call, the most paths that lead through its primitives to one result."""
+    paths: dict[tuple[Origin | None, Value], int] = {}
+    most: dict[Origin | None, int] = defaultdict(lambda: 1)
+    for position, op in enumerate(flow.ops):
+        if flow.is_ours(position) and op.result and not _is_repeated(op, flow):
+            roots = (flow.place(value).root for value in op.inputs if value.is_tensor)
+            count = min(sum(paths.get((op.origin, root), 1) for root in roots), MAX_PATHS)
+            paths[op.origin, op.result], most[op.origin] = count, max(most[op.origin], count)
+    return most
 
 
 def _current(group: _Group | None) -> _Group | None:

@@ -17,7 +17,7 @@ from thunder_compiler.ir import Kernel, Op, Trace, Value, prims
 
 _INSTALL = "on Python 3.12, pip install torch==2.10.0 nvfuser-cu128-torch210"
 _HIGHEST_RANK = 8
-_MOST_PIECES = 32
+_MOST_PIECES = 8  # The time to compile a `cat` grows much faster than its pieces.
 _OLDEST = (7, 0)
 _INEXPRESSIBLE = {
     prims.require: "nvFuser has no device-side assertions",
@@ -51,7 +51,7 @@ class NvFuserExecutor(GpuExecutor):
             if not type.numel:
                 return "an operand has no elements"
         if op.target is prims.cat and len(op.args[0]) > _MOST_PIECES:
-            return f"nvFuser's kernel would select among more than {_MOST_PIECES} pieces"
+            return f"nvFuser is slow to compile a cat of more than {_MOST_PIECES} pieces"
         if definition.translates(op):
             return None
         return _INEXPRESSIBLE.get(op.target, f"there is no translation of {op.name} for nvFuser")

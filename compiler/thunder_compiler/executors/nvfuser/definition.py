@@ -305,7 +305,9 @@ def _slice(writer: _Writer, op: Op) -> str:
     x, axis, start, _, step = op.args
     text, old, new = writer.name(x), x.tensor.shape, op.result.tensor.shape
     count = new[axis]
-    if step == 1 or count == 1:
+    if count == 1:  # nvFuser fails to schedule broadcasts of such slices together with them.
+        return _call("segment_set", _narrow(text, old, axis, start, start + 1))
+    if step == 1:
         return _narrow(text, old, axis, start, start + count)
     # nvFuser has no steps: cut the axis into groups of `step`, and take one element of each.
     first = max(0, min(start, old[axis] - count * step))
