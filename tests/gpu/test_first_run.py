@@ -1,5 +1,6 @@
 """What happens when a generated kernel is wrong, or does not build. No GPU is needed."""
 
+import contextlib
 import os
 import re
 import runpy
@@ -28,7 +29,7 @@ class Faulty(GpuExecutor):
         return None
 
     def generate(self, region, trace, root):
-        is_trial = trace.inputs[0].tensor.shape == (8,)
+        is_trial = [x.tensor.shape for x in trace.inputs if x.is_tensor] == [(8,)]
 
         def run(*args):
             self.calls += not is_trial
@@ -159,6 +160,23 @@ def test_another_order_of_summation_is_no_fault(dtype, rows):
         for _ in range(2):
             jitted(torch.randn(rows, 3000, dtype=dtype))
     assert executor.calls == 10
+
+
+@pytest.mark.parametrize(("gap", "is_fault"), [(1e-7, False), (1e-3, True)])
+def test_a_near_tie_may_go_either_way_before_a_sum(gap, is_fault):
+    """The gradient of a ReLU meets this where it computes the ReLU's input again."""
+
+    def function(x, grad):
+        return grad.where(x > 0, 0).sum(1)
+
+    x, grad = torch.randn(4, 500), torch.rand(4, 500) + 1
+    x[2, 7] = gap
+    executor = Faulty(lambda results, _: (function(x - 2 * gap, grad).view_as(results[0]),))
+    jitted = thunder.jit(function, executors=[executor])
+    with pytest.warns(ThunderWarning, match="differ") if is_fault else contextlib.nullcontext():
+        for _ in range(3):
+            jitted(x, grad)
+    assert executor.calls == (1 if is_fault else 2)
 
 
 def test_a_sum_that_misses_one_element_is_a_fault():

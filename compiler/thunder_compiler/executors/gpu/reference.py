@@ -7,14 +7,18 @@ import torch
 from thunder_compiler.executors.gpu.numbers import convert
 from thunder_compiler.executors.results import copy_as, with_strides
 from thunder_compiler.ir import Kind, Op, Trace, Value, effects, map_values, prims
+from thunder_compiler.ir.builder import computed_in
 
 Tensor = torch.Tensor
+
+_ORDERINGS = (prims.lt, prims.le, prims.gt, prims.ge)
 
 
 def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
     """`varied` rounds in another way, to show how much the results depend on rounding.
 
-    It computes float32 in float64, and moves each sum by what another order of additions could.
+    It computes float32 in float64, moves each sum by what another order of additions could, and
+    turns the comparisons that are all but ties.
     """
     known = dict(zip(region.inputs, args, strict=True))
     last_use = {value: op for op in region.ops for value in op.inputs}
@@ -58,7 +62,19 @@ def compute(op: Op, operands: Any, options: dict[str, Any], position: int, varie
         # Each sum moves by an amount of its own, so that two shifts do not cancel.
         error = torch.finfo(op.result.tensor.dtype).eps * (1 + position * 0.618 % 1)
         found = found + error * prims.sum(operands[0].abs(), operands[1])
+    elif varied and op.target in _ORDERINGS:
+        found = found ^ _is_near_tie(op, *operands)
     return found
+
+
+def _is_near_tie(op: Op, a: Any, b: Any) -> Tensor | bool:
+    """Where a few roundings could turn a comparison. An exact tie is taken to be meant."""
+    dtype = next(x.tensor.dtype for x in op.inputs if x.is_tensor)
+    if not dtype.is_floating_point:
+        return False
+    gap = abs(a - b)
+    typical = gap.nan_to_num(0.0, 0.0, 0.0).mean()
+    return (gap > 0) & (gap <= 4 * torch.finfo(computed_in(dtype)).eps * typical)
 
 
 def _compute(op: Op, operands: Any, options: dict[str, Any], widen: bool) -> Any:
