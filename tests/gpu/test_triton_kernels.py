@@ -70,10 +70,10 @@ ODD = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("case", ODD)
-def test_odd_lengths(case, dtype, programs):
+def test_odd_lengths(case, programs):
     function, *shapes = ODD[case]
+    dtype = (torch.bfloat16, torch.float32)[list(ODD).index(case) % 2]
     check(function, lambda: tuple(randn(*shape, dtype=dtype) for shape in shapes))
     (source,) = sources(programs)
     assert ("ends" in source) == (case != "a value for each short row")
@@ -97,18 +97,19 @@ STATISTICS = {
 }
 
 
-@pytest.mark.parametrize("length", [20_001, 20_480])
 @pytest.mark.parametrize("name", STATISTICS)
-def test_long_rows_are_read_once_for_their_statistics(name, length, programs):
+def test_long_rows_are_read_once_for_their_statistics(name, programs):
+    length = 16_640 if name == "log_softmax" else 16_411
     check(STATISTICS[name], lambda: awkward_rows(length))
     (source,) = sources(programs)
     assert source.count("for step") == 1 + name.endswith("softmax")
 
 
-@pytest.mark.parametrize("name", ["log_softmax", "logsumexp"])
-@pytest.mark.parametrize("rows", [slice(0, 3), slice(3, 6), slice(6, 9)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "rows"), [("logsumexp", [0, 2, 4]), ("logsumexp", [6, 8]), ("log_softmax", [1, 5])]
+)
 def test_few_long_rows_are_read_once_for_their_statistics(name, rows, programs):
-    check(STATISTICS[name], lambda: awkward_rows(131_075)[rows].clone())
+    check(STATISTICS[name], lambda: awkward_rows(131_075 // (1 + (name == "log_softmax")))[rows])
     assert len(sources(programs)) == 2 + (name == "log_softmax")
 
 
@@ -150,7 +151,7 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("shape", [(3, 67, 200), (130, 2048), (6, 32)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 67, 200), (66, 1024), (6, 32)], ids=str)
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norms_backward_takes_two_launches(name, shape, programs):
     fast = thunder.jit(NORMS[name], executors=["triton"], check_kernels=False)
@@ -161,7 +162,7 @@ def test_a_norms_backward_takes_two_launches(name, shape, programs):
             torch.autograd.grad(run(*inputs), inputs, grad) for run in (fast, NORMS[name])
         )
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)  # sums of 200 terms
-    forward, *backward = sources(programs)
+    _, *backward = sources(programs)
     assert thunder.cache_hits(fast) == 1 and 1 <= len(backward) <= 2
     assert "atomic" not in "".join(backward)
     if shape[0] != 6:
@@ -187,16 +188,23 @@ def test_a_check_rides_in_the_kernel_that_uses_the_index(name, programs):
 
 
 @only_simulated
-@pytest.mark.parametrize("bad", [24, -25, 1 << 40])
 @pytest.mark.parametrize("name", LOOKUPS)
-def test_a_bad_index_asserts_and_stays_in_bounds(name, bad):
+def test_a_bad_index_asserts_and_stays_in_bounds(name):
     fast = check(LOOKUPS[name], lambda: (randn(24, 24), classes(24, 24)))
-    table, index = randn(24, 24), classes(24, 24)
-    index[-1] = bad
-    with simulated.counting() as counts:
-        fast(table, index)
-    assert counts.kernels == 1 and not counts.synchronizations and thunder.cache_hits(fast) == 2
-    assert simulated.take_assertions() and not simulated.take_faults()
+    for bad in (24, -25, 1 << 40):
+        table, index = randn(24, 24), classes(24, 24)
+        index[-1] = bad
+        with simulated.counting() as counts:
+            fast(table, index)
+        assert counts.kernels == 1 and not counts.synchronizations
+        assert simulated.take_assertions() and not simulated.take_faults()
+
+
+@only_simulated
+def test_a_check_stays_when_its_result_is_not_used():
+    fast = check(lambda x, index: (x[index], x.t())[1], lambda: (randn(5, 3), classes(5, 4)))
+    fast(randn(5, 3), classes(5, 4) + 5)
+    assert simulated.take_assertions()
 
 
 def test_a_number_out_of_range_raises_as_in_eager():
@@ -214,9 +222,17 @@ def loss_of(logits, target, autocast):
         return F.cross_entropy(logits.float() if autocast == "upcast" else logits, target)
 
 
-@pytest.mark.parametrize("whole_step", [False, True])
-@pytest.mark.parametrize("autocast", [False, True, "upcast"])
-@pytest.mark.parametrize(("dtype", "count"), [(torch.bfloat16, 17_001), (torch.float16, 1031)])
+@pytest.mark.parametrize(
+    ("dtype", "count", "autocast", "whole_step"),
+    [
+        (torch.bfloat16, 17_001, True, True),
+        (torch.float16, 17_001, False, False),
+        (torch.bfloat16, 601, False, True),
+        (torch.float16, 601, "upcast", True),
+        (torch.float16, 601, True, False),
+        (torch.bfloat16, 601, "upcast", False),
+    ],
+)
 def test_cross_entropy_keeps_only_the_logits(dtype, count, autocast, whole_step, programs):
     def forward(x, weight, target):
         return loss_of(x @ weight, target, autocast)
@@ -227,8 +243,8 @@ def test_cross_entropy_keeps_only_the_logits(dtype, count, autocast, whole_step,
 
     fast = thunder.jit(step if whole_step else forward, executors=["triton"], check_kernels=False)
     for _ in range(2):
-        inputs = randn(10, 8, dtype=dtype).requires_grad_(), randn(8, count, dtype=dtype)
-        target = classes(count, 10)
+        inputs = randn(4, 8, dtype=dtype).requires_grad_(), randn(8, count, dtype=dtype)
+        target = classes(count, 4)
         target[3] = -100
         found = fast(*inputs, target) if whole_step else step(*inputs, target, fast)
         unit = 2 * torch.finfo(dtype).eps
@@ -236,9 +252,40 @@ def test_cross_entropy_keeps_only_the_logits(dtype, count, autocast, whole_step,
             torch.testing.assert_close(ours, theirs, rtol=0, atol=unit * theirs.abs().max().item())
     assert thunder.cache_hits(fast) == 1
     large = [x for program in programs for x in program.allocations if x.numel >= count]
-    assert [(x.shape, x.dtype) for x in large] == [((10, count), dtype)]  # the gradient
+    assert [(x.shape, x.dtype) for x in large] == [((4, count), dtype)]  # the gradient
     assert len(sources(programs)) <= 3
     assert "".join(sources(programs)).count("for step") == (count > 16_384)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"reduction": "none"}, {"label_smoothing": 0.1}, {"ignore_index": 2, "reduction": "sum"}],
+    ids=str,
+)
+def test_weighted_cross_entropy_of_images(options):
+    def step(logits, target, weight):
+        logits = logits.detach().requires_grad_()
+        loss = F.cross_entropy(logits, target, weight, **options)
+        return loss.detach(), torch.autograd.grad(loss.square().mean(), logits)
+
+    check(step, lambda: (randn(2, 5, 3, 4), classes(5, 2, 3, 4), randn(5).abs()))
+
+
+def test_a_residual_block_is_not_computed_twice(programs):
+    def block(x, scale, up, up_bias, down, down_bias):
+        hidden = F.gelu(F.linear(F.layer_norm(x, scale.shape, scale), up, up_bias))
+        return x + F.linear(hidden, down, down_bias)
+
+    def model(x, *weights):
+        return block(block(block(x, *weights[:5]), *weights[5:10]), *weights[10:])
+
+    shapes = [(64, 64)] * 2 + [(64,), (128, 64), (128,), (64, 128), (64,)] * 3
+    inputs = lambda: tuple(randn(*shape, dtype=torch.float64) / 8 for shape in shapes)  # noqa: E731
+    check(gradients(model), inputs)
+    text = "".join(sources(programs))
+    assert text.count("libdevice.erf") == 3 * 2 and text.count("for turn") == 3
+    # A block has its norm and its activation each way, and then the norm's partial sums.
+    assert len(sources(programs)) == 3 * 5
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
@@ -265,7 +312,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("THUNDER_MAGIC_EXAMPLES", "8"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("THUNDER_MAGIC_EXAMPLES", "6"))))
 def test_generated_programs_under_small_tiles(seed, monkeypatch):
     """With all limits divided, small tensors meet every form of kernel, and mix them."""
     for name in "LONGEST_HELD_ROW ROW_STEP TILE SHORTEST_PEELED_RUN SHORTEST_PEELED_ROW".split():

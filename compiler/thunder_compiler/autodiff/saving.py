@@ -164,9 +164,9 @@ def _slow_to_repeat(atoms: Atoms, backward: Collection[Op]) -> set[Op]:
     made_after: dict[Value, int] = {}  # how many of torch's operations
     calls = 0
     for op in atoms.ops:
-        if atoms.is_alias(op):
-            continue
         roots = [atoms.root(v) for v in op.inputs if v.is_tensor and v.tensor.device.type == "cuda"]
+        if not roots or atoms.is_alias(op):
+            continue
         if op not in backward:
             lasting = (atoms.maker[x] for x in roots if made_after.get(x, calls) < calls)
             slow.update(lasting)
@@ -175,7 +175,7 @@ def _slow_to_repeat(atoms: Atoms, backward: Collection[Op]) -> set[Op]:
                 and sum(x.tensor.numel >= op.result.tensor.numel for x in {*roots}) > 1
             ):
                 made_after[op.result] = calls
-        if roots and not atoms.is_fusible(op):
+        if not atoms.is_fusible(op):
             handed[op in backward].update(roots)
             calls += 1
     return slow | {atoms.maker[x] for x in handed[False] & handed[True] if x in atoms.maker}

@@ -110,10 +110,13 @@ def chunk_for(nest: Nest, processors: int) -> int | None:
     if not tiling.is_looped or not any(nest.phases()):
         return None
     row, size, sweeps = tiling.axes[1], nest.rows * nest.row_length, Sweeps(nest, with_moments=True)
-    pieces = min(processors * _PROGRAMS_PER_PROCESSOR // tiling.programs, row.blocks // 2)
+    wanted = processors * _PROGRAMS_PER_PROCESSOR
+    pieces = min(wanted // tiling.programs, row.blocks // 2)
     is_slow = size > _SMALL or row.blocks * Sweeps(nest).count >= _STEPS_WORTH_LAUNCHES
     fewest = 2 if size >= _UNCACHED else 4
     is_idle = is_slow and tiling.programs < 2 * processors and pieces >= fewest
+    if size >= _UNCACHED:  # With several waves of programs, it matters little if the last is thin.
+        pieces = max(pieces, min(4 * wanted // tiling.programs, row.blocks // 4))
     chunk = row.block * -(-row.blocks // max(pieces, 1))
     if sweeps.has_moments:  # A chunk is swept twice, so it must stay in registers or in the cache.
         chunk = min(chunk, 8 * row.block if _is_columnar(nest) else _LONGEST_HELD_ROW // 2)
