@@ -204,11 +204,16 @@ def test_weights_that_change_or_move_are_seen_and_never_copied():
 def test_weights_that_never_stay_are_not_captured_for_ever():
     jitted, x = on_torch(layers), randn(4, 8)
     with watching() as seen, torch.no_grad():
-        for _ in range(20):
-            weight = nn.Parameter(randn(8, 8))
+        for k in range(20):
+            weight = nn.Parameter(randn(256)[4 * k + 8 :][:64].view(8, 8))
             for _ in range(2):
                 assert_close(jitted(x, weight), layers(x, weight))
     assert 0 < seen.captures <= 10
+    weight = nn.Parameter(randn(68)[4:].view(8, 8))  # This one stays, where no other has been.
+    with watching() as seen, torch.no_grad():
+        for _ in range(300):
+            jitted(x, weight)
+    assert seen.captures == 1 and seen.replays
 
 
 def test_the_user_hears_of_a_stretch_that_is_never_replayed():

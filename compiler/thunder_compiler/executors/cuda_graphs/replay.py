@@ -19,7 +19,7 @@ from thunder_compiler.torch_private import cuda
 _MOST_GRAPHS = 128  # equal layers share a stretch, and each has a graph for its weights
 _MOST_PENDING = 4  # graphs for the same inputs, whose calls all await their backward
 _MOST_ATTEMPTS = 2  # to capture a graph again in its turn, before it gets another pool
-_SPARE_CAPTURES = 8  # graphs that may be dropped, beyond one for each long run of replays
+_SPARE_CAPTURES = 8  # graphs that may be dropped, beyond those that long runs of calls earn
 _LONG_RUN = 64
 _PATIENCE = 2 * _MOST_GRAPHS  # calls in a row without a graph, before the user is told
 _ALIGNMENT = 16  # libraries pick their kernels by it
@@ -96,11 +96,12 @@ class Replayed:
         self._replays_at_miss = self._replays
         copied = self._inputs.plan(args, self._lent(args))
         alive = sum(not graph.is_stale() for graph in self._graphs)
-        allowed = _SPARE_CAPTURES + _MOST_ATTEMPTS * (alive - 1) + self._replays // _LONG_RUN
+        earned = self._replays // _LONG_RUN + self._misses // _PATIENCE
+        allowed = _SPARE_CAPTURES + _MOST_ATTEMPTS * max(alive - 1, 0) + earned
         pending = sum(graph.loan in graph.pool.loans for graph in self._fitting(args))
         if pending >= _MOST_PENDING:
             problem = f"the saved tensors of {pending} earlier calls are still in use"
-        elif alive >= _MOST_GRAPHS or self._dropped >= max(allowed, _SPARE_CAPTURES):
+        elif alive >= _MOST_GRAPHS or self._dropped >= allowed:
             problem = "the addresses of its inputs have changed too often"
         elif copied is None:
             problem = self._inputs.problem or "the call before it was not replayed"
