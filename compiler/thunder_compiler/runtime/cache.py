@@ -31,8 +31,8 @@ _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _PATIENCE = 16  # failed checks that an entry is allowed beyond four for each hit
 # Recording and compiling run kernels of their own and read their results, which a capture forbids.
 _UNDER_CAPTURE = (
-    "a CUDA graph was being captured before the function was compiled",
-    "Call it twice before the capture.",
+    "a CUDA graph was being captured, and no compiled trace fitted the call",
+    "Call it twice before the capture. Code that asks whether it is being captured stays eager.",
 )
 
 
