@@ -48,5 +48,6 @@ def test_installing_changed_no_package():
 @pytest.mark.parametrize("parts", [(NUMBA, THUNDER), (THUNDER, NUMBA)], ids=["before", "after"])
 def test_numba_works_in_the_same_process(parts, tmp_path, monkeypatch):
     monkeypatch.setenv("THUNDER_MAGIC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # Kernels then compile on a spare thread.
     script = "\n".join(["width = 0", *parts, *parts])
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], check=True)
