@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import thunder_magic as thunder
 from gpu import backends, simulated
-from support import agree
+from support import agree, stage
 from thunder_compiler.executors import triton
 from thunder_compiler.executors.triton import tiling
 
@@ -286,6 +286,20 @@ def test_a_residual_block_is_not_computed_twice(programs):
     assert text.count("libdevice.erf") == 3 * 2 and text.count("for turn") == 3
     # A block has its norm and its activation each way, and then the norm's partial sums.
     assert len(sources(programs)) == 3 * 5
+
+
+@pytest.mark.parametrize("pool", [lambda x: F.max_pool2d(x, 2), lambda x: x.amax(-1)])
+def test_what_is_compared_with_its_maximum_is_not_computed_again(pool):
+    def forward(x, weight):
+        return pool(F.layer_norm(x @ weight, [8], weight[0], weight[1]).relu()) @ weight[:4]
+
+    def step(x, weight):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(forward(x, weight).sum(), x)
+
+    fast = check(step, lambda: (randn(2, 3, 4, 8), randn(8, 8) / 4))
+    leaves = [leaf for op in stage(fast, "save or recompute").ops for leaf in op.leaves()]
+    assert sum(op.name == "fma" for op in leaves) == 1
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])

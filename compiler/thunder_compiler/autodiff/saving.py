@@ -22,6 +22,11 @@ _DEAR_PRIMITIVES = frozenset(
     [prims.exp, prims.expm1, prims.log, prims.log1p, prims.sin, prims.cos, prims.tanh, prims.erf]
 ) | {prims.pow, prims.fmod, prims.gather, prims.dropout_mask}
 
+# Any implementation of these gives the same bits.
+_SELECTING = frozenset(
+    [prims.cast, prims.copy, prims.cat, prims.gather, prims.where, prims.neg, prims.abs]
+) | {prims.maximum, prims.minimum, prims.amax, prims.amin}
+
 
 class Atoms:
     """Operations, opened as far as the executors will open them. A cut can fall between any two."""
@@ -113,7 +118,11 @@ def choose(
                 if root in atoms.maker and region(atoms.maker[root]) != region(atom):
                     leaving.add(root)
 
-    slow = _slow_to_repeat(atoms, backward)
+    def is_inside(value: Value) -> bool:
+        op = atoms.maker.get(value)
+        return op is not None and region(op) is not None and value not in leaving
+
+    slow, compared = _slow_to_repeat(atoms, backward), _compared_exactly(atoms, is_inside)
 
     def cost_to_keep(value: Value, inside: bool) -> float:
         if not value.is_tensor or value in free:
@@ -129,9 +138,14 @@ def choose(
     for value in pending:
         network.connect(("read", value), "sink")
     for value in pending:  # grows meanwhile
-        op = atoms.maker.get(value)
-        inside = op is not None and region(op) is not None and value not in leaving
-        if op is None or op in backward or value in leaving or not value.is_tensor:
+        op, inside = atoms.maker.get(value), is_inside(value)
+        if (
+            op is None
+            or op in backward
+            or op in compared
+            or value in leaving
+            or not value.is_tensor
+        ):
             again = False
         else:
             again = effects.is_repeatable(op) if inside else atoms.is_cheap(op) and op not in slow
@@ -150,6 +164,38 @@ def choose(
                     pending.append(operand)
     beyond = network.sink_side("source", "sink")
     return [v for v in pending if ("read", v) in beyond and atoms.maker.get(v) not in beyond]
+
+
+def _compared_exactly(atoms: Atoms, is_inside: Callable[[Value], bool]) -> set[Op]:
+    """The arithmetic on a GPU whose result is tested for equality with another tensor.
+
+    That is how the position of a maximum is found. Another kernel may round the repeated
+    arithmetic otherwise, and then find none. A checkpoint that repeats both sides is safe.
+    """
+    found: set[Op] = set()
+    for op in atoms.ops:
+        if op.target is not prims.eq and op.target is not prims.ne:
+            continue
+        sides = [value for value in set(op.inputs) if _is_float_on_gpu(value)]
+        if len(sides) < 2:
+            continue
+        path, seen, rounding = sides, set(sides), []
+        for value in path:  # grows meanwhile
+            maker = atoms.maker.get(value)
+            if maker is not None and (atoms.is_alias(maker) or maker.target in _SELECTING):
+                new = [x for x in maker.inputs if _is_float_on_gpu(x) and x not in seen]
+                seen.update(new)
+                path += new
+            elif maker is not None and maker.target is not prims.full:
+                rounding.append(maker)
+        if not all(map(is_inside, path)):
+            found.update(rounding)
+    return found
+
+
+def _is_float_on_gpu(value: Value) -> bool:
+    is_float = value.is_tensor and value.tensor.dtype.is_floating_point
+    return is_float and value.tensor.device.type == "cuda"
 
 
 def _slow_to_repeat(atoms: Atoms, backward: Collection[Op]) -> set[Op]:
