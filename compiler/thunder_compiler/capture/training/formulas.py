@@ -111,6 +111,8 @@ class Taping:
 
     def _record_formulas(self, segment: Segment, flow: Propagation) -> None:
         recorder, start = self.recorder, len(self.recorder.ops)
+        next_ports, arrived = self.graph.next_ports, dict[Port, Value | None]()
+        last_sender = {port: number for number in segment.nodes for port in next_ports[number]}
         for origin, group in itertools.groupby(segment.nodes, self._origin):
             numbers = list(group)
             name = origin.name if origin else self.graph.nodes[numbers[0]].name()
@@ -122,18 +124,27 @@ class Taping:
                     formula = self.sharding.formula(recorder.node)
                     formula = _laid_out_as_in_eager(recorder.node, formula)
                     flow.run(number, self._torchs_own()(formula))
+            for port in (port for number in numbers for port in next_ports[number]):
+                if port and port in flow.arrived and last_sender[port] in numbers:
+                    arrived[port] = self._take(port, flow)
         if any(map(_draws, recorder.ops[start:])):
             raise Unsupported("a derivative formula draws random numbers")
         made = {value for op in recorder.ops[start:] for value in op.outputs}
-        for port, grad in flow.arrived.items():
-            value = None if grad is None else recorder.value_of(grad)
-            segment.grads.append(value)
-            if value is not None and grad is not None:
-                self.sharding.arrive(port, grad)
+        for port in segment.exits:
+            segment.grads.append(value := arrived.get(port))
+            if value is not None:
                 value.name = self._name(port) if value in made else value.name
                 if value.tensor.is_dense:
                     self.types[port] = value.tensor
         segment.needed = frozenset(filter(self._minds_zeros, segment.entries))
+
+    def _take(self, port: Port, flow: Propagation) -> Value | None:
+        """Lets go of a finished gradient, since all that the forward saved is still in memory."""
+        grad = flow.arrived.pop(port)
+        if grad is None:
+            return None
+        self.sharding.arrive(port, grad)
+        return self.recorder.value_of(grad)
 
     def _minds_zeros(self, port: Port) -> bool:
         """For instance, `svd` skips a term that may be infinite if its vectors get no gradient."""
