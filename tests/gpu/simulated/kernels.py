@@ -20,6 +20,7 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     from triton import knobs
     from triton.runtime import interpreter
 
+    from gpu.simulated import shortcuts
     from thunder_compiler.executors.triton import interpreter as completion
 
 _ALIGNMENT = 16
@@ -42,7 +43,7 @@ def install():
     knobs.propagate_env = False
     knobs.runtime.interpret = True
     _check_accesses()
-    _patch_language_once()
+    shortcuts.install()
     # Triton's own launcher would interpret on copies in the host's memory.
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
@@ -136,18 +137,3 @@ def _check(pointers, mask):
     low, high = int(addresses.min()), int(addresses.max())
     if not _device.is_reachable(low, high - low + size):
         raise KernelFault(f"illegal memory access: {low:#x} to {high:#x} is not in one allocation")
-
-
-def _patch_language_once():
-    """The interpreter patches the whole language anew for each call of a function."""
-    patch, done = interpreter._patch_lang, set()
-
-    def once(function):
-        names = function.__globals__
-        key = (names.get("tl") is tl, names.get("core") is tl.core)
-        if key not in done:
-            patch(function)
-            done.add(key)
-        return interpreter._LangPatchScope()
-
-    interpreter._patch_lang = once
