@@ -56,7 +56,11 @@ def test_a_step_follows_its_schedule_without_recompiling(name):
             schedule.step()
         yield optimizer.state_dict()["state"]
 
-    scenario(misses=2, rtol=1e-4, atol=1e-4)(run)()
+    def recorded_at_most_twice(made):
+        """The first step makes the state, if there is any, and sets up torch's own tables."""
+        assert thunder.cache_misses(*made) <= 2
+
+    scenario(after=recorded_at_most_twice, rtol=1e-4, atol=1e-4)(run)()
 
 
 def test_the_update_is_fused_and_in_place():
