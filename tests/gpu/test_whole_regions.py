@@ -75,7 +75,7 @@ def test_parameters_that_share_a_number_are_updated_apart_and_in_place(nvfuser):
 
 @pytest.mark.parametrize(
     ("link", "count"),
-    [(lambda x: F.layer_norm(x, [8]), 3), (lambda x: x * x.cos(), 16), (lambda x: x.sin(), 200)],
+    [(lambda x: F.layer_norm(x, [8]), 3), (lambda x: x * x.cos(), 16), (lambda x: x + 1, 200)],
     ids=["norms", "diamonds", "straight"],
 )
 def test_a_long_chain_is_cut_between_calls(nvfuser, link, count):

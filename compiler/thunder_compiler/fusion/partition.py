@@ -42,7 +42,7 @@ class _Group:
     paths: int = 1  # the most that lead from its operands to one result
     is_writing: bool = False
     age: int = 0
-    step: int | None = None  # where it runs; None while it waits
+    step: int = -1  # where it runs, once it has stopped waiting
     boundary: str = ""
     merged_into: _Group | None = None
 
