@@ -7,7 +7,7 @@ takes, and a box is halved until the work on it fits.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,11 @@ Box = tuple[tuple[int, int], ...]  # a start and a stop for each axis
 Piece = tuple[Value, Box]
 
 _WORKING_BYTES = 16  # for each element, inside an operator or a comparison
-_COMBINE = {prims.sum: torch.add, prims.amax: torch.maximum, prims.amin: torch.minimum}
+_COMBINE: dict[Any, Callable[..., Tensor]] = {
+    prims.sum: torch.add,
+    prims.amax: torch.maximum,
+    prims.amin: torch.minimum,
+}
 
 
 def whole(type: TensorType) -> Box:
