@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 pytest.importorskip("IPython")
@@ -27,6 +29,14 @@ class Terminal:
     def value(self, source):
         self.run(source)
         return self.result.result
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each shell ends by collecting garbage, and need not look through all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
