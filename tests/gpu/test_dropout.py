@@ -91,7 +91,9 @@ def masks_in(traces):
 
 def reason_of(jitted):
     assert not masks_in(thunder.last_traces(jitted))
-    (claim,) = (claim for claim in thunder.claims(jitted) if "dropout" in claim.op)
+    (claim,) = (
+        claim for claim in thunder.claims(jitted) if claim.op in ("dropout", "native_dropout")
+    )
     assert claim.executor == "torch"
     return claim.declined["triton"]
 
@@ -216,6 +218,30 @@ def test_torch_keeps_dropout_on_an_input_whose_address_may_change():
     assert "depends on the address of x" in reason_of(jitted)
 
 
+MOVED = {
+    "written input": (lambda x: F.dropout(x.mul_(2), 0.5), {}),
+    "written view": (
+        lambda x: F.dropout((-x).view(-1)[1:33].mul_(2), 0.5),
+        {"executors": ["torch"]},
+    ),
+    "input of a graph": (lambda x: F.dropout(x, 0.5).sin() @ x @ x.t(), {"cuda_graphs": True}),
+}
+
+
+@on_cuda
+@pytest.mark.parametrize(("function", "options"), MOVED.values(), ids=MOVED)
+def test_an_unaligned_operand_is_not_moved_from_under_torchs_dropout(function, options):
+    jitted = thunder.jit(function, **options)
+    for start in (0, 0, 0, 0, 0, 1, 2):
+        seen = []
+        for run in (jitted, function):
+            torch.manual_seed(start)
+            seen.append(run(torch.randn(300, device="cuda")[start : start + 256].view(16, 16)))
+        assert_same(*seen, rtol=1e-4, atol=1e-4)
+    assert thunder.cache_hits(jitted) == (0 if "executors" in options else 4)
+    assert "may not be aligned" in str(thunder.explain(jitted))
+
+
 @on_cuda
 def test_torch_keeps_dropout_on_a_view_at_a_changing_position():
     def function(x, row):
@@ -247,7 +273,7 @@ def test_torch_keeps_dropout_if_it_draws_in_another_way(monkeypatch, mistake):
 
 @on_cuda
 def test_torch_keeps_dropout_in_our_cuda_graphs():
-    jitted = agree(lambda x: F.dropout(-x, 0.5).abs(), (64,), cuda_graphs=True)
+    jitted = agree(lambda x: F.dropout(x, 0.5).abs(), (64,), backward=True, cuda_graphs=True)
     assert "inside a CUDA graph" in reason_of(jitted)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import torch
 
-from thunder_compiler.errors import CheckFailed
+from thunder_compiler.errors import CheckFailed, Unsupported
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.executors.gpu import dropout
 from thunder_compiler.executors.gpu.first_run import is_capturing
-from thunder_compiler.ir import Op, TorchCall, Trace, Value, prims
+from thunder_compiler.ir import Op, TorchCall, Trace, Value, effects, prims
 from thunder_compiler.options import Options
 from thunder_compiler.passes.faults import report
 
@@ -20,6 +20,11 @@ from thunder_compiler.passes.faults import report
 class _UnderCapture(CheckFailed):
     reason = "a CUDA graph was being captured, inside which only torch's own dropout can draw"
     remedy = "With `cuda_graphs=True`, dropout is left to torch and the rest stays compiled."
+
+
+class _Unaligned(CheckFailed):
+    reason = "dropout's operand may not be aligned to 16 bytes, and its mask depends on the address"
+    remedy = "Pass a clone of it to dropout."
 
 
 def has_dropout(trace: Trace) -> bool:
@@ -36,9 +41,15 @@ def _refuse_capture() -> None:
         raise _UnderCapture
 
 
+def _refuse_unaligned(tensor: torch.Tensor, start: int) -> None:
+    if (tensor.data_ptr() + start) % dropout.VECTOR_BYTES:
+        raise _Unaligned
+
+
 def open_dropout(trace: Trace, options: Options) -> Trace:
     """A dropout that torch keeps has the executor's reason in its `declined`."""
-    starts = _starts(trace)
+    within, inputs = _starts(trace), set(trace.inputs)
+    starts = {value: start for value, start in within.items() if value.root not in inputs}
     faults: dict[Executor, str] = {}
     notes: list[str] = []
 
@@ -66,9 +77,27 @@ def open_dropout(trace: Trace, options: Options) -> Trace:
             yield from dropout.in_primitives(op, starts.get(op.args[0], 0))
 
     ops = [new for op in trace.ops for new in visit(op)]
+    ops[:0] = _alignment_checks(trace.with_ops(ops), within, options)
     if any(leaf.target is prims.dropout_mask for op in ops for leaf in op.leaves()):
         ops.insert(0, Op(TorchCall("refuse_capture", "", _refuse_capture)))
     return trace.with_ops(ops).replace(notes=tuple(notes))
+
+
+def _alignment_checks(trace: Trace, starts: dict[Value, int], options: Options) -> Iterator[Op]:
+    """Torch's dropout gets an aligned copy of what was written in place, or enters a CUDA graph.
+
+    Its mask is then eager's only if eager's operand is aligned too.
+    """
+    leaves = [leaf for op in trace.ops for leaf in op.leaves()]
+    written = {value.root for op in leaves for value in effects.written(op)}
+    for x in dict.fromkeys(op.args[0] for op in leaves if _is_dropout(op)):
+        may_move = options.cuda_graphs or x.root in written
+        if not may_move or x.root not in starts or dropout.vector_width(x.tensor, 0) == 1:
+            continue
+        if x in starts and x.root in trace.inputs:
+            yield Op(TorchCall("refuse_unaligned", "", _refuse_unaligned), (x.root, starts[x]))
+        elif x not in starts or starts[x] % dropout.VECTOR_BYTES:
+            raise Unsupported(_Unaligned.reason, _Unaligned.remedy)
 
 
 def _drawer(op: Op, options: Options) -> Executor | None:
@@ -99,8 +128,8 @@ def _why_not(executor: Executor, op: Op, start: int | None, options: Options) ->
 
 
 def _starts(trace: Trace) -> dict[Value, int]:
-    """The tensors that surely lie in new memory from torch, each with its first byte there."""
-    starts: dict[Value, int] = {}
+    """The tensors at a fixed place in an input or in new memory, with their first byte there."""
+    starts = {value: 0 for value in trace.inputs if value.is_tensor}
     for op in (leaf for call in trace.ops for leaf in call.leaves()):
         if not op.is_aten or op.target.namespace != "aten":
             continue
