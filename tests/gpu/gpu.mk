@@ -13,7 +13,7 @@ $(TRITON)/.ready: | $(READY)
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --target $(TRITON) triton==3.6.0
 	touch $@
 
-test-gpu-compile: ## Compile for sm_90 with real nvFuser and Triton; needs no GPU, but 10 GB of disk
+test-gpu-compile: ## Compile with real nvFuser and Triton; needs no GPU, but 10 GB of disk
 	sh tests/gpu/without_gpu.sh $(GPU_VENV)
 
 test-gpu: ## Correctness and benchmarks on a real GPU; installs nothing
