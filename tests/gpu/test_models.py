@@ -61,6 +61,9 @@ def test_whole_steps(make, dtype):
     if not simulated.is_installed():
         return
     warm, eager = ours[-1], theirs[-1]
+    in_libraries = eager.launches - outside_libraries(eager)
+    print(f"launches: {warm.launches}, eager's {eager.launches}, of which {in_libraries} stay")
+    print("peaks over eager's:", *(f"{count.peak / eager.peak:.2f}" for count in ours))
     assert warm.kernels and warm.synchronizations == eager.synchronizations
     assert 2 * outside_libraries(warm) <= outside_libraries(eager)
     # In float32 the libraries' calls leave too little. As CUDA graphs, all steps are far below.

@@ -62,6 +62,7 @@ def beside_eager(shapes, make=optim.AdamW, dtype=torch.float32, **options):
 def test_148_parameters_take_at_most_16_launches(shapes):
     assert len(shapes) == 148
     _, ours, theirs = beside_eager(shapes)
+    print(f"launches: {ours[-1].launches}, eager's {theirs[-1].launches}")
     assert ours[-1].kernels and ours[-1].launches <= 16
     assert not ours[-1].synchronizations
     assert ours[-1].peak < theirs[-1].peak

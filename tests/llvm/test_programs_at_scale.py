@@ -21,7 +21,7 @@ def low_thresholds(monkeypatch):
         (staging, "_COLUMN_CHUNK", 5),
         (staging, "_TRANSPOSE_BLOCK", 8),
         (staging, "_WIDE", 4),
-        (dataflow, "_LARGE_BYTES", 64),
+        (dataflow, "LARGE_BYTES", 64),
         (kernels, "_SCRATCH_BYTES", 128),
         (kernels, "_compiled", weakref.WeakValueDictionary()),
     ]:
