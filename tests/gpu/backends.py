@@ -46,8 +46,8 @@ class _OnCpu:
 
 
 class TritonCompiled(_OnCpu, TritonExecutor):
-    def generate(self, region, trace, root):
-        programs = {gpu: Program(region, lambda _, gpu=gpu: gpu, root) for gpu in SHARED_BYTES}
+    def generate(self, region, trace):
+        programs = {gpu: Program(region, lambda _, gpu=gpu: gpu) for gpu in SHARED_BYTES}
 
         def build():
             for gpu, program in programs.items():

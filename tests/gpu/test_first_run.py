@@ -28,7 +28,7 @@ class Faulty(GpuExecutor):
     def unfit(self, device):
         return None
 
-    def generate(self, region, trace, root):
+    def generate(self, region, trace):
         is_trial = [x.tensor.shape for x in trace.inputs if x.is_tensor] == [(8,)]
 
         def run(*args):

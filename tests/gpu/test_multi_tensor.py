@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import thunder_magic as thunder
 from gpu import backends
 from gpu.test_primitives import compare, data
 from gpu.traces import triton_regions
@@ -72,3 +73,19 @@ def test_the_search_for_a_tensor_keeps_loads_wide_and_takes_no_registers(capabil
     usage = subprocess.run([tool, "-res-usage", cubin], capture_output=True, text=True, check=True)
     ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", usage.stdout)
     assert int(registers) <= 40 and stack == "0"
+
+
+@backends.needs("triton")
+def test_a_write_waits_for_the_reader_of_a_view_that_torch_took():
+    def function(x, w, row):
+        y = x @ w
+        y[0] += 1
+        taken = y[row].exp()
+        y[:, 4:7] = x[:, :3]
+        return y, taken
+
+    jitted = thunder.jit(function, executors=["triton"], check_kernels=False)
+    for row in range(2, 7):
+        x, w = torch.randn(64, 8, device="cuda") / 3, torch.randn(8, 640, device="cuda")
+        torch.testing.assert_close(jitted(x, w, row), function(x, w, row))
+    assert thunder.cache_hits(jitted) >= 3

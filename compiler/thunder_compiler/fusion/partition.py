@@ -285,4 +285,6 @@ def _region(group: _Group, flow: Dataflow) -> Region:
     ops, inputs = _closure(group, flow)
     written = {flow.place(op.args[0]).root: None for op in ops if op.target is prims.write}
     results = tuple(_results(group, flow))
-    return Region(tuple(ops), (), tuple(inputs), results, (), tuple(written), group.boundary)
+    return Region(
+        tuple(ops), (), tuple(inputs), results, (), tuple(written), group.boundary, flow.memory
+    )

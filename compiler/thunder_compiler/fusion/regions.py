@@ -28,7 +28,8 @@ class Region:
     """`ops` and `nests` are two forms of one computation. Each runs in order.
 
     `inputs` are run-time numbers and tensors that exist already; those in `written` are changed.
-    `outputs` and `temporaries` are new memory with exactly their types.
+    `outputs` and `temporaries` are new memory with exactly their types. `memory` gives the tensor
+    whose memory a value is, or is a view of: two inputs may share it.
     """
 
     ops: tuple[Op, ...]
@@ -38,6 +39,7 @@ class Region:
     temporaries: tuple[Value, ...]
     written: tuple[Value, ...]
     boundary: str
+    memory: Callable[[Value], Value]
 
 
 def why_not(op: Op) -> str | None:
@@ -151,6 +153,7 @@ def _draft(groups: list[Group], flow: Dataflow) -> Region:
         temporaries=(),
         written=tuple(buffer for buffer in stored if buffer in inputs),
         boundary=groups[-1].boundary,
+        memory=flow.memory,
     )
 
 

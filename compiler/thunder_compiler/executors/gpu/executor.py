@@ -14,7 +14,7 @@ from thunder_compiler.executors.gpu import first_run, reference
 from thunder_compiler.executors.gpu.first_run import Run, Supervised, SupervisingExecutor
 from thunder_compiler.fusion import regions
 from thunder_compiler.fusion.regions import Region
-from thunder_compiler.ir import Kernel, Op, Primitive, TensorType, Trace, Value, effects, prims
+from thunder_compiler.ir import Kernel, Op, Primitive, TensorType, Trace, Value, prims
 from thunder_compiler.torch_private.traits import plain_torch
 
 _MOST_THREADS = 8
@@ -46,8 +46,8 @@ class GpuExecutor(SupervisingExecutor):
         """Replace the claimed primitives by calls of the kernels that `build` makes."""
         return regions.fuse(trace, self.name, build, on_gpu=True)
 
-    def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
-        """`trace` is the region as a function. `root` tells which inputs share memory."""
+    def generate(self, region: Region, trace: Trace) -> Generated:
+        """`trace` is the region as a function."""
         raise NotImplementedError
 
     def decline(self, op: Op) -> str | None:
@@ -84,13 +84,13 @@ class GpuExecutor(SupervisingExecutor):
     def _fuse(self, trace: Trace) -> tuple[Trace, dict[Kernel, tuple[Trace, Generated]]]:
         """The kernels in the new trace run on torch, until `_finish` replaces them."""
         jobs: dict[Kernel, tuple[Trace, Generated]] = {}
-        root, numbers = effects.Storages(trace.ops).root, itertools.count()
+        numbers = itertools.count()
 
         def build(region: Region) -> Kernel:
             name = f"{self.name}_{next(numbers)}"
             part = Trace(name, region.inputs, region.ops, region.outputs)
             kernel = Kernel(name, functools.partial(reference.run, part), boundary=region.boundary)
-            jobs[kernel] = (part, self.generate(region, part, root))
+            jobs[kernel] = (part, self.generate(region, part))
             return kernel
 
         return self.partition(trace, build), jobs

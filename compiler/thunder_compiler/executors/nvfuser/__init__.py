@@ -13,7 +13,7 @@ from thunder_compiler.executors.nvfuser import definition
 from thunder_compiler.executors.nvfuser.fusion import Fusion
 from thunder_compiler.fusion.partition import fuse_whole
 from thunder_compiler.fusion.regions import Region
-from thunder_compiler.ir import Kernel, Op, Trace, Value, prims
+from thunder_compiler.ir import Kernel, Op, Trace, prims
 
 _INSTALL = "on Python 3.12, pip install torch==2.10.0 nvfuser-cu128-torch210"
 _HIGHEST_RANK = 8
@@ -60,8 +60,8 @@ class NvFuserExecutor(GpuExecutor):
         """nvFuser's own scheduler cuts each region into kernels."""
         return fuse_whole(trace, self.name, build)
 
-    def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
-        fusion = Fusion(trace, definition.define(trace, root))
+    def generate(self, region: Region, trace: Trace) -> Generated:
+        fusion = Fusion(trace, definition.define(trace, region.memory))
         return Generated(fusion.code, functools.partial(self.build, fusion))
 
     def build(self, fusion: Fusion) -> Run:

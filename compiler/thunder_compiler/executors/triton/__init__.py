@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-from collections.abc import Callable
 
 import torch
 
@@ -13,7 +12,7 @@ from thunder_compiler.executors.triton import operations
 from thunder_compiler.executors.triton.launcher import on_gpu
 from thunder_compiler.executors.triton.program import Gpu, Program, interpreted
 from thunder_compiler.fusion.regions import Region
-from thunder_compiler.ir import Kind, Op, Trace, Value
+from thunder_compiler.ir import Kind, Op, Trace
 
 _OLDEST = 70
 _INTERPRETED = Gpu(capability=90, processors=4)  # few, so that small tensors take every path
@@ -51,8 +50,8 @@ class TritonExecutor(GpuExecutor):
         facts = torch.cuda.get_device_properties(device)
         return Gpu(10 * facts.major + facts.minor, facts.multi_processor_count)
 
-    def generate(self, region: Region, trace: Trace, root: Callable[[Value], Value]) -> Generated:
-        program = Program(region, self.gpu, root)
+    def generate(self, region: Region, trace: Trace) -> Generated:
+        program = Program(region, self.gpu)
         return Generated(program.code, functools.partial(self.build, program))
 
     def build(self, program: Program) -> Run:

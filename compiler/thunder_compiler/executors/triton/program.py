@@ -15,7 +15,7 @@ from thunder_compiler.executors.triton.operations import TYPES
 from thunder_compiler.executors.triton.packing import Pack, pack
 from thunder_compiler.executors.triton.stages import device_of, plan
 from thunder_compiler.fusion.regions import Region
-from thunder_compiler.ir import TensorType, Value, effects
+from thunder_compiler.ir import TensorType, effects
 
 ALIGNMENT = 16
 # Eager rounds each product, and keeps subnormal numbers.
@@ -52,25 +52,17 @@ class Launch:
 
 
 class Program:
-    """`memory` tells which of the region's tensors share their memory."""
-
-    def __init__(
-        self,
-        region: Region,
-        describe: Callable[[torch.device], Gpu],
-        memory: Callable[[Value], Value] = lambda value: value,
-    ) -> None:
+    def __init__(self, region: Region, describe: Callable[[torch.device], Gpu]) -> None:
         self.device = device_of(region)
         self.gpu = gpu = describe(self.device)
         self.inputs = region.inputs
         self.output_count = len(region.outputs)
-        nests, temporaries = plan(region, gpu.processors, memory)
+        nests, temporaries = plan(region, gpu.processors)
         made = [*region.outputs, *temporaries]
         self.allocations = [value.tensor for value in made]
         slots = {value: slot for slot, value in enumerate([*region.inputs, *made])}
-        root = effects.Storages(region.ops).root
-        overwritten = {memory(root(x)) for op in region.ops for x in effects.written(op)}
-        self._packs = list(pack(nests, gpu.processors, memory, overwritten))
+        overwritten = {region.memory(x) for op in region.ops for x in effects.written(op)}
+        self._packs = list(pack(nests, gpu.processors, region.memory, overwritten))
         self.launches = [
             Launch(_spec(each), tuple(slots[value] for value in each.operands))
             for each in self._packs

@@ -8,7 +8,6 @@ from thunder_compiler.executors.triton import column_sums
 from thunder_compiler.executors.triton.rewrites import improved
 from thunder_compiler.executors.triton.sweeps import Centred, Sweeps
 from thunder_compiler.executors.triton.tiling import chunk_for
-from thunder_compiler.fusion.merging import Memory
 from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Access, Loop, Nest, Node, NodeList
 from thunder_compiler.fusion.regions import Region
 from thunder_compiler.fusion.splitting import partial_results
@@ -20,11 +19,11 @@ def device_of(region: Region) -> torch.device:
     return next(v.tensor.device for op in region.ops for v in op.outputs + op.inputs if v.is_tensor)
 
 
-def plan(region: Region, processors: int, memory: Memory) -> tuple[list[Nest], list[Value]]:
+def plan(region: Region, processors: int) -> tuple[list[Nest], list[Value]]:
     """The nests to launch in turn, and all their temporaries."""
     device = device_of(region)
     whole = [improved(nest) for nest in region.nests]
-    whole, temporaries = column_sums.join(whole, memory, processors, device)
+    whole, temporaries = column_sums.join(whole, region.memory, processors, device)
     loaded = {node.detail.buffer for nest in whole for node in nest.loads}
     unread = set(region.temporaries) - loaded
     temporaries += [value for value in region.temporaries if value in loaded]
