@@ -267,3 +267,40 @@ def test_a_kernel_runs_unchecked_if_memory_allows_no_more():
         with pytest.warns(ThunderWarning, match="for want of memory"):
             found = jitted(x)
     assert found.eq(5).all() and x.eq(4).all() and thunder.cache_hits(jitted) == 1
+
+
+@backends.needs("triton-simulated")
+def test_other_rounding_trips_no_assertion():
+    """A probability next to zero is a near tie of the check that it is one."""
+
+    def function(p, target, table):
+        table[0] += torch.nn.functional.binary_cross_entropy(p, target, reduction="none")
+        return table * 2
+
+    def traced(p, target):
+        return function(p, target, p.repeat(2, 1))
+
+    p, target = torch.rand(40, device="cuda"), torch.rand(40, device="cuda")
+    p[3] = 1e-12
+    executor = Faulty(lambda results, _: (results[0] + 1,))
+    jitted = thunder.jit(traced, executors=[executor])
+    with pytest.warns(ThunderWarning, match="differ from torch's"):
+        for _ in range(2):
+            torch.testing.assert_close(jitted(p, target), traced(p, target))
+    assert not simulated.take_assertions()
+
+
+def test_a_device_side_assertion_is_no_fault_of_a_trusted_kernel():
+    def spoil(results, args):
+        if executor.calls == 2:
+            raise RuntimeError("cuLaunchKernelEx failed: device-side assert triggered (710)")
+        return results
+
+    executor = Faulty(spoil)
+    jitted, x = thunder.jit(lambda x: x * 2, executors=[executor]), torch.ones(40)
+    for _ in range(2):
+        jitted(x)
+    (kernel,) = (op.target.fn for op in thunder.last_traces(jitted)[-1].ops if op.parts)
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        kernel(x)
+    assert kernel.problem is None

@@ -50,9 +50,9 @@ class Supervised:
             return self._run_with_care(args)
         try:
             return self._kernel(*args)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error) or _ASSERTION in str(error):
+                raise
             self._replace(f"it raised {type(error).__name__}: {error}", args)
         return reference.run(self._region, *args)
 

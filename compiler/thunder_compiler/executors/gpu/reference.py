@@ -18,7 +18,7 @@ def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
     """`varied` rounds in another way, to show how much the results depend on rounding.
 
     It computes float32 in float64, moves each sum by what another order of additions could, and
-    turns the comparisons that are all but ties.
+    turns the comparisons that are all but ties. It makes no checks.
     """
     known = dict(zip(region.inputs, args, strict=True))
     last_use = {value: op for op in region.ops for value in op.inputs}
@@ -29,7 +29,8 @@ def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
             views.update(op.outputs)
             known.update(_pairs(op.result, op.target(*operands, **options)))
         elif op.target is prims.require:
-            prims.require(*operands)
+            if not varied:  # A failed assertion would end the use of the GPU.
+                prims.require(*operands)
         elif op.target is prims.write:
             prims.write(operands[0], operands[1].clone() if op.args[1] in views else operands[1])
         else:
