@@ -344,3 +344,19 @@ def test_old_gradients_last_while_another_path_may_read_them(reads_first):
             yield step(sign * torch.rand(4)), weight.grad
 
     scenario()(run)()
+
+
+@scenario()
+def test_a_gradient_lasts_on_the_other_path_beside_inputs_that_overlap(jit):
+    @jit
+    def step(weight, a, b, clears):
+        a.add_(b.clone())
+        doubled = weight.detach() * 2
+        if clears:
+            weight.grad = None
+        return doubled
+
+    for clears in (True, True, True, False, True, False):
+        weight, memory = leaf(3), torch.ones(5)
+        weight.grad = torch.ones(3)
+        yield step(weight, memory[1:], memory[:-1], torch.tensor(clears)), weight.grad, memory

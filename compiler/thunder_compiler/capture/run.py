@@ -144,6 +144,7 @@ def _finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any)
         raise Unsupported("the call needs gradients, and changes the shape of an input in place")
     session.saved_numbers.finish()
     session.positions.finish(rebuilder.real_results)
+    freed_grads = session.training.grads_to_free()  # before aliasing shifts the operations
     aliasing.finish(session)
     session.containers.finish()
     session.reads.finish()
@@ -160,11 +161,13 @@ def _finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any)
         tape=tape,
         checks=recorder.checks,
         era=session.scalars.era(),
-        setting=_setting(session, rebuilder.real_results, tape),
+        setting=_setting(session, rebuilder.real_results, tape, freed_grads),
     )
 
 
-def _setting(session: Session, results: list[Any], tape: Tape | None) -> Setting:
+def _setting(
+    session: Session, results: list[Any], tape: Tape | None, freed_grads: tuple[int, ...]
+) -> Setting:
     recorder, ambient = session.recorder, session.ambient
     fresh = [
         x
@@ -180,7 +183,7 @@ def _setting(session: Session, results: list[Any], tape: Tape | None) -> Setting
         no_autocast=ambient.autocast,
         no_default_device=ambient.default_device,
         inference=next((mode for mode in modes if mode != ambient.inference), None),
-        freed_grads=session.training.grads_to_free(),
+        freed_grads=freed_grads,
         communicates=communicates(recorder.ops),
         writes_inputs=not recorder.written.isdisjoint(recorder.input_tensors),
         random_devices=frozenset(recorder.random_devices),
