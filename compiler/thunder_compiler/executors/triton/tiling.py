@@ -39,10 +39,6 @@ class Axis:
     def blocks(self) -> int:
         return -(-self.extent // self.block)
 
-    @property
-    def is_ragged(self) -> bool:
-        return self.extent % self.block != 0
-
 
 @dataclass(frozen=True)
 class Peel:
