@@ -8,7 +8,8 @@ import stat
 
 import pytest
 
-from thunder_compiler.executors.llvm import cache, libraries, machine
+from thunder_compiler.executors.llvm import machine
+from thunder_compiler.executors.llvm.jit import cache, libraries
 
 
 @pytest.fixture

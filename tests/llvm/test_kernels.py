@@ -12,15 +12,11 @@ import torch.nn.functional as F
 
 import thunder_magic as thunder
 from support import agree
-from thunder_compiler.executors.llvm import (
-    LlvmExecutor,
-    codegen,
-    kernels,
-    libraries,
-    machine,
-    staging,
-)
+from thunder_compiler.executors.llvm import LlvmExecutor, kernels, machine
+from thunder_compiler.executors.llvm.emit import codegen
+from thunder_compiler.executors.llvm.jit import libraries
 from thunder_compiler.executors.llvm.machine import Machine
+from thunder_compiler.executors.llvm.schedule import staging
 
 randn = torch.randn
 X86 = "x86_64-unknown-linux-gnu"

@@ -6,8 +6,8 @@ import threading
 import pytest
 import torch
 
-from thunder_compiler.executors.llvm import libraries
-from thunder_compiler.executors.llvm.jobs import Job
+from thunder_compiler.executors.llvm.jit import libraries
+from thunder_compiler.executors.llvm.jit.jobs import Job
 
 
 def test_faulty_ir_raises():

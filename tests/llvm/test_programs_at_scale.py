@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 
 from programs import check, programs, seeded
-from thunder_compiler.executors.llvm import kernels, staging, tiling
+from thunder_compiler.executors.llvm import kernels
+from thunder_compiler.executors.llvm.schedule import staging, tiling
 from thunder_compiler.fusion import dataflow, splitting
 
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import thunder_magic as thunder
 from support import agree
 from thunder_compiler.executors.llvm import LlvmExecutor, machine
-from thunder_compiler.executors.llvm.products import kernels
-from thunder_compiler.executors.llvm.products.tiles import Geometry
+from thunder_compiler.executors.llvm.library.linalg import kernels
+from thunder_compiler.executors.llvm.library.linalg.microkernel import Geometry
 
 HOST = machine.host()
 pytestmark = pytest.mark.skipif(not HOST.has("avx2"), reason="the routines are for x86 with AVX2")

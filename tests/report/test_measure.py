@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import thunder_magic as thunder
-from thunder_compiler.executors.llvm import operations
+from thunder_compiler.executors.llvm.emit import operations
 from thunder_compiler.runtime.jit import record_of
 from thunder_magic.measure import timing
 from thunder_magic.measure.comparing import compare

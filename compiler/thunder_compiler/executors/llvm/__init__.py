@@ -7,8 +7,10 @@ import torch
 from thunder_compiler import decompositions
 from thunder_compiler.executors import memory
 from thunder_compiler.executors.base import Executor
-from thunder_compiler.executors.llvm import binding, draws, kernels, machine, operations, products
-from thunder_compiler.executors.llvm.launcher import Unlinked
+from thunder_compiler.executors.llvm import binding, kernels, machine
+from thunder_compiler.executors.llvm.emit import operations
+from thunder_compiler.executors.llvm.jit.launcher import Unlinked
+from thunder_compiler.executors.llvm.library import linalg, rng
 from thunder_compiler.fusion import regions
 from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace, prims
 from thunder_compiler.torch_private import native
@@ -35,10 +37,10 @@ class LlvmExecutor(Executor):
         return binding.unavailable()
 
     def decline(self, op: Op) -> str | None:
-        if draws.is_draw(op):
-            return draws.why_not(op, self.target)
-        if products.is_product(op):
-            return products.why_not(op, self.target)
+        if rng.is_draw(op):
+            return rng.why_not(op, self.target)
+        if linalg.is_product(op):
+            return linalg.why_not(op, self.target)
         if not isinstance(op.target, Primitive):
             if not op.parts:
                 return decompositions.why_not(op) or f"{op.name} has not been decomposed"
@@ -57,8 +59,8 @@ class LlvmExecutor(Executor):
 
     def lower(self, trace: Trace) -> Trace:
         names = (f"llvm_{number}" for number in itertools.count())
-        trace = draws.lower(trace, self.name, self.target)
-        trace = products.lower(trace, self.name, self.target)
+        trace = rng.lower(trace, self.name, self.target)
+        trace = linalg.lower(trace, self.name, self.target)
         trace = regions.fuse(trace, self.name, lambda r: kernels.build(r, next(names), self.target))
         escapes = memory.escaping(trace, self.name)
         for op in trace.ops:

@@ -10,8 +10,11 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.executors.llvm import codegen, libraries, machine, staging, tiling
-from thunder_compiler.executors.llvm.launcher import Step, launcher
+from thunder_compiler.executors.llvm import machine
+from thunder_compiler.executors.llvm.emit import codegen
+from thunder_compiler.executors.llvm.jit import libraries
+from thunder_compiler.executors.llvm.jit.launcher import Step, launcher
+from thunder_compiler.executors.llvm.schedule import staging, tiling
 from thunder_compiler.fusion.nests import Access, Nest
 from thunder_compiler.fusion.regions import Region
 from thunder_compiler.ir import Kernel, Value

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from thunder_compiler.executors.llvm.vectors import Function, Vector, concatenated
+from thunder_compiler.executors.llvm.builder import Function, Vector, concatenated
 
 
 @dataclass(eq=False)

@@ -8,10 +8,11 @@ Keys that the mask hides from the whole panel are skipped.
 import math
 from typing import Any, NamedTuple
 
-from thunder_compiler.executors.llvm.elementary import exp_of_nonpositive, log
-from thunder_compiler.executors.llvm.products.packing import Layout, packer
-from thunder_compiler.executors.llvm.products.tiles import STEP, Geometry, tile_function
-from thunder_compiler.executors.llvm.products.writer import (
+from thunder_compiler.executors.llvm.builder import Vector
+from thunder_compiler.executors.llvm.emit.vector_math import exp_of_nonpositive, log
+from thunder_compiler.executors.llvm.library.linalg.microkernel import STEP, Geometry, tile_function
+from thunder_compiler.executors.llvm.library.linalg.packing import Layout, packer
+from thunder_compiler.executors.llvm.library.linalg.writer import (
     Address,
     Condition,
     Index,
@@ -20,7 +21,6 @@ from thunder_compiler.executors.llvm.products.writer import (
     quartets,
     transposed,
 )
-from thunder_compiler.executors.llvm.vectors import Vector
 
 FORWARD = ("q", "k", "v", "mask", "out", "lse")
 BACKWARD = (*FORWARD, "grad", "dq", "dk", "dv")

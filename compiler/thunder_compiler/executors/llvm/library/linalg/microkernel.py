@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from thunder_compiler.executors.llvm.products.writer import Address, Index, Module, Writer
+from thunder_compiler.executors.llvm.library.linalg.writer import Address, Index, Module, Writer
 
 STEP = 4  # the depth of a packed panel is a multiple of this
 LINE = 16  # floats in a cache line

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_compiler.executors.llvm import libraries, machine
-from thunder_compiler.executors.llvm.launcher import Step, Unlinked, launcher
-from thunder_compiler.executors.llvm.products import attention, gemm, plans, winograd
-from thunder_compiler.executors.llvm.products.packing import Layout
-from thunder_compiler.executors.llvm.products.tiles import Geometry
+from thunder_compiler.executors.llvm import machine
+from thunder_compiler.executors.llvm.jit import libraries
+from thunder_compiler.executors.llvm.jit.launcher import Step, Unlinked, launcher
+from thunder_compiler.executors.llvm.library.linalg import attention, gemm, plans, winograd
+from thunder_compiler.executors.llvm.library.linalg.microkernel import Geometry
+from thunder_compiler.executors.llvm.library.linalg.packing import Layout
 from thunder_compiler.ir import Shape, TensorType
 
 _SHARED_WORK = 1 << 19  # multiplications that pay for waking the other threads

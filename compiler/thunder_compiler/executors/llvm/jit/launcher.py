@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from thunder_compiler.errors import CheckFailed
 from thunder_compiler.executors import memory
-from thunder_compiler.executors.llvm import libraries
+from thunder_compiler.executors.llvm.jit import libraries
 from thunder_compiler.ir import TensorType
 from thunder_compiler.torch_private import native
 

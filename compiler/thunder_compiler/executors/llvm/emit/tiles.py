@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from thunder_compiler.executors.llvm.vectors import Vector
+from thunder_compiler.executors.llvm.builder import Vector
 from thunder_compiler.ir import Shape
 from thunder_compiler.ir.values import dense_strides
 

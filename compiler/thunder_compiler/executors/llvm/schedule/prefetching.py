@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from thunder_compiler.executors.llvm.sweeps import Sweep
-from thunder_compiler.executors.llvm.tiling import Tiling
+from thunder_compiler.executors.llvm.schedule.sweeps import Sweep
+from thunder_compiler.executors.llvm.schedule.tiling import Tiling
 from thunder_compiler.fusion import costs
 from thunder_compiler.fusion.nests import Access, Nest, Node
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from thunder_compiler.executors.llvm.library.linalg.winograd import LANES
 from thunder_compiler.executors.llvm.machine import Machine
-from thunder_compiler.executors.llvm.products.winograd import LANES
 from thunder_compiler.ir import Op, Shape
 from thunder_compiler.ir.attention import Attention
 from thunder_compiler.torch_private.operators import bind

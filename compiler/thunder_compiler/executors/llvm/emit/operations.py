@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.executors.llvm import elementary
-from thunder_compiler.executors.llvm.vectors import BITS, Vector
+from thunder_compiler.executors.llvm.builder import BITS, Vector
+from thunder_compiler.executors.llvm.emit import vector_math
 
 
 def register_type(dtype: torch.dtype) -> str:
@@ -90,7 +90,7 @@ def _extreme(larger: bool, a: Vector, b: Vector, signed: bool) -> Vector:
 
 def _divided(name: str, a: Vector, b: Vector, signed: bool) -> Vector:
     if a.is_float:
-        return elementary.fmod(a, b) if name == "rem" else (a / b).intrinsic("trunc")
+        return vector_math.fmod(a, b) if name == "rem" else (a / b).intrinsic("trunc")
     if b.is_constant:  # LLVM multiplies instead
         return _integer_division(name, a, b, signed)
     # No processor divides vectors of integers, but doubles hold 32 bits exactly.
@@ -123,14 +123,14 @@ _PLAIN: dict[str, Callable[..., Vector]] = {
     "neg": operator.neg,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "rsqrt": lambda x: 1.0 / x.intrinsic("sqrt"),
-    "exp": elementary.exp,
-    "expm1": elementary.expm1,
-    "log": elementary.log,
-    "log1p": elementary.log1p,
-    "sin": elementary.sin,
-    "cos": elementary.cos,
-    "tanh": elementary.tanh,
-    "erf": elementary.erf,
+    "exp": vector_math.exp,
+    "expm1": vector_math.expm1,
+    "log": vector_math.log,
+    "log1p": vector_math.log1p,
+    "sin": vector_math.sin,
+    "cos": vector_math.cos,
+    "tanh": vector_math.tanh,
+    "erf": vector_math.erf,
     "floor": _rounding("floor"),
     "ceil": _rounding("ceil"),
     "trunc": _rounding("trunc"),
@@ -141,7 +141,7 @@ _PLAIN: dict[str, Callable[..., Vector]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "fma": Vector.mad,  # like eager, it rounds twice on a processor with no such instruction
-    "pow": elementary.pow,
+    "pow": vector_math.pow,
     "copysign": lambda a, b: a.intrinsic("copysign", b),
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,

@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from thunder_compiler.executors.llvm import elementary, lanes, operations, prefetching
-from thunder_compiler.executors.llvm.reductions import Totals
-from thunder_compiler.executors.llvm.sweeps import Sweep, plan_sweeps
-from thunder_compiler.executors.llvm.tiles import Block, Tile
-from thunder_compiler.executors.llvm.tiling import Tiling
-from thunder_compiler.executors.llvm.vectors import Function, Vector, concatenated
+from thunder_compiler.executors.llvm.builder import Function, Vector, concatenated
+from thunder_compiler.executors.llvm.emit import lanes, operations, vector_math
+from thunder_compiler.executors.llvm.emit.reductions import Totals
+from thunder_compiler.executors.llvm.emit.tiles import Block, Tile
+from thunder_compiler.executors.llvm.schedule import prefetching
+from thunder_compiler.executors.llvm.schedule.sweeps import Sweep, plan_sweeps
+from thunder_compiler.executors.llvm.schedule.tiling import Tiling
 from thunder_compiler.fusion.nests import Access, Node
 
 _STACK_BYTES = 1 << 18  # for what a sweep keeps; threads may have no more than twice that
@@ -198,7 +199,7 @@ class _Renderer:
         if node.op == "cast":
             return operations.cast(args[0], source, node.dtype, self.tidy[node.args[0]])
         if node.op == "exp" and _is_nonpositive(nodes, node.args[0]):
-            return elementary.exp_of_nonpositive(*args)
+            return vector_math.exp_of_nonpositive(*args)
         return operations.apply(node.op, source, *args)
 
     def _index(self, scope: _Scope, access: Access, block: Block, element: str) -> Vector:

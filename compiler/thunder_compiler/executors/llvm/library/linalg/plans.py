@@ -3,8 +3,8 @@
 import math
 import struct
 
-from thunder_compiler.executors.llvm.products import attention, gemm, winograd
-from thunder_compiler.executors.llvm.products.tiles import Geometry
+from thunder_compiler.executors.llvm.library.linalg import attention, gemm, winograd
+from thunder_compiler.executors.llvm.library.linalg.microkernel import Geometry
 from thunder_compiler.ir import Shape, TensorType
 
 _TASK_WIDTH = (

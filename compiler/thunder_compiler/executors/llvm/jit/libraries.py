@@ -12,9 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from thunder_compiler.executors.llvm import binding, cache
+from thunder_compiler.executors.llvm import binding
 from thunder_compiler.executors.llvm.binding import llvm
-from thunder_compiler.executors.llvm.jobs import Job
+from thunder_compiler.executors.llvm.jit import cache
+from thunder_compiler.executors.llvm.jit.jobs import Job
 from thunder_compiler.executors.llvm.machine import Machine, host
 from thunder_compiler.torch_private import native
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from thunder_compiler.errors import CheckFailed
+from thunder_compiler.executors.llvm.library.linalg import attention, kernels, rules
 from thunder_compiler.executors.llvm.machine import Machine
-from thunder_compiler.executors.llvm.products import attention, kernels, rules
 from thunder_compiler.ir import Kernel, Op, Shape, TensorType, Trace, Value
 from thunder_compiler.ir.attention import Attention
 from thunder_compiler.ir.builder import Builder, Term

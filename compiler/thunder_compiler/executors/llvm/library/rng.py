@@ -15,7 +15,8 @@ import numpy
 import torch
 
 from thunder_compiler.errors import CheckFailed
-from thunder_compiler.executors.llvm import libraries, machine
+from thunder_compiler.executors.llvm import machine
+from thunder_compiler.executors.llvm.jit import libraries
 from thunder_compiler.ir import Kernel, Op, TensorType, Trace, Value, prims
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.torch_private import mersenne

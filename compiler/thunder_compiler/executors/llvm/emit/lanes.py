@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from thunder_compiler.executors.llvm.vectors import BITS, Function, Vector, concatenated
+from thunder_compiler.executors.llvm.builder import BITS, Function, Vector, concatenated
 
 _GAP = 4  # a load may pass over elements that it does not need, up to this distance
 

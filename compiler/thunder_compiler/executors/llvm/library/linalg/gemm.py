@@ -7,9 +7,14 @@ Nothing is kept between calls. The order of the sums does not depend on the numb
 
 from typing import NamedTuple
 
-from thunder_compiler.executors.llvm.products.packing import Layout, gatherer, packer
-from thunder_compiler.executors.llvm.products.tiles import LINE, STEP, Geometry, tile_functions
-from thunder_compiler.executors.llvm.products.writer import Address, Index, Module, Writer
+from thunder_compiler.executors.llvm.library.linalg.microkernel import (
+    LINE,
+    STEP,
+    Geometry,
+    tile_functions,
+)
+from thunder_compiler.executors.llvm.library.linalg.packing import Layout, gatherer, packer
+from thunder_compiler.executors.llvm.library.linalg.writer import Address, Index, Module, Writer
 
 DEPTH = 256  # of a packed block
 HEIGHT = 264  # the most rows in a task

@@ -11,8 +11,13 @@ whichever take less memory, and in the second each task transforms what it needs
 
 from typing import Any, NamedTuple
 
-from thunder_compiler.executors.llvm.products.tiles import STEP, Geometry, tile_functions
-from thunder_compiler.executors.llvm.products.writer import (
+from thunder_compiler.executors.llvm.builder import Vector
+from thunder_compiler.executors.llvm.library.linalg.microkernel import (
+    STEP,
+    Geometry,
+    tile_functions,
+)
+from thunder_compiler.executors.llvm.library.linalg.writer import (
     Address,
     Index,
     Module,
@@ -20,7 +25,6 @@ from thunder_compiler.executors.llvm.products.writer import (
     quartets,
     transposed,
 )
-from thunder_compiler.executors.llvm.vectors import Vector
 
 LANES = 8
 SKEW = 16  # between the 16 matrices, which would otherwise share their cache sets

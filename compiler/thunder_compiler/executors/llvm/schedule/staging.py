@@ -6,7 +6,8 @@ import math
 
 import torch
 
-from thunder_compiler.executors.llvm import operations, tiling
+from thunder_compiler.executors.llvm.emit import operations
+from thunder_compiler.executors.llvm.schedule import tiling
 from thunder_compiler.fusion import merging, splitting
 from thunder_compiler.fusion.nests import REDUCTIONS, Access, Loop, Nest, Node, NodeList
 from thunder_compiler.fusion.regions import Region

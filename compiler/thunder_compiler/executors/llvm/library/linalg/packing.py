@@ -2,8 +2,8 @@
 
 import enum
 
-from thunder_compiler.executors.llvm.products.tiles import LINE, STEP
-from thunder_compiler.executors.llvm.products.writer import (
+from thunder_compiler.executors.llvm.library.linalg.microkernel import LINE, STEP
+from thunder_compiler.executors.llvm.library.linalg.writer import (
     Address,
     Index,
     Module,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from thunder_compiler.executors.llvm.vectors import BITS, Vector
+from thunder_compiler.executors.llvm.builder import BITS, Vector
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from thunder_compiler.executors.llvm import lanes, operations
-from thunder_compiler.executors.llvm.tiles import Block, Tile
-from thunder_compiler.executors.llvm.vectors import Function, Vector
+from thunder_compiler.executors.llvm.builder import Function, Vector
+from thunder_compiler.executors.llvm.emit import lanes, operations
+from thunder_compiler.executors.llvm.emit.tiles import Block, Tile
 from thunder_compiler.fusion.nests import Node
 
 _BATCH = 32

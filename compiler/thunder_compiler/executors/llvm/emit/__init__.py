@@ -1,0 +1,1 @@
+"""Emission writes a scheduled nest as LLVM IR."""

@@ -1,0 +1,1 @@
+"""The library holds the hand-scheduled routines, which are compiled once for all sizes."""

@@ -1,6 +1,0 @@
-"""Products, convolutions and attention, where generated code is faster than torch's libraries."""
-
-from thunder_compiler.executors.llvm.products.lowering import lower
-from thunder_compiler.executors.llvm.products.rules import is_product, why_not
-
-__all__ = ["is_product", "lower", "why_not"]
