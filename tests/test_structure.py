@@ -15,6 +15,12 @@ LAYERS = [
     *("errors", "torch_private", "ir", "decompositions", "fusion", "executors", "options"),
     *("passes", "autodiff", "capture", "runtime"),
 ]
+# The parts of a package, of which each may import those before it. Type-only imports count.
+FOLDERS = {
+    "executors.llvm": [
+        *("binding", "machine", "schedule", "builder", "emit", "jit", "library", "kernels"),
+    ],
+}
 
 
 def _module_name(path):
@@ -36,8 +42,8 @@ def _nodes_that_run(node):
             yield from _nodes_that_run(child)
 
 
-def _imports(module):
-    for node in _nodes_that_run(TREES[module]):
+def _imports(module, walk=_nodes_that_run):
+    for node in walk(TREES[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -57,6 +63,25 @@ def test_layers_import_downwards():
         for imported in _imports(module)
         if imported.startswith("thunder_compiler.")
         if LAYERS.index(imported.split(".")[1]) > LAYERS.index(module.split(".")[1])
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_the_parts_of_a_folder_import_downwards(folder):
+    """The package's own `__init__` comes last, so no part may import from it."""
+    package, order = f"thunder_compiler.{folder}", [*FOLDERS[folder], "__init__"]
+    parts = {
+        module: f"{module}.__init__".removeprefix(f"{package}.").split(".")[0]
+        for module in TREES
+        if f"{module}.".startswith(f"{package}.")
+    }
+    assert set(parts.values()) == set(order)
+    upward = [
+        (module, imported)
+        for module in parts
+        for imported in _imports(module, ast.walk)
+        if imported in parts and order.index(parts[imported]) > order.index(parts[module])
     ]
     assert upward == []
 

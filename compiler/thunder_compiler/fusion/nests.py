@@ -35,8 +35,20 @@ from thunder_compiler.ir import Shape, Value
 from thunder_compiler.ir.printer import Printer
 from thunder_compiler.ir.values import dtype_name
 
-REDUCTIONS = frozenset(["sum", "amax", "amin"])
+COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
+REDUCTIONS = frozenset(COMBINERS)
 EFFECTS = frozenset(["store", "require"])
+
+
+def identity(reduction: str, dtype: torch.dtype) -> Any:
+    """Returns the value that leaves the result of a reduction as it is."""
+    if reduction == "sum":
+        return 0
+    if dtype.is_floating_point:
+        return -math.inf if reduction == "amax" else math.inf
+    if dtype is torch.bool:
+        return reduction == "amin"
+    return torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max
 
 
 class Access(NamedTuple):

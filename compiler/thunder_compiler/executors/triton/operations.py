@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from thunder_compiler.fusion.nests import COMBINERS
+
 # The name in `triton.language`, and the one in a kernel's signature.
 TYPES = {
     torch.bool: ("int1", "i1"),
@@ -63,7 +65,6 @@ _ON_ALL = {
     "dropout_mask": "dropout_mask({all})",
     **dict.fromkeys(["floor", "ceil", "trunc", "round"], "{0}"),
 }
-COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 # `tl.max` and `tl.min` drop NaN.
 HELPERS = {

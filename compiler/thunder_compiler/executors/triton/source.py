@@ -10,7 +10,7 @@ from thunder_compiler.executors.gpu.numbers import convert
 from thunder_compiler.executors.triton import operations
 from thunder_compiler.executors.triton.sweeps import Centred, Sweeps
 from thunder_compiler.executors.triton.tiling import COLUMN_SUM, Axis, Tiling
-from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Access, Nest, Node
+from thunder_compiler.fusion.nests import COMBINERS, EFFECTS, REDUCTIONS, Access, Nest, Node
 from thunder_compiler.ir import Value
 
 IMPORTS = """\
@@ -278,7 +278,7 @@ class _Writer:
 
     def _combined(self, reduction: Node, a: str, b: str) -> str:
         dtype = operations.accumulator(reduction.dtype)
-        return operations.pointwise(operations.COMBINERS[reduction.op], [a, b], dtype, dtype)
+        return operations.pointwise(COMBINERS[reduction.op], [a, b], dtype, dtype)
 
     def _start(self, name: str, reduction: str, dtype: torch.dtype, shape: str) -> None:
         start = operations.identity(reduction, operations.accumulator(dtype))

@@ -15,8 +15,9 @@ import torch
 from thunder_compiler.executors.llvm.builder import Function, Vector, concatenated
 from thunder_compiler.executors.llvm.emit import lanes, operations, vector_math
 from thunder_compiler.executors.llvm.emit.reductions import Totals
-from thunder_compiler.executors.llvm.emit.tiles import Block, Tile
+from thunder_compiler.executors.llvm.emit.tiles import Tile
 from thunder_compiler.executors.llvm.schedule import prefetching
+from thunder_compiler.executors.llvm.schedule.blocks import Block
 from thunder_compiler.executors.llvm.schedule.sweeps import Sweep, plan_sweeps
 from thunder_compiler.executors.llvm.schedule.tiling import Tiling
 from thunder_compiler.fusion.nests import Access, Node

@@ -3,11 +3,9 @@
 16-bit floats are held as the floats that they equal, and bool as one bit.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -162,7 +160,6 @@ _BY_SIGNEDNESS: dict[str, Callable[..., Vector]] = {
     "gt": partial(_ordered, "gt"),
     "ge": partial(_ordered, "ge"),
 }
-COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 def knows(name: str) -> bool:
@@ -174,14 +171,3 @@ def apply(name: str, dtype: torch.dtype, *args: Vector) -> Vector:
     if name in _PLAIN:
         return _PLAIN[name](*args)
     return _BY_SIGNEDNESS[name](*args, _is_signed(dtype))
-
-
-def identity(reduction: str, dtype: torch.dtype) -> Any:
-    """The value that leaves the result of a reduction as it is."""
-    if reduction == "sum":
-        return 0
-    if dtype.is_floating_point:
-        return -math.inf if reduction == "amax" else math.inf
-    if dtype is torch.bool:
-        return reduction == "amin"
-    return torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max

@@ -6,8 +6,9 @@ from functools import partial
 
 from thunder_compiler.executors.llvm.builder import Function, Vector
 from thunder_compiler.executors.llvm.emit import lanes, operations
-from thunder_compiler.executors.llvm.emit.tiles import Block, Tile
-from thunder_compiler.fusion.nests import Node
+from thunder_compiler.executors.llvm.emit.tiles import Tile
+from thunder_compiler.executors.llvm.schedule.blocks import Block
+from thunder_compiler.fusion.nests import COMBINERS, Node, identity
 
 _BATCH = 32
 
@@ -35,18 +36,14 @@ class Totals:
         for place in self._batched.values():
             lanes.store(code.constant("double", count, 0), place, range(count))
         totals = [
-            code.constant(
-                operations.register_type(n.dtype), count, operations.identity(n.op, n.dtype)
-            )
+            code.constant(operations.register_type(n.dtype), count, identity(n.op, n.dtype))
             for n in self._nodes
         ]
         return totals + [code.constant("i32", 1, 0)] * bool(self._batched)
 
     def add(self, carried: list[Vector], terms: Sequence[Tile]) -> list[Vector]:
         totals = [
-            _combine(
-                node, total, tile.padded(self._block, operations.identity(node.op, node.dtype))
-            )
+            _combine(node, total, tile.padded(self._block, identity(node.op, node.dtype)))
             for node, total, tile in zip(self._nodes, carried, terms, strict=False)
         ]
         if not self._batched:
@@ -84,4 +81,4 @@ class Totals:
 
 
 def _combine(node: Node, a: Vector, b: Vector) -> Vector:
-    return operations.apply(operations.COMBINERS[node.op], node.dtype, a, b)
+    return operations.apply(COMBINERS[node.op], node.dtype, a, b)

@@ -2,43 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from thunder_compiler.executors.llvm.builder import Vector
-from thunder_compiler.ir import Shape
-from thunder_compiler.ir.values import dense_strides
-
-
-class Block(NamedTuple):
-    """`widths[k]` iterations of each loop `k`. `order` lists the loops, outermost lanes first."""
-
-    widths: Shape
-    order: tuple[int, ...]
-
-    @property
-    def lanes(self) -> int:
-        return math.prod(self.widths)
-
-    def with_width(self, loop: int, width: int) -> Block:
-        return Block((*self.widths[:loop], width, *self.widths[loop + 1 :]), self.order)
-
-    def along(self, mask: int) -> Block:
-        """With one lane for all iterations of each loop whose bit is not set."""
-        return Block(
-            tuple([w if mask >> k & 1 else 1 for k, w in enumerate(self.widths)]), self.order
-        )
-
-    def offsets(self, strides: Sequence[int]) -> list[int]:
-        """For each lane, how far an address with these strides is from that of the first lane."""
-        steps = [[n * strides[k] for n in range(self.widths[k])] for k in self.order]
-        return [sum(point) for point in itertools.product(*steps)]
-
-    def lane_strides(self) -> list[int]:
-        strides = dense_strides(self.widths, self.order)
-        return [stride * (width > 1) for stride, width in zip(strides, self.widths, strict=True)]
+from thunder_compiler.executors.llvm.schedule.blocks import Block
 
 
 class Tile(NamedTuple):

@@ -6,10 +6,18 @@ import math
 
 import torch
 
-from thunder_compiler.executors.llvm.emit import operations
 from thunder_compiler.executors.llvm.schedule import tiling
 from thunder_compiler.fusion import merging, splitting
-from thunder_compiler.fusion.nests import REDUCTIONS, Access, Loop, Nest, Node, NodeList
+from thunder_compiler.fusion.nests import (
+    COMBINERS,
+    REDUCTIONS,
+    Access,
+    Loop,
+    Nest,
+    Node,
+    NodeList,
+    identity,
+)
 from thunder_compiler.fusion.regions import Region
 from thunder_compiler.ir import Value
 
@@ -73,11 +81,11 @@ def _accumulating(nest: Nest) -> Nest:
     for position, (op, dtype, args, detail) in enumerate(nest.nodes):
         operands = [moved[arg] for arg in args]
         if op in REDUCTIONS:
-            start = add("number", dtype, detail=operations.identity(op, dtype))
+            start = add("number", dtype, detail=identity(op, dtype))
             so_far = add(
                 "where", dtype, is_first, start, add("load", dtype, detail=homes[position])
             )
-            op, operands = operations.COMBINERS[op], [so_far, *operands]
+            op, operands = COMBINERS[op], [so_far, *operands]
         moved.append(add(op, dtype, *operands, detail=detail))
     return Nest(nest.sizes, 0, tuple(nodes.nodes))
 

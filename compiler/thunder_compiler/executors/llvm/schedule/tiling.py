@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from thunder_compiler.executors.llvm.emit.tiles import Block
 from thunder_compiler.executors.llvm.machine import Machine
+from thunder_compiler.executors.llvm.schedule.blocks import Block
 from thunder_compiler.fusion import costs, splitting
 from thunder_compiler.fusion.nests import REDUCTIONS, Nest
 from thunder_compiler.ir import Shape
