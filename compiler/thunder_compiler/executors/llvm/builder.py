@@ -1,133 +1,189 @@
-"""Writes LLVM IR as text. Arithmetic on a `Vector` appends instructions to its function."""
+"""The builder writes LLVM IR as text. Arithmetic on a value appends instructions to its function.
+
+No optimizer runs afterwards, so the instructions and the loops are compiled as they are written.
+"""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Union
+from dataclasses import dataclass, field
+from typing import Any, Self, Union
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
 _FLOATS = ("half", "float", "double")
+# Without these widths, LLVM splits 512-bit vectors on some processors that have them.
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 Operand = Union["Vector", int, float]
 
 
+@dataclass
+class Module:
+    """A module holds finished functions, and declares the external ones that they call."""
+
+    definitions: list[str] = field(default_factory=list)
+    declarations: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "\n".join([*self.definitions, *self.declarations.values(), ""])
+
+
 class Function:
-    """The body of one function, and the declarations that it needs."""
+    """A function under construction. `types` and `names` list its parameters, with spaces between.
 
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.entry: list[str] = []
-        self.declarations: dict[str, None] = {}
-        self.block = "entry"
-        self._count = 0
+    A type is LLVM's, or one such as `float*` for a pointer to those elements.
+    """
 
-    def name(self, stem: str = "") -> str:
-        self._count += 1
-        return f"{stem or 't'}{self._count}"
+    def __init__(self, module: Module, name: str, types: str, names: str = "") -> None:
+        self.module, self._name = module, name
+        self._lines: list[str] = []
+        self._allocas: list[str] = []
+        self._block, self._count = "entry", 0
+        labels = names.split() or [f"arg{k}" for k in range(len(types.split()))]
+        self.arguments = [
+            self.scalar(type, f"%{label}")
+            for type, label in zip(types.split(), labels, strict=True)
+        ]
+
+    def finish(self, result: Value | None = None) -> Pointer:
+        """Returns from the function, adds it to the module, and gives its address."""
+        parameters = ", ".join(map(str, self.arguments))
+        header = f"define {result.type if result else 'void'} @{self._name}({parameters})"
+        body = ["entry:", *self._allocas, *self._lines, f"  ret {result or 'void'}"]
+        self.module.definitions.append("\n".join([f"{header} {_ATTRIBUTES} {{", *body, "}"]))
+        return Pointer(self, f"@{self._name}", "i8")
 
     def do(self, instruction: str) -> None:
-        self.lines.append(f"  {instruction}")
+        self._lines.append(f"  {instruction}")
 
     def let(self, instruction: str) -> str:
         self._count += 1
-        self.lines.append(f"  %t{self._count} = {instruction}")
+        self._lines.append(f"  %t{self._count} = {instruction}")
         return f"%t{self._count}"
 
-    def start(self, block: str) -> None:
-        self.lines.append(f"{block}:")
-        self.block = block
+    def scalar(self, type: str, text: str) -> Any:
+        """Wraps a name or a literal in the class for its type."""
+        if type[-1] == "*":
+            return Pointer(self, text, type[:-1])
+        return (Index if type == "i64" else Condition if type == "i1" else Value)(self, text, type)
 
-    def stack(self, size: int) -> str:
-        name = "%" + self.name("stack")
-        self.entry.append(f"  {name} = alloca [{size} x i8], align 64")
-        return name
-
-    def call(self, result: str, callee: str, *args: tuple[str, str]) -> str:
-        """Each argument is a type and a value."""
-        self.declarations[f"declare {result} @{callee}({', '.join(t for t, _ in args)})"] = None
-        text = f"call {result} @{callee}({', '.join(f'{t} {v}' for t, v in args)})"
-        if result != "void":
-            return self.let(text)
-        self.do(text)
-        return ""
+    def index(self, number: Index | int) -> Index:
+        return number if isinstance(number, Index) else Index(self, str(number))
 
     def constant(self, element: str, lanes: int, number: float) -> Vector:
-        return Vector(self, element, lanes, f"splat ({element} {literal(element, number)})")
+        return Vector(self, f"splat ({element} {_literal(element, number)})", element, lanes)
 
     def constants(self, element: str, numbers: Sequence[float]) -> Vector:
-        items = ", ".join(f"{element} {literal(element, number)}" for number in numbers)
-        return Vector(self, element, len(numbers), f"<{items}>")
+        items = ", ".join(f"{element} {_literal(element, number)}" for number in numbers)
+        return Vector(self, f"<{items}>", element, len(numbers))
 
-    def loop(
-        self,
-        start: str | int,
-        stop: str | int,
-        step: int,
-        carried: Sequence[Vector],
-        body: Callable[[str, list[Vector]], list[Vector]],
-    ) -> list[Vector]:
-        """Run `carried = body(i, carried)` at least once, and while `i` is below `stop`."""
-        lanes, carried = [range(v.lanes) for v in carried], [v.rounded_up() for v in carried]
-        before, head = self.block, self.name("loop")
-        self.do(f"br label %{head}")
-        self.start(head)
-        counter = "%" + self.name("i")
-        inside = [v.named("%" + self.name("carried")) for v in carried]
-        top = len(self.lines)
-        after = [v.rounded_up() for v in body(counter, list(map(Vector.shuffle, inside, lanes)))]
-        following = self.let(f"add nsw i64 {counter}, {step}")
-        phis = [(counter, "i64", start, following)]
-        rows = zip(inside, carried, after, strict=True)
-        phis += [(v.text, v.type, first.text, last.text) for v, first, last in rows]
-        self.lines[top:top] = [
-            f"  {name} = phi {kind} [{first}, %{before}], [{last}, %{self.block}]"
-            for name, kind, first, last in phis
-        ]
-        more = self.let(f"icmp slt i64 {following}, {stop}")
-        self.do(f"br i1 {more}, label %{head}, label %{head}.end")
-        self.start(f"{head}.end")
-        return list(map(Vector.shuffle, after, lanes))
+    def stack(self, element: str, count: Index | int) -> Pointer:
+        """Allocates elements on the stack, aligned to a cache line."""
+        if isinstance(count, Index):
+            return Pointer(self, self.let(f"alloca {element}, {count}, align 64"), element)
+        name = "%" + self._fresh("stack")
+        self._allocas.append(f"  {name} = alloca [{count} x {element}], align 64")
+        return Pointer(self, name, element)
+
+    def call(self, result: str, callee: Pointer | str, *args: Value | int) -> Any:
+        """Calls an address, or an external function by its name. An `int` is passed as an index."""
+        values = [self.index(x) if isinstance(x, int) else x for x in args]
+        type = "ptr" if result[-1] == "*" else result
+        if isinstance(callee, str) and callee not in self.module.declarations:
+            types = ", ".join([value.type for value in values])
+            self.module.declarations[callee] = f"declare {type} @{callee}({types})"
+        address = f"@{callee}" if isinstance(callee, str) else callee.text
+        text = f"call {type} {address}({', '.join(map(str, values))})"
+        return self.do(text) if result == "void" else self.scalar(result, self.let(text))
+
+    def run(self, callee: Pointer | str, *args: Value | int) -> None:
+        self.call("void", callee, *args)
+
+    def return_early(self, result: Value) -> None:
+        self.do(f"ret {result}")
+        self._start(self._fresh("unreachable"))
 
     @contextmanager
-    def only_if(self, condition: str) -> Iterator[None]:
-        """What is defined inside cannot be used afterwards."""
-        block = self.name("if")
-        self.do(f"br i1 {condition}, label %{block}, label %{block}.end")
-        self.start(block)
+    def when(
+        self, condition: Condition, carried: list[Any] | None = None, unlikely: bool = False
+    ) -> Iterator[None]:
+        """Runs the body if the condition holds. Only the items of `carried` bring values out."""
+        carried = [] if carried is None else carried
+        shapes, skipped = list(carried), _rounded_up(carried)
+        before, block = self._block, self._fresh("if")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' * unlikely
+        self.do(f"br {condition}, label %{block}, label %{block}.end{weights}")
+        self._start(block)
+        carried[:] = _cut(skipped, shapes)
         yield
+        taken, last = _rounded_up(carried), self._block
         self.do(f"br label %{block}.end")
-        self.start(f"{block}.end")
-
-    def rarely(
-        self, condition: str, body: Callable[[list[Vector]], list[Vector]], usual: Sequence[Vector]
-    ) -> list[Vector]:
-        """`body(usual) if condition else usual`."""
-        lanes, usual = [range(v.lanes) for v in usual], [v.rounded_up() for v in usual]
-        before, branch = self.block, len(self.lines)
-        with self.only_if(condition):
-            values = [v.rounded_up() for v in body(list(map(Vector.shuffle, usual, lanes)))]
-            last = self.block
-        self.lines[branch] += ', !prof !{!"branch_weights", i32 1, i32 1000}'
+        self._start(f"{block}.end")
         merged = [
-            a.made(f"phi {a.type} [{a.text}, %{before}], [{b.text}, %{last}]")
-            for a, b in zip(usual, values, strict=True)
+            a.named(self.let(f"phi {a.type} [{a.text}, %{before}], [{b.text}, %{last}]"))
+            for a, b in zip(skipped, taken, strict=True)
         ]
-        return list(map(Vector.shuffle, merged, lanes))
+        carried[:] = _cut(merged, shapes)
 
-    def definition(self, signature: str) -> str:
-        # Without these widths, LLVM splits 512-bit vectors on some processors that have them.
-        attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-        header = f"define {signature} {attributes} {{"
-        return "\n".join([header, "entry:", *self.entry, *self.lines, "}"])
+    @contextmanager
+    def loop(
+        self,
+        start: Index | int,
+        stop: Index | int,
+        step: int = 1,
+        carried: list[Any] | None = None,
+        at_least_once: bool = False,
+    ) -> Iterator[Index]:
+        """Runs the body for each index of a range. The body may replace the items of `carried`.
 
-    def module(self, signature: str) -> str:
-        return "\n".join([self.definition(signature), *self.declarations, ""])
+        The range may be empty, unless `at_least_once` moves the test to the end of the body.
+        """
+        carried = [] if carried is None else carried
+        shapes, initial = list(carried), [self.index(start), *_rounded_up(carried)]
+        before, head = self._block, self._fresh("loop")
+        self.do(f"br label %{head}")
+        self._start(head)
+        top, index = len(self._lines), Index(self, "%" + self._fresh("i"))
+        phis = [value.named("%" + self._fresh("carried")) for value in initial[1:]]
+        if not at_least_once:
+            self.do(f"br {index < stop}, label %{head}.body, label %{head}.end")
+            self._start(f"{head}.body")
+        carried[:] = _cut(phis, shapes)
+        yield index
+        after, following = _rounded_up(carried), index.binary("add nsw", step)
+        self._lines[top:top] = [
+            f"  {phi.text} = phi {phi.type} [{a.text}, %{before}], [{b.text}, %{self._block}]"
+            for phi, a, b in zip([index, *phis], initial, [following, *after], strict=True)
+        ]
+        if at_least_once:
+            self.do(f"br {following < stop}, label %{head}, label %{head}.end")
+        else:
+            self.do(f"br label %{head}")
+        self._start(f"{head}.end")
+        carried[:] = _cut(after if at_least_once else phis, shapes)
+
+    def _fresh(self, stem: str) -> str:
+        self._count += 1
+        return f"{stem}{self._count}"
+
+    def _start(self, block: str) -> None:
+        self._lines.append(f"{block}:")
+        self._block = block
 
 
-def literal(element: str, number: Any) -> str:
+def _rounded_up(values: Sequence[Value]) -> list[Value]:
+    return [v.rounded_up() if isinstance(v, Vector) else v for v in values]
+
+
+def _cut(values: Sequence[Value], shapes: Sequence[Any]) -> list[Value]:
+    """Drops the spare lanes that `_rounded_up` added to `shapes`."""
+    pairs = zip(values, shapes, strict=True)
+    return [v.shuffle(range(like.lanes)) if isinstance(v, Vector) else v for v, like in pairs]
+
+
+def _literal(element: str, number: Any) -> str:
     if element not in _FLOATS:
         half = 1 << BITS[element] - 1
         return str((int(number) + half) % (2 * half) - half)
@@ -136,6 +192,166 @@ def literal(element: str, number: Any) -> str:
     if float(number).is_integer() and abs(number) < 1e9:
         return f"{number:.1f}"
     return "0x" + struct.pack(">d", number).hex().upper()
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A value is a register or a constant. This base class is a scalar of type `element`."""
+
+    code: Function
+    text: str
+    element: str
+
+    @property
+    def type(self) -> str:
+        return self.element
+
+    def __str__(self) -> str:
+        return f"{self.element} {self.text}"
+
+    def named(self, text: str) -> Self:
+        return self.__class__(self.code, text, self.element)
+
+    def cast(self, how: str, type: str) -> Any:
+        target = "ptr" if type[-1] == "*" else type
+        return self.code.scalar(type, self.code.let(f"{how} {self} to {target}"))
+
+
+@dataclass(eq=False, slots=True)
+class Condition(Value):
+    element: str = "i1"
+
+    def __and__(self, other: Condition) -> Condition:
+        return self.named(self.code.let(f"and {self}, {other.text}"))
+
+    def __invert__(self) -> Condition:
+        return self.named(self.code.let(f"xor {self}, true"))
+
+    def select(self, a: Value | int, b: Value | int) -> Any:
+        x, y = (self.code.index(v) if isinstance(v, int) else v for v in (a, b))
+        return x.named(self.code.let(f"select {self}, {x}, {y}"))
+
+
+def _on_indices(name: str) -> Callable[[Index, Index | int], Index]:
+    return lambda self, other: self.binary(name, other)
+
+
+@dataclass(eq=False, slots=True)
+class Index(Value):
+    """An index is a 64-bit integer. Comparisons are signed, and `//`, `%` and `>>` unsigned."""
+
+    element: str = "i64"
+
+    def binary(self, name: str, other: Index | int) -> Index:
+        operand = other.text if isinstance(other, Index) else other
+        return Index(self.code, self.code.let(f"{name} i64 {self.text}, {operand}"))
+
+    def compare(self, how: str, other: Index | int) -> Condition:
+        return Condition(self.code, self.binary(f"icmp {how}", other).text)
+
+    __add__ = __radd__ = _on_indices("add")
+    __mul__ = __rmul__ = _on_indices("mul")
+    __sub__, __rshift__ = _on_indices("sub"), _on_indices("lshr")
+    __floordiv__, __mod__ = _on_indices("udiv"), _on_indices("urem")
+
+    def __rsub__(self, other: int) -> Index:
+        return self.code.index(other) - self
+
+    def __lt__(self, other: Index | int) -> Condition:
+        return self.compare("slt", other)
+
+    def __gt__(self, other: Index | int) -> Condition:
+        return self.compare("sgt", other)
+
+    def __ge__(self, other: Index | int) -> Condition:
+        return self.compare("sge", other)
+
+    def equals(self, other: Index | int) -> Condition:
+        return self.compare("eq", other)
+
+    def at_least(self, other: Index | int) -> Index:
+        return (self < other).select(other, self)
+
+    def at_most(self, other: Index | int) -> Index:
+        return (self < other).select(self, other)
+
+    def as_pointer(self, element: str) -> Pointer:
+        return self.cast("inttoptr", f"{element}*")
+
+    def lane_mask(self, size: Index, lanes: int) -> Vector:
+        """Selects the lanes `i` with `0 <= self + i < size`. Both must fit 32 bits."""
+        first, limit = (broadcast(x.cast("trunc", "i32"), lanes) for x in (self, size))
+        return (first + self.code.constants("i32", range(lanes))).compare("ult", limit)
+
+
+class Pointer(Value):
+    """A pointer addresses an array of `element`, and its offsets count those elements."""
+
+    __slots__ = ()
+
+    @property
+    def type(self) -> str:
+        return "ptr"
+
+    def __str__(self) -> str:
+        return f"ptr {self.text}"
+
+    def to(self, element: str) -> Pointer:
+        return Pointer(self.code, self.text, element)
+
+    def __add__(self, offset: Index | int) -> Pointer:
+        if not offset:
+            return self
+        steps = offset.text if isinstance(offset, Index) else offset
+        text = self.code.let(f"getelementptr {self.element}, ptr {self.text}, i64 {steps}")
+        return Pointer(self.code, text, self.element)
+
+    def is_null(self) -> Condition:
+        return Condition(self.code, self.code.let(f"icmp eq {self}, null"))
+
+    def read(self, type: str = "") -> Any:
+        """Loads one element, or one scalar of another type."""
+        type = type or self.element
+        text = self.code.let(f"load {'ptr' if type[-1] == '*' else type}, ptr {self.text}")
+        return self.code.scalar(type, text)
+
+    def read_many(self, count: int, type: str = "") -> list[Any]:
+        return [(self + k).read(type) for k in range(count)]
+
+    def record(self, kind: Any) -> Any:
+        """Loads a named tuple of 64-bit integers."""
+        return kind(*self.to("i64").read_many(len(kind._fields)))
+
+    def write(self, scalar: Value | int) -> None:
+        value = f"i64 {scalar}" if isinstance(scalar, int) else scalar
+        self.code.do(f"store {value}, {self}")
+
+    def load(self, lanes: int = 1, mask: Vector | None = None) -> Vector:
+        """Loads a vector. Lanes outside the mask are zero, and their memory is not touched."""
+        code, element = self.code, self.element
+        if mask is None:
+            text = code.let(f"load <{lanes} x {element}>, {self}, align {BITS[element] // 8}")
+            return Vector(code, text, element, lanes)
+        zero = code.constant(element, lanes, 0)
+        name = f"llvm.masked.load.{zero.suffix}.p0"
+        return zero.named(code.call(zero.type, name, self, self._alignment(), mask, zero).text)
+
+    def store(self, x: Vector, mask: Vector | None = None, streaming: int = 0) -> None:
+        """`streaming` is the alignment of a non-temporal store, or 0 for an ordinary one."""
+        if mask is None:
+            how = f"{streaming}, !nontemporal !{{i32 1}}" if streaming else BITS[x.element] // 8
+            self.code.do(f"store {x}, {self}, align {how}")
+        else:
+            name = f"llvm.masked.store.{x.suffix}.p0"
+            self.code.run(name, x, self, self._alignment(), mask)
+
+    def prefetch(self, locality: int = 3) -> None:
+        """Asks for a cache line of data to read. An address outside any tensor does no harm."""
+        hints = [Value(self.code, str(hint), "i32") for hint in (0, locality, 1)]
+        self.code.run("llvm.prefetch.p0", self, *hints)
+
+    def _alignment(self) -> Value:
+        return Value(self.code, str(BITS[self.element] // 8), "i32")
 
 
 def _binary(on_floats: str, on_integers: str, swap: bool = False) -> Any:
@@ -151,17 +367,19 @@ def _comparison(on_floats: str, on_integers: str) -> Any:
 
 
 @dataclass(eq=False, slots=True)
-class Vector:
-    """Operators treat integers as signed, but `>>` shifts zeros in."""
+class Vector(Value):
+    """Its operators treat integers as signed, but `>>` shifts zeros in."""
 
-    code: Function
-    element: str
     lanes: int
-    text: str
 
     @property
     def type(self) -> str:
         return f"<{self.lanes} x {self.element}>"
+
+    @property
+    def suffix(self) -> str:
+        """The type, as it is spelled in the name of an intrinsic."""
+        return f"v{self.lanes}{'f' if self.is_float else 'i'}{BITS[self.element]}"
 
     @property
     def is_float(self) -> bool:
@@ -175,11 +393,11 @@ class Vector:
         return f"<{self.lanes} x {self.element}> {self.text}"
 
     def named(self, text: str) -> Vector:
-        return Vector(self.code, self.element, self.lanes, text)
+        return Vector(self.code, text, self.element, self.lanes)
 
     def made(self, instruction: str, element: str = "", lanes: int = 0) -> Vector:
         text = self.code.let(instruction)
-        return Vector(self.code, element or self.element, lanes or self.lanes, text)
+        return Vector(self.code, text, element or self.element, lanes or self.lanes)
 
     def like(self, other: Operand) -> Vector:
         if isinstance(other, Vector):
@@ -224,22 +442,21 @@ class Vector:
         return self.compare("uno", self)
 
     def intrinsic(self, name: str, *others: Operand) -> Vector:
-        suffix = f"f{BITS[self.element]}" if self.is_float else self.element
-        args = [(self.type, self.like(x).text) for x in (self, *others)]
-        return self.named(self.code.call(self.type, f"llvm.{name}.v{self.lanes}{suffix}", *args))
+        name = f"llvm.{name}.{self.suffix}"
+        return self.named(self.code.call(self.type, name, self, *map(self.like, others)).text)
 
     def mad(self, factor: Operand, term: Operand) -> Vector:
-        """`self * factor + term`, rounded once where the processor can."""
+        """Computes `self * factor + term`, rounded once where the processor can."""
         return self.intrinsic("fmuladd", factor, term)
 
     def select(self, a: Operand, b: Operand) -> Vector:
-        """Of a condition. One of the two choices must be a vector."""
+        """Chooses by this mask, lane by lane. One of the two choices must be a vector."""
         like = a if isinstance(a, Vector) else b
         assert isinstance(like, Vector)
         return like.made(f"select {self}, {like.like(a)}, {like.like(b)}")
 
     def at_least(self, bound: Operand) -> Vector:
-        """A NaN stays."""
+        """Clamps from below. A NaN stays."""
         return (self < bound).select(bound, self)
 
     def at_most(self, bound: Operand) -> Vector:
@@ -248,35 +465,55 @@ class Vector:
     def convert(self, how: str, element: str) -> Vector:
         return self.made(f"{how} {self} to <{self.lanes} x {element}>", element)
 
+    def reinterpret(self, element: str) -> Vector:
+        lanes = self.lanes * BITS[self.element] // BITS[element]
+        return self.made(f"bitcast {self} to <{lanes} x {element}>", element, lanes)
+
     def bits(self) -> Vector:
-        return self.convert("bitcast", f"i{BITS[self.element]}")
+        return self.reinterpret(f"i{BITS[self.element]}")
 
     def as_float(self) -> Vector:
-        return self.convert("bitcast", {"i16": "half", "i32": "float"}.get(self.element, "double"))
+        return self.reinterpret({"i16": "half", "i32": "float"}.get(self.element, "double"))
 
-    def any(self) -> str:
-        """Of a condition: whether some lane is true, as a scalar."""
-        return self.code.call(
-            "i1", f"llvm.vector.reduce.or.v{self.lanes}i1", (self.type, self.text)
-        )
+    def frozen(self) -> Vector:
+        return self.made(f"freeze {self}")
+
+    def any(self) -> Condition:
+        """Tells whether some lane of this mask is true."""
+        return self.code.call("i1", f"llvm.vector.reduce.or.{self.suffix}", self)
+
+    def lane(self, number: int) -> Any:
+        return self.code.scalar(self.element, self.code.let(f"extractelement {self}, i32 {number}"))
 
     def rounded_up(self) -> Vector:
-        """With spare lanes up to a power of two. LLVM takes others to a new block lane by lane."""
+        """Pads to a power of two of lanes. LLVM takes other vectors to a new block lane by lane."""
         spare = (1 << (self.lanes - 1).bit_length()) - self.lanes
-        return self.shuffle([*range(self.lanes), *[-1] * spare])
+        return self.shuffle([*range(self.lanes), *[-1] * spare]) if spare else self
 
     def shuffle(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
-        """The listed lanes of `self` and then `other`. A lane listed as -1 is never used."""
-        if other is None and list(lanes) == list(range(self.lanes)):
+        """Picks lanes of `self` and then `other`. A lane listed as -1 is never used."""
+        if other is None and len(lanes) == self.lanes and list(lanes) == list(range(self.lanes)):
             return self
         if other is None and self.text.startswith("splat"):
-            return Vector(self.code, self.element, len(lanes), self.text)
+            return Vector(self.code, self.text, self.element, len(lanes))
         mask = "zeroinitializer"
         if any(lanes):
             mask = f"<{', '.join([f'i32 {k}' if k >= 0 else 'i32 poison' for k in lanes])}>"
         second = other or self.named("poison")
         instruction = f"shufflevector {self}, {second}, <{len(lanes)} x i32> {mask}"
         return self.made(instruction, lanes=len(lanes))
+
+
+def from_scalars(scalars: Iterable[Value], lanes: int) -> Vector:
+    """Puts scalars into the first lanes of a vector. Each is inserted before the next is made."""
+    text = "poison"
+    for lane, x in enumerate(scalars):
+        text = x.code.let(f"insertelement <{lanes} x {x.element}> {text}, {x}, i32 {lane}")
+    return Vector(x.code, text, x.element, lanes)
+
+
+def broadcast(scalar: Value, lanes: int) -> Vector:
+    return from_scalars([scalar], 4).shuffle([0] * lanes)
 
 
 def concatenated(vectors: Sequence[Vector]) -> Vector:

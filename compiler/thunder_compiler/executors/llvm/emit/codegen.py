@@ -12,7 +12,15 @@ from dataclasses import dataclass, field
 
 import torch
 
-from thunder_compiler.executors.llvm.builder import Function, Vector, concatenated
+from thunder_compiler.executors.llvm.builder import (
+    Function,
+    Index,
+    Module,
+    Pointer,
+    Vector,
+    concatenated,
+    from_scalars,
+)
 from thunder_compiler.executors.llvm.emit import lanes, operations, vector_math
 from thunder_compiler.executors.llvm.emit.reductions import Totals
 from thunder_compiler.executors.llvm.emit.tiles import Tile
@@ -33,12 +41,12 @@ _COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 class _Scope:
     """The loops that have been entered, and what is known there."""
 
-    counters: dict[int, str | int]
+    counters: dict[int, Index | int]
     block: Block
     values: dict[int, Tile] = field(default_factory=dict)
-    sums: dict[tuple[tuple[int, int], ...], str] = field(default_factory=dict)
+    sums: dict[tuple[tuple[int, int], ...], Index] = field(default_factory=dict)
 
-    def entering(self, loop: int, counter: str | int, width: int) -> _Scope:
+    def entering(self, loop: int, counter: Index | int, width: int) -> _Scope:
         block = self.block.with_width(loop, width)
         return _Scope(self.counters | {loop: counter}, block, dict(self.values), dict(self.sums))
 
@@ -47,14 +55,15 @@ _Body = Callable[[_Scope, list[Vector]], list[Vector]]
 
 
 def render(tiling: Tiling) -> str:
-    renderer = _Renderer(tiling)
-    renderer.run()
-    return renderer.code.module("void @nest(i64 %begin, i64 %end, ptr %slots)")
+    module = Module()
+    _Renderer(module, tiling).run()
+    return str(module)
 
 
 class _Renderer:
-    def __init__(self, tiling: Tiling) -> None:
-        self.code = Function()
+    def __init__(self, module: Module, tiling: Tiling) -> None:
+        self.code = Function(module, "nest", "i64 i64 i64*", "begin end slots")
+        self.begin, self.end, self.slots = self.code.arguments
         self.tiling = tiling
         self.nest = nest = tiling.nest
         self.varying = nest.varying()
@@ -63,31 +72,28 @@ class _Renderer:
         row_lanes = self.row_trips * tiling.block.lanes
         self.sweeps = plan_sweeps(nest, _STACK_BYTES // row_lanes if self.row_trips > 1 else 0)
         self.kept = {
-            k: self.code.stack(row_lanes * max(nest.nodes[k].dtype.itemsize, 4))
+            k: self.code.stack("i8", row_lanes * max(nest.nodes[k].dtype.itemsize, 4))
             for sweep in self.sweeps
             for k in sweep.keeps
         }
         self.shares = prefetching.shares(tiling, self.sweeps[:-1])
         self.fetched = {share.load for shares in self.shares for share in shares}
-        self.pointers: dict[int, str] = {}
+        self.pointers: dict[int, Pointer] = {}
         self.has_streamed = False
         self.tidy = _tidy_nans(nest.nodes)
 
     def run(self) -> None:
         nest, code = self.nest, self.code
         for slot in dict.fromkeys(node.detail.buffer for node in nest.loads + nest.stores):
-            self.pointers[slot] = code.let(f"load ptr, ptr {self._slot(slot)}")
+            self.pointers[slot] = (self.slots + slot).read("i8*")
         scope = _Scope({}, self.tiling.block)
         scope.counters |= {k: 0 for k in range(len(nest.sizes)) if self.tiling.trips(k) == 1}
         phases = nest.phases()
         early = sorted({k for sweep in self.sweeps for k in sweep.computes if not phases[k]})
         self._loops(range(nest.outer), scope, early, [], self._row)
         if self.has_streamed:
-            code.call("void", "llvm.x86.sse.sfence")
-        code.do("ret void")
-
-    def _slot(self, number: int) -> str:
-        return self.code.let(f"getelementptr i64, ptr %slots, i64 {number}")
+            code.run("llvm.x86.sse.sfence")
+        code.finish()
 
     def _loops(
         self, loops: range, scope: _Scope, wanted: list[int], carried: list[Vector], body: _Body
@@ -98,22 +104,31 @@ class _Renderer:
             return body(scope, carried)
         self._compute(scope, wanted)
 
-        def inside(counter: str | int, values: list[Vector], width: int) -> list[Vector]:
-            return self._loops(loops, scope.entering(loop, counter, width), wanted, values, body)
-
         code, size, width = self.code, self.nest.sizes[loop], self.tiling.block.widths[loop]
-        rest = size % width
+        rest, carried = size % width, list(carried)
+
+        def trip(counter: Index | int, width: int) -> None:
+            inside = scope.entering(loop, counter, width)
+            carried[:] = self._loops(loops, inside, wanted, carried, body)
+
+        def full_trips(start: Index | int, stop: Index | int) -> None:
+            with code.loop(start, stop, width, carried, at_least_once=True) as counter:
+                trip(counter, width)
+
         if loop != self.tiling.shared:
-            carried = code.loop(0, size - rest, width, carried, lambda i, v: inside(i, v, width))
-            return inside(size - rest, carried, rest) if rest else carried
-        start, stop = (code.let(f"mul i64 {end}, {width}") for end in ("%begin", "%end"))
+            full_trips(0, size - rest)
+            if rest:
+                trip(size - rest, rest)
+            return carried
+        start, stop = self.begin * width, self.end * width
         if not rest:
-            return code.loop(start, stop, width, [], lambda i, v: inside(i, v, width))
-        last = code.call("i64", "llvm.smin.i64", ("i64", stop), ("i64", str(size - rest)))
-        with code.only_if(code.let(f"icmp slt i64 {start}, {last}")):
-            code.loop(start, last, width, [], lambda i, v: inside(i, v, width))
-        with code.only_if(code.let(f"icmp sgt i64 {stop}, {size}")):
-            inside(size - rest, [], rest)
+            full_trips(start, stop)
+            return []
+        last = code.call("i64", "llvm.smin.i64", stop, size - rest)
+        with code.when(start < last):
+            full_trips(start, last)
+        with code.when(stop > size):
+            trip(size - rest, rest)
         return []
 
     def _row(self, scope: _Scope, _: list[Vector]) -> list[Vector]:
@@ -135,13 +150,11 @@ class _Renderer:
             for k in sweep.recalls:
                 if k not in inside.values:
                     block = inside.block.along(self.varying[k])
-                    element = operations.register_type(nodes[k].dtype)
-                    kept = lanes.load(self.code, element, self._kept(inside, k), range(block.lanes))
-                    inside.values[k] = Tile(kept, block)
+                    inside.values[k] = Tile(self._kept(inside, k).load(block.lanes), block)
             self._compute(inside, sweep.computes)
             for k in sweep.keeps:
                 vector = inside.values[k].over(inside.values[k].block)
-                lanes.store(vector, self._kept(inside, k), range(vector.lanes))
+                self._kept(inside, k).store(vector)
             self._effects(inside, sweep.effects)
             terms = [inside.values[node.args[0]].over(inside.block) for node in reductions]
             return totals.add(carried, [Tile(vector, inside.block) for vector in terms])
@@ -152,15 +165,13 @@ class _Renderer:
             scope.values[k] = Tile(tile.over(block).rounded_up(), block)
 
     def _fetch(self, scope: _Scope, share: prefetching.Share) -> None:
-        code, (load, start, part) = self.code, share
-        scaled = code.let(f"mul i64 {scope.counters[self.nest.outer]}, {part}")
-        place = code.let(f"lshr i64 {scaled}, {prefetching.SHARE_BITS}")
-        row = self._pointer(scope, load._replace(detail=start))
-        at = code.let(f"getelementptr {operations.memory_type(load.dtype)}, ptr {row}, i64 {place}")
+        load, start, part = share
+        place = self.code.index(scope.counters[self.nest.outer]) * part >> prefetching.SHARE_BITS
+        at = self._pointer(scope, load._replace(detail=start)) + place
         size = scope.block.lanes * load.dtype.itemsize * part >> prefetching.SHARE_BITS
-        lanes.prefetch(code, at, 0, max(size, 1))
+        lanes.prefetch(at, 0, max(size, 1))
 
-    def _kept(self, scope: _Scope, position: int) -> str:
+    def _kept(self, scope: _Scope, position: int) -> Pointer:
         """Where a node's value is kept. Each trip through the row has room for one whole tile."""
         block, strides = self.tiling.block, [0] * len(self.nest.sizes)
         step = block.lanes
@@ -168,7 +179,7 @@ class _Renderer:
             strides[k], step = step // block.widths[k], step * self.tiling.trips(k)
         element = operations.register_type(self.nest.nodes[position].dtype)
         offset = self._address(scope, Access(None, 0, tuple(strides)))
-        return self.code.let(f"getelementptr {element}, ptr {self.kept[position]}, i64 {offset}")
+        return self.kept[position].to(element) + offset
 
     def _compute(self, scope: _Scope, wanted: list[int]) -> None:
         outside = ~sum(1 << k for k in scope.counters)
@@ -186,7 +197,7 @@ class _Renderer:
             return code.constant(operations.register_type(node.dtype), 1, node.detail)
         if node.op == "scalar":
             stored = "double" if node.dtype.is_floating_point else "i64"
-            number = lanes.load(code, stored, self._slot(node.detail), [0])
+            number = (self.slots + node.detail).to(stored).load()
             return number.differs(0) if node.dtype is torch.bool else number
         if node.op == "index":
             return self._index(scope, node.detail, block, "i64")
@@ -204,8 +215,7 @@ class _Renderer:
         return operations.apply(node.op, source, *args)
 
     def _index(self, scope: _Scope, access: Access, block: Block, element: str) -> Vector:
-        first = Vector(self.code, "i64", 1, "poison")
-        first = first.made(f"insertelement {first}, i64 {self._address(scope, access)}, i32 0")
+        first = from_scalars([self.code.index(self._address(scope, access))], 1)
         first = first if element == "i64" else first.convert("trunc", element)
         steps = self.code.constants(element, block.offsets(access.strides))
         return first.shuffle([0] * block.lanes) + steps
@@ -228,29 +238,25 @@ class _Renderer:
         )
 
     def _load(self, scope: _Scope, node: Node, block: Block) -> Vector:
-        code, element = self.code, operations.memory_type(node.dtype)
         pointer, offsets = self._pointer(scope, node), block.offsets(node.detail.strides)
         if node.args:
             moved = scope.values[node.args[0]]
             if moved.vector.lanes > 1:
-                places = moved.over(block) + code.constants("i64", offsets)
-                return lanes.gather(element, pointer, places)
-            amount = code.let(f"extractelement {moved.vector}, i32 0")
-            pointer = code.let(f"getelementptr {element}, ptr {pointer}, i64 {amount}")
+                places = moved.over(block) + self.code.constants("i64", offsets)
+                return lanes.gather(pointer, places)
+            pointer += moved.vector.lane(0)
         elif prefetching.is_large(self.nest, node) and node not in self.fetched:
             if self._is_sequential(scope, node.detail, offsets):
-                lanes.prefetch(
-                    code, pointer, prefetching.DISTANCE, block.lanes * node.dtype.itemsize
-                )
-        return lanes.load(code, element, pointer, offsets)
+                lanes.prefetch(pointer, prefetching.DISTANCE, block.lanes * node.dtype.itemsize)
+        return lanes.load(pointer, offsets)
 
     def _effects(self, scope: _Scope, positions: list[int]) -> None:
         nodes = self.nest.nodes
         for k in positions:
             if nodes[k].op == "require":
                 value = scope.values[nodes[k].args[0]]
-                with self.code.only_if((~value.over(value.block)).any()):
-                    self.code.do("store atomic i64 1, ptr %slots monotonic, align 8")
+                with self.code.when((~value.over(value.block)).any()):
+                    self.code.do(f"store atomic i64 1, {self.slots} monotonic, align 8")
         for group in _interleaved(nodes, [k for k in positions if nodes[k].op == "store"]):
             first, parts, offsets = nodes[group[0]], [], []
             for k in group:
@@ -264,11 +270,11 @@ class _Renderer:
     def _data(self, scope: _Scope, store: Node, block: Block) -> Vector:
         data = operations.packed(scope.values[store.args[0]].over(block), store.dtype)
         is_selected = self.nest.nodes[store.args[0]].op == "where"
-        return data.made(f"freeze {data}") if is_selected else data  # or LLVM masks the store: slow
+        return data.frozen() if is_selected else data  # or LLVM masks the store: slow
 
     def _is_sequential(self, scope: _Scope, access: Access, offsets: list[int]) -> bool:
         """Whether the lanes lie side by side, and the next trip's come right after them."""
-        last = max((k for k, i in scope.counters.items() if isinstance(i, str)), default=None)
+        last = max((k for k, i in scope.counters.items() if isinstance(i, Index)), default=None)
         if last is None or offsets != list(range(len(offsets))):
             return False
         return access.strides[last] * scope.block.widths[last] == len(offsets)
@@ -287,14 +293,13 @@ class _Renderer:
         self.has_streamed = True
         return alignment
 
-    def _pointer(self, scope: _Scope, node: Node) -> str:
-        element, base = operations.memory_type(node.dtype), self.pointers[node.detail.buffer]
-        offset = self._address(scope, node.detail)
-        return self.code.let(f"getelementptr {element}, ptr {base}, i64 {offset}")
+    def _pointer(self, scope: _Scope, node: Node) -> Pointer:
+        base = self.pointers[node.detail.buffer].to(operations.memory_type(node.dtype))
+        return base + self._address(scope, node.detail)
 
-    def _address(self, scope: _Scope, access: Access) -> str:
-        """That of the first lane, in elements."""
-        code, constant, text = self.code, access.offset, ""
+    def _address(self, scope: _Scope, access: Access) -> Index | int:
+        """Computes the offset of the first lane, in elements. Accesses share their partial sums."""
+        constant, total = access.offset, None
         terms: tuple[tuple[int, int], ...] = ()
         for k, stride in enumerate(access.strides):
             counter = scope.counters[k] if stride else 0
@@ -303,12 +308,10 @@ class _Renderer:
                 continue
             terms += ((k, stride),)
             if terms not in scope.sums:
-                term = counter if stride == 1 else code.let(f"mul nsw i64 {counter}, {stride}")
-                scope.sums[terms] = code.let(f"add nsw i64 {text}, {term}") if text else term
-            text = scope.sums[terms]
-        if text and constant:
-            return code.let(f"add nsw i64 {text}, {constant}")
-        return text or str(constant)
+                term = counter if stride == 1 else counter.binary("mul nsw", stride)
+                scope.sums[terms] = total.binary("add nsw", term) if total else term
+            total = scope.sums[terms]
+        return total.binary("add nsw", constant) if total and constant else total or constant
 
 
 def _interleaved(nodes: Sequence[Node], stores: list[int]) -> list[list[int]]:

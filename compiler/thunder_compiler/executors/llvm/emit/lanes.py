@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 
-from thunder_compiler.executors.llvm.builder import BITS, Function, Vector, concatenated
+from thunder_compiler.executors.llvm.builder import Pointer, Vector, concatenated, from_scalars
 
 _GAP = 4  # a load may pass over elements that it does not need, up to this distance
 
 
-def load(code: Function, element: str, pointer: str, offsets: Sequence[int]) -> Vector:
+def load(pointer: Pointer, offsets: Sequence[int]) -> Vector:
     runs = _runs(offsets, _GAP)
     if len(runs) > 1 and all(len(run) == 1 for run in runs):
-        whole = Vector(code, element, len(runs), "poison")
-        for lane, run in enumerate(runs):
-            number = code.let(f"load {element}, ptr {_at(code, element, pointer, run[0])}")
-            whole = whole.made(f"insertelement {whole}, {element} {number}, i32 {lane}")
+        whole = from_scalars(((pointer + run[0]).read() for run in runs), len(runs))
     else:
-        rows = [_load_run(code, element, pointer, run) for run in runs]
+        rows = [(pointer + run[0]).load(len(run)) for run in runs]
         if _is_transposed(offsets, runs):
             return concatenated(_transposed(rows))
         whole = concatenated(rows)
@@ -23,45 +20,27 @@ def load(code: Function, element: str, pointer: str, offsets: Sequence[int]) -> 
     return whole.shuffle([lanes[offset] for offset in offsets])
 
 
-def store(x: Vector, pointer: str, offsets: Sequence[int], streamed: int = 0) -> None:
-    """`streamed` is the alignment of a store that should pass the caches by."""
-    code, runs = x.code, _runs(offsets, 1)
+def store(x: Vector, pointer: Pointer, offsets: Sequence[int], streaming: int = 0) -> None:
+    runs = _runs(offsets, 1)
     if _is_transposed(offsets, runs):
         n = len(runs)
         rows = _transposed([x.shuffle(range(k * n, k * n + n)) for k in range(n)])
     else:
         lanes = {offset: lane for lane, offset in enumerate(offsets)}
         rows = [x.shuffle([lanes[offset] for offset in run]) for run in runs]
-    how = f"{streamed}, !nontemporal !{{i32 1}}" if streamed else BITS[x.element] // 8
     for run, row in zip(runs, rows, strict=True):
-        code.do(f"store {row}, ptr {_at(code, x.element, pointer, run[0])}, align {how}")
+        (pointer + run[0]).store(row, streaming=streaming)
 
 
-def prefetch(code: Function, pointer: str, distance: int, size: int) -> None:
-    """Ask for the cache lines of `size` bytes. An address outside any tensor does no harm."""
+def prefetch(pointer: Pointer, distance: int, size: int) -> None:
+    """Asks for the cache lines of `size` bytes, from `distance` bytes ahead."""
     for start in range(distance, distance + size, 64):
-        hints = [("i32", "0"), ("i32", "3"), ("i32", "1")]  # to read, to keep, data
-        code.call("void", "llvm.prefetch.p0", ("ptr", _at(code, "i8", pointer, start)), *hints)
+        (pointer.to("i8") + start).prefetch()
 
 
-def gather(element: str, pointer: str, offsets: Vector) -> Vector:
-    code, lanes = offsets.code, offsets.lanes
-    result = Vector(code, element, lanes, "poison")
-    for lane in range(lanes):
-        place = _at(code, element, pointer, code.let(f"extractelement {offsets}, i32 {lane}"))
-        number = code.let(f"load {element}, ptr {place}")
-        result = result.made(f"insertelement {result}, {element} {number}, i32 {lane}")
-    return result
-
-
-def _at(code: Function, element: str, pointer: str, offset: int | str) -> str:
-    return code.let(f"getelementptr {element}, ptr {pointer}, i64 {offset}") if offset else pointer
-
-
-def _load_run(code: Function, element: str, pointer: str, run: range) -> Vector:
-    place = _at(code, element, pointer, run[0])
-    text = code.let(f"load <{len(run)} x {element}>, ptr {place}, align {BITS[element] // 8}")
-    return Vector(code, element, len(run), text)
+def gather(pointer: Pointer, offsets: Vector) -> Vector:
+    elements = ((pointer + offsets.lane(k)).read() for k in range(offsets.lanes))
+    return from_scalars(elements, offsets.lanes)
 
 
 def _runs(offsets: Sequence[int], gap: int) -> list[range]:

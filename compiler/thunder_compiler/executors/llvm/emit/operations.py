@@ -63,8 +63,7 @@ def _converted(x: Vector, element: str, signed: bool) -> Vector:
             return x.convert("fpext" if widens else "fptrunc", element)
         return x.convert("sitofp" if signed else "uitofp", element)
     if x.is_float:  # narrow integers wrap, as in eager
-        whole = x.convert("fptosi", "i64" if element == "i64" else "i32")
-        whole = whole.made(f"freeze {whole}")
+        whole = x.convert("fptosi", "i64" if element == "i64" else "i32").frozen()
         return whole if whole.element == element else whole.convert("trunc", element)
     return x.convert(("sext" if signed else "zext") if widens else "trunc", element)
 
@@ -99,10 +98,10 @@ def _divided(name: str, a: Vector, b: Vector, signed: bool) -> Vector:
     if a.element != "i64":
         return result
     is_large = ((a + (1 << 30)) | (b + (1 << 30))).compare("uge", 1 << 31)
-    usual = [result.convert("sext", "i64")]
-    return a.code.rarely(is_large.any(), lambda _: [_integer_division(name, a, b, signed)], usual)[
-        0
-    ]
+    results = [result.convert("sext", "i64")]
+    with a.code.when(is_large.any(), results, unlikely=True):
+        results[0] = _integer_division(name, a, b, signed)
+    return results[0]
 
 
 def _integer_division(name: str, a: Vector, b: Vector, signed: bool) -> Vector:

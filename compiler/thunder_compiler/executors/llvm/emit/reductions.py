@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from thunder_compiler.executors.llvm.builder import Function, Vector
-from thunder_compiler.executors.llvm.emit import lanes, operations
+from thunder_compiler.executors.llvm.emit import operations
 from thunder_compiler.executors.llvm.emit.tiles import Tile
 from thunder_compiler.executors.llvm.schedule.blocks import Block
 from thunder_compiler.fusion.nests import COMBINERS, Node, identity
@@ -25,7 +25,7 @@ class Totals:
         self._nodes = nodes
         self._block = block
         self._batched = {
-            k: code.stack(8 * block.lanes)
+            k: code.stack("double", block.lanes)
             for k, node in enumerate(nodes)
             if node.op == "sum" and node.dtype.is_floating_point and trips > 2 * _BATCH
         }
@@ -34,7 +34,7 @@ class Totals:
         """What the loops carry: the results, and then a count of the trips if it is needed."""
         code, count = self._code, self._block.lanes
         for place in self._batched.values():
-            lanes.store(code.constant("double", count, 0), place, range(count))
+            place.store(code.constant("double", count, 0))
         totals = [
             code.constant(operations.register_type(n.dtype), count, identity(n.op, n.dtype))
             for n in self._nodes
@@ -48,12 +48,11 @@ class Totals:
         ]
         if not self._batched:
             return totals
-
-        def end_batch(totals: list[Vector]) -> list[Vector]:
-            return [self._bank(k, v) if k in self._batched else v for k, v in enumerate(totals)]
-
         trips = carried[-1] + 1
-        return [*self._code.rarely((trips & _BATCH - 1).equals(0).any(), end_batch, totals), trips]
+        with self._code.when((trips & _BATCH - 1).equals(0).any(), totals, unlikely=True):
+            for k in self._batched:
+                totals[k] = self._bank(k, totals[k])
+        return [*totals, trips]
 
     def finish(self, carried: list[Vector], loops: range) -> list[Tile]:
         results = []
@@ -68,15 +67,15 @@ class Totals:
 
     def _bank(self, k: int, batch: Vector) -> Vector:
         """Add a batch to the earlier ones. The next starts with what rounding lost."""
-        earlier = lanes.load(self._code, "double", self._batched[k], range(batch.lanes))
+        earlier = self._batched[k].load(batch.lanes)
         total = self._with_batches(k, batch)
-        lanes.store(total, self._batched[k], range(batch.lanes))
+        self._batched[k].store(total)
         if batch.element != "double":
             return batch.like(0)
         return (abs(total) < math.inf).select(batch - (total - earlier), 0)
 
     def _with_batches(self, k: int, total: Vector) -> Vector:
-        earlier = lanes.load(self._code, "double", self._batched[k], range(total.lanes))
+        earlier = self._batched[k].load(total.lanes)
         return earlier + (total if total.element == "double" else total.convert("fpext", "double"))
 
 

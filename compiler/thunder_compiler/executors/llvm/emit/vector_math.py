@@ -253,21 +253,14 @@ def fmod(a: Vector, b: Vector) -> Vector:
 
 def _by_lane(name: str, wanted: Vector, otherwise: Vector, *args: Vector) -> Vector:
     """The C library's function in the wanted lanes, which are rare."""
-    code, element = otherwise.code, otherwise.element
-    slots = [code.stack(otherwise.lanes * BITS[element] // 8) for _ in args]
-
-    def one_lane(lane: str, _: list[Vector]) -> list[Vector]:
-        places = [code.let(f"getelementptr {element}, ptr {slot}, i64 {lane}") for slot in slots]
-        numbers = [(element, code.let(f"load {element}, ptr {place}")) for place in places]
-        result = code.call(element, name + "f" * (element == "float"), *numbers)
-        code.do(f"store {element} {result}, ptr {places[0]}")
-        return []
-
-    def all_lanes(usual: list[Vector]) -> list[Vector]:
-        for slot, arg in zip(slots, args, strict=True):
-            code.do(f"store {arg}, ptr {slot}, align 8")
-        code.loop(0, otherwise.lanes, 1, [], one_lane)
-        results = otherwise.made(f"load {otherwise.type}, ptr {slots[0]}, align 8")
-        return [wanted.select(results, usual[0])]
-
-    return code.rarely(wanted.any(), all_lanes, [otherwise])[0]
+    code, element, results = otherwise.code, otherwise.element, [otherwise]
+    arrays = [code.stack(element, otherwise.lanes) for _ in args]
+    with code.when(wanted.any(), results, unlikely=True):
+        for array, arg in zip(arrays, args, strict=True):
+            array.store(arg)
+        with code.loop(0, otherwise.lanes, at_least_once=True) as lane:
+            places = [array + lane for array in arrays]
+            numbers = [place.read() for place in places]
+            places[0].write(code.call(element, name + "f" * (element == "float"), *numbers))
+        results[0] = wanted.select(arrays[0].load(otherwise.lanes), results[0])
+    return results[0]

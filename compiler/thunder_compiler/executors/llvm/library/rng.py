@@ -16,6 +16,7 @@ import torch
 
 from thunder_compiler.errors import CheckFailed
 from thunder_compiler.executors.llvm import machine
+from thunder_compiler.executors.llvm.builder import Function, Module, broadcast
 from thunder_compiler.executors.llvm.jit import libraries
 from thunder_compiler.ir import Kernel, Op, TensorType, Trace, Value, prims
 from thunder_compiler.ir.mutation import OnCopy
@@ -30,80 +31,48 @@ _CHUNK = 32768  # elements, whose words stay in the cache
 _lock = threading.Lock()
 
 
-def _all(number: int, type: str = "i32") -> str:
-    return "<" + ", ".join([f"{type} {number}"] * (16 if type == "i32" else 8)) + ">"
+def _write_extend(module: Module) -> None:
+    """`extend` appends `count` words to the first 624, rounded up to whole vectors."""
+    code = Function(module, "extend", "i32* i64", "words count")
+    words, count = code.arguments
+    with code.loop(0, count, 16, at_least_once=True) as i:
+        at = words + i
+        first, second, far = ((at + k).load(16) for k in (0, 1, 397))
+        half = ((first & 0x80000000) | (second & 0x7FFFFFFF)) >> 1
+        twist = second.convert("trunc", "i1").select(0x9908B0DF, second.like(0))
+        (at + WORDS).store(far ^ (half ^ twist))
+    code.finish()
 
 
-# `extend` appends `count` words to the first 624. `compare` tempers pairs of words, joins each into
-# 53 bits, and tests those against `bound`. Both round `count` up to whole vectors.
-_IR = f"""
-define void @extend(ptr %words, i64 %count) {{
-start:
-  br label %loop
-loop:
-  %i = phi i64 [0, %start], [%next, %loop]
-  %at = getelementptr i32, ptr %words, i64 %i
-  %at1 = getelementptr i32, ptr %at, i64 1
-  %at397 = getelementptr i32, ptr %at, i64 397
-  %at624 = getelementptr i32, ptr %at, i64 624
-  %first = load <16 x i32>, ptr %at, align 4
-  %second = load <16 x i32>, ptr %at1, align 4
-  %far = load <16 x i32>, ptr %at397, align 4
-  %top = and <16 x i32> %first, {_all(-(1 << 31))}
-  %rest = and <16 x i32> %second, {_all((1 << 31) - 1)}
-  %joined = or <16 x i32> %top, %rest
-  %half = lshr <16 x i32> %joined, {_all(1)}
-  %odd = trunc <16 x i32> %second to <16 x i1>
-  %twist = select <16 x i1> %odd, <16 x i32> {_all(0x9908B0DF)}, <16 x i32> zeroinitializer
-  %twisted = xor <16 x i32> %half, %twist
-  %new = xor <16 x i32> %far, %twisted
-  store <16 x i32> %new, ptr %at624, align 4
-  %next = add i64 %i, 16
-  %more = icmp slt i64 %next, %count
-  br i1 %more, label %loop, label %done
-done:
-  ret void
-}}
+def _write_compare(module: Module) -> None:
+    """`compare` tempers pairs of words, joins each into 53 bits, and tests those against `bound`.
 
-define void @compare(ptr %words, i64 %count, i64 %bound, ptr %mask) {{
-start:
-  %one = insertelement <8 x i64> poison, i64 %bound, i32 0
-  %bounds = shufflevector <8 x i64> %one, <8 x i64> poison, <8 x i32> zeroinitializer
-  br label %loop
-loop:
-  %i = phi i64 [0, %start], [%next, %loop]
-  %at = getelementptr i64, ptr %words, i64 %i
-  %a = load <16 x i32>, ptr %at, align 4
-  %a11 = lshr <16 x i32> %a, {_all(11)}
-  %b = xor <16 x i32> %a, %a11
-  %b7 = shl <16 x i32> %b, {_all(7)}
-  %b7m = and <16 x i32> %b7, {_all(0x9D2C5680)}
-  %c = xor <16 x i32> %b, %b7m
-  %c15 = shl <16 x i32> %c, {_all(15)}
-  %c15m = and <16 x i32> %c15, {_all(0xEFC60000)}
-  %d = xor <16 x i32> %c, %c15m
-  %d18 = lshr <16 x i32> %d, {_all(18)}
-  %e = xor <16 x i32> %d, %d18
-  %swapped = shufflevector <16 x i32> %e, <16 x i32> poison,
-    <16 x i32> <{", ".join(f"i32 {lane ^ 1}" for lane in range(16))}>
-  %wide = bitcast <16 x i32> %swapped to <8 x i64>
-  %bits = and <8 x i64> %wide, {_all((1 << 53) - 1, "i64")}
-  %below = icmp slt <8 x i64> %bits, %bounds
-  %bytes = zext <8 x i1> %below to <8 x i8>
-  %to = getelementptr i8, ptr %mask, i64 %i
-  store <8 x i8> %bytes, ptr %to, align 1
-  %next = add i64 %i, 8
-  %more = icmp slt i64 %next, %count
-  br i1 %more, label %loop, label %done
-done:
-  ret void
-}}
-"""
+    It too rounds `count` up to whole vectors.
+    """
+    code = Function(module, "compare", "i64* i64 i64 i8*", "pairs count bound mask")
+    pairs, count, bound, mask = code.arguments
+    bounds = broadcast(bound, 8)
+    with code.loop(0, count, 8, at_least_once=True) as i:
+        y = (pairs + i).to("i32").load(16)
+        y ^= y >> 11
+        y ^= (y << 7) & 0x9D2C5680
+        y ^= (y << 15) & 0xEFC60000
+        y ^= y >> 18
+        bits = y.shuffle([lane ^ 1 for lane in range(16)]).reinterpret("i64") & (1 << 53) - 1
+        (mask + i).store((bits < bounds).convert("zext", "i8"))
+    code.finish()
+
+
+def _ir() -> str:
+    module = Module()
+    _write_extend(module)
+    _write_compare(module)
+    return str(module)
 
 
 class _Drawer:
     def __init__(self, target: machine.Machine) -> None:
-        self._library = libraries.load(_IR, ["extend", "compare"], machine=target)
+        self._library = libraries.load(_ir(), ["extend", "compare"], machine=target)
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
         self._extend = ctypes.PYFUNCTYPE(None, pointer, integer)(self._library["extend"])
         prototype = ctypes.PYFUNCTYPE(None, pointer, integer, integer, pointer)
@@ -174,7 +143,7 @@ def lower(trace: Trace, executor: str, target: machine.Machine) -> Trace:
             assert drawer
             fn = functools.partial(drawer, type)
             fn = fn if generator else functools.partial(fn, generator=torch.default_generator)
-            kernel = Kernel(f"{executor}_draw", fn, lambda: _IR, "llvm", is_fusion=False)
+            kernel = Kernel(f"{executor}_draw", fn, _ir, "llvm", is_fusion=False)
             args = (arguments["p"], generator) if generator else (arguments["p"],)
             yield Op(kernel, args, {}, mask, op.origin, (op,), executor, op.declined)
             yield Op(prims.cast, (mask, type.dtype), {}, op.result, op.origin, (), executor)

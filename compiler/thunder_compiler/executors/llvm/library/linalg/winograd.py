@@ -11,19 +11,18 @@ whichever take less memory, and in the second each task transforms what it needs
 
 from typing import Any, NamedTuple
 
-from thunder_compiler.executors.llvm.builder import Vector
+from thunder_compiler.executors.llvm.builder import Function, Index, Module, Pointer, Vector
+from thunder_compiler.executors.llvm.library.linalg.idioms import (
+    flag_if_nan,
+    floats,
+    quartets,
+    transposed,
+    zeros_on_stack,
+)
 from thunder_compiler.executors.llvm.library.linalg.microkernel import (
     STEP,
     Geometry,
     tile_functions,
-)
-from thunder_compiler.executors.llvm.library.linalg.writer import (
-    Address,
-    Index,
-    Module,
-    Writer,
-    quartets,
-    transposed,
 )
 
 LANES = 8
@@ -66,40 +65,40 @@ def generate(geometry: Geometry) -> Module:
     filters, patches = _filters(module, geometry), _patches(module, geometry)
     multiply = _multiply(module, geometry)
     for name in ("prepare", "work"):
-        w = Writer(module, name, "iip")
-        begin, end, flag = w.arguments
-        plan, x, weight, out, shared = map(Index.as_address, flag.integers(6)[1:])
+        code = Function(module, name, "i64 i64 i64*")
+        begin, end, flag = code.arguments
+        _, plan, x, weight, out, shared = flag.read_many(6, "float*")
         p = plan.record(Plan)
         by_panel = p.shares_filters >= 1
         if name == "prepare":
             count = by_panel.select(p.blocks, p.panels)
-            with w.each(begin * count // p.workers, end * count // p.workers) as task:
-                with w.when(by_panel):
-                    w.run(filters, plan, weight, task, shared + task * p.block_size)
-                with w.when(~by_panel):
-                    w.run(patches, plan, x, task, shared + task * p.panel_size)
+            with code.loop(begin * count // p.workers, end * count // p.workers) as task:
+                with code.when(by_panel):
+                    code.run(filters, plan, weight, task, shared + task * p.block_size)
+                with code.when(~by_panel):
+                    code.run(patches, plan, x, task, shared + task * p.panel_size)
         else:
             own = shared + (p.shared_size + begin * p.private_size)
             count = by_panel.select(p.panels, p.blocks)
-            with w.each(begin * count // p.workers, end * count // p.workers) as task:
-                with w.when(by_panel):
-                    w.run(patches, plan, x, task, own)
-                with w.when(~by_panel):
-                    w.run(filters, plan, weight, task, own)
+            with code.loop(begin * count // p.workers, end * count // p.workers) as task:
+                with code.when(by_panel):
+                    code.run(patches, plan, x, task, own)
+                with code.when(~by_panel):
+                    code.run(filters, plan, weight, task, own)
                 sums = own + by_panel.select(p.panel_size, p.block_size)
-                with w.each(0, by_panel.select(p.blocks, p.panels)) as i:
+                with code.loop(0, by_panel.select(p.blocks, p.panels)) as i:
                     u = by_panel.select(shared + i * p.block_size, own)
                     v = by_panel.select(own, shared + i * p.panel_size)
                     block, panel = by_panel.select(i, task), by_panel.select(task, i)
-                    w.run(multiply, plan, u, v, sums, block, panel, out, flag)
-        w.finish()
+                    code.run(multiply, plan, u, v, sums, block, panel, out, flag)
+        code.finish()
     return module
 
 
-def _filters(module: Module, geometry: Geometry) -> Address:
+def _filters(module: Module, geometry: Geometry) -> Pointer:
     """Transforms a block of filters, two filters and four channels at a time."""
-    w = Writer(module, "filters", "ppip")
-    plan, weight, block, packed = w.arguments
+    code = Function(module, "filters", "i64* float* i64 float*")
+    plan, weight, block, packed = code.arguments
     p = plan.record(Plan)
 
     def spread(g: list[Vector]) -> list[Vector]:
@@ -107,10 +106,10 @@ def _filters(module: Module, geometry: Geometry) -> Address:
         return [g[0], ends + middle, ends - middle, g[2]]
 
     top, apart = block * p.block, p.block_size // 16
-    with w.each(0, (p.filters - top).at_most(p.block), 2) as i:
+    with code.loop(0, (p.filters - top).at_most(p.block), 2) as i:
         first = weight + (top + i) * p.channels * 9
         second, row = first + p.channels * 9, i % geometry.rows
-        with w.each(0, p.channels, STEP) as c:
+        with code.loop(0, p.channels, STEP) as c:
             pair = [first + c * 9, second + c * 9]
             quads = [
                 transposed([quartets([f + (9 * j + skip) for f in pair]) for j in range(4)])
@@ -123,7 +122,7 @@ def _filters(module: Module, geometry: Geometry) -> Address:
                 for value in spread(list(values)):
                     target.store(value)
                     target += apart
-    return w.finish()
+    return code.finish()
 
 
 def _strip(p: Any, number: Index) -> tuple[Index, Index, Index]:
@@ -134,20 +133,20 @@ def _strip(p: Any, number: Index) -> tuple[Index, Index, Index]:
 
 
 def _row_mask(row: Index, height: Index, column: Index, width: Index) -> Vector:
-    return column.inside(((row >= 0) & (row < height)).select(width, 0), LANES)
+    return column.lane_mask(((row >= 0) & (row < height)).select(width, 0), LANES)
 
 
-def _patches(module: Module, geometry: Geometry) -> Address:
+def _patches(module: Module, geometry: Geometry) -> Pointer:
     """Transforms a panel of patches, two strips at a time."""
-    w = Writer(module, "patches", "ppip")
-    plan, x, panel, packed = w.arguments
+    code = Function(module, "patches", "i64* float* i64 float*")
+    plan, x, panel, packed = code.arguments
     p = plan.record(Plan)
 
     def spread(d: list[Vector]) -> list[Vector]:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
 
     area, apart = p.height * p.width, p.panel_size // 16
-    with w.each(0, geometry.width, LANES) as j:
+    with code.loop(0, geometry.width, LANES) as j:
         corners, masks = [], []
         for side in range(2):
             image, row, column = _strip(p, (panel * geometry.width + j) // 4 + side)
@@ -160,14 +159,14 @@ def _patches(module: Module, geometry: Geometry) -> Address:
                     for k in (0, 2)
                 }
             )
-        with w.each(0, p.channels) as c:
+        with code.loop(0, p.channels) as c:
             rows = []
             for i in range(4):
                 pixels = []
                 lines = [corner + (c * area + p.width * i) for corner in corners]
                 (lines[1] + area * 4).prefetch()
                 for k in (0, 2):
-                    left, right = ((lines[s] + k).load_where(masks[s][i, k]) for s in range(2))
+                    left, right = ((lines[s] + k).load(LANES, masks[s][i, k]) for s in range(2))
                     pixels += [
                         left.shuffle([n + odd for n in (0, 2, 8, 10, 4, 6, 12, 14)], right)
                         for odd in (0, 1)
@@ -179,35 +178,35 @@ def _patches(module: Module, geometry: Geometry) -> Address:
                 for value in values:
                     target.store(value)
                     target += apart
-    return w.finish()
+    return code.finish()
 
 
-def _multiply(module: Module, geometry: Geometry) -> Address:
+def _multiply(module: Module, geometry: Geometry) -> Pointer:
     """The outputs of one block of filters on one panel of patches."""
     tile, finish = tile_functions(module, geometry, STEP), _outputs(module, geometry)
-    w = Writer(module, "multiply", "ppppiipp")
-    plan, u, v, sums, block, panel, out, flag = w.arguments
-    p, nothing = plan.record(Plan), w.zeros(geometry.width)
+    code = Function(module, "multiply", "i64* float* float* float* i64 i64 float* i64*")
+    plan, u, v, sums, block, panel, out, flag = code.arguments
+    p, nothing = plan.record(Plan), zeros_on_stack(code, geometry.width)
     top = block * p.block
     count = (p.filters - top).at_most(p.block)
-    with w.each(0, 16) as matrix, w.each(0, count, geometry.rows) as i:
+    with code.loop(0, 16) as matrix, code.loop(0, count, geometry.rows) as i:
         a, b = u + (p.block_size // 16 * matrix + i * p.channels), v + p.panel_size // 16 * matrix
         c = sums + (i * 16 + matrix) * geometry.width + i * SKEW
-        w.run(tile(count - i), a, b, p.channels, c, 16 * geometry.width + SKEW, nothing, 0)
-    w.run(finish, plan, sums, top, count, panel, out, flag)
-    return w.finish()
+        code.run(tile(count - i), a, b, p.channels, c, 16 * geometry.width + SKEW, nothing, 0)
+    code.run(finish, plan, sums, top, count, panel, out, flag)
+    return code.finish()
 
 
-def _outputs(module: Module, geometry: Geometry) -> Address:
-    w = Writer(module, "outputs", "ppiiipp")
-    plan, sums, top, count, panel, out, flag = w.arguments
+def _outputs(module: Module, geometry: Geometry) -> Pointer:
+    code = Function(module, "outputs", "i64* float* i64 i64 i64 float* i64*")
+    plan, sums, top, count, panel, out, flag = code.arguments
     p = plan.record(Plan)
 
     def gather(m: list[Vector]) -> list[Vector]:
         return [m[1] + m[2] + m[0], m[1] - m[2] - m[3]]
 
     area = p.out_height * p.out_width
-    with w.each(0, geometry.width, LANES) as j:
+    with code.loop(0, geometry.width, LANES) as j:
         places = []
         for side in range(2):
             image, row, column = _strip(p, (panel * geometry.width + j) // 4 + side)
@@ -216,19 +215,19 @@ def _outputs(module: Module, geometry: Geometry) -> Address:
                 whole = (row + i < p.out_height) & (column + (LANES - 1) < p.out_width)
                 mask = _row_mask(row + i, p.out_height, column, p.out_width)
                 places.append((side, i, start, whole, mask))
-        probe = [w.number(0, LANES)]
-        with w.each(0, count, 1, probe) as o:
+        probe = [floats(code, 0, LANES)]
+        with code.loop(0, count, 1, probe) as o:
             source = sums + (o * (16 * geometry.width + SKEW) + j)
             m = [(source + n * geometry.width).load(LANES) for n in range(16)]
             halves = zip(*(gather(m[n::4]) for n in range(4)), strict=True)
             y = [gather(list(half)) for half in halves]
             total = y[0][0] + y[0][1] + (y[1][0] + y[1][1])
-            probe[0] = total.mad(w.number(0, LANES), probe[0])
+            probe[0] = total.mad(floats(code, 0, LANES), probe[0])
             for side, i, start, whole, mask in places:
                 line = y[i][0].shuffle([n + 2 * side for n in (0, 8, 1, 9, 4, 12, 5, 13)], y[i][1])
-                with w.when(whole):
+                with code.when(whole):
                     (start + o * area).store(line)
-                with w.when(~whole):
-                    (start + o * area).store_where(line, mask)
-        w.flag_if_nan(flag, probe[0])
-    return w.finish()
+                with code.when(~whole):
+                    (start + o * area).store(line, mask)
+        flag_if_nan(flag, probe[0])
+    return code.finish()

@@ -1,0 +1,133 @@
+"""Generates `launch`, the native function through which Python calls every kernel.
+
+It follows a plan, which is an array of 64-bit words:
+
+    a `Header`
+    for each input: its kind
+    for each tensor: a callable that makes it, and its arguments
+    for each step: function, iterations, grain, operands, and for each of those: slot, byte offset
+
+Slots hold the inputs, the tensors and the scratch memory. The first tensors are the outputs.
+"""
+
+from typing import NamedTuple
+
+from thunder_compiler.executors.llvm.builder import Condition, Function, Index, Module, Pointer
+
+_TENSOR, _FLOAT, _INTEGER = range(3)
+_OBJECT = "i8*"  # a `PyObject *`
+
+
+class Header(NamedTuple):
+    inputs: int
+    tensors: int
+    outputs: int
+    steps: int
+    scratch_bytes: int
+    releases_gil: int
+    data_ptr: int  # the address of `Tensor.data_ptr`
+    exception: int  # the address of the exception for a failed check
+
+
+def kind_of(number_type: type | None) -> int:
+    """`number_type` is None for a tensor."""
+    return _TENSOR if number_type is None else _FLOAT if number_type is float else _INTEGER
+
+
+def generate() -> Module:
+    """`launch(self, args, count)` has Python's fast calling convention. `self[0]` is the plan."""
+    module = Module()
+    run = _write_run(module)
+    code = Function(module, "launch", f"{_OBJECT} i64* i64", "self args given")
+    owner, args, given = code.arguments
+    plan = code.call("i64*", "PyBytes_AsString", code.call(_OBJECT, "PyTuple_GetItem", owner, 0))
+    p, kinds = plan.record(Header), plan + len(Header._fields)
+    data_ptr, makers, last = p.data_ptr.as_pointer("i8"), kinds + p.inputs, p.inputs + p.tensors
+    slots = code.stack("i64", last + 1)
+    operands = code.stack("i64", last + 1 + (p.scratch_bytes >> 6))
+    (slots + last).write(code.stack("i8", p.scratch_bytes))
+    _fail_if(~given.equals(p.inputs), is_bad_argument=True)
+
+    with code.loop(0, p.inputs) as i:
+        _convert((args + i).read(_OBJECT), (kinds + i).read(), slots + i, data_ptr)
+
+    tensors = code.call(_OBJECT, "PyTuple_New", p.tensors)
+    _fail_if(tensors.is_null())
+    with code.loop(0, p.tensors) as i:
+        maker, arguments = (makers + 2 * i).read_many(2, _OBJECT)
+        tensor = code.call(_OBJECT, "PyObject_CallObject", maker, arguments)
+        _fail_if(tensor.is_null(), tensors)
+        code.call("i32", "PyTuple_SetItem", tensors, i, tensor)
+        (slots + p.inputs + i).write(_data_address(tensor, data_ptr, tensors))
+
+    thread = [code.scalar(_OBJECT, "null")]
+    with code.when(p.releases_gil > 0, thread):
+        thread[0] = code.call(_OBJECT, "PyEval_SaveThread")
+    failed = code.call("i1", run, makers + 2 * p.tensors, p.steps, slots, operands)
+    with code.when(p.releases_gil > 0):
+        code.run("PyEval_RestoreThread", thread[0])
+    with code.when(failed, unlikely=True):
+        code.run("Py_DecRef", tensors)
+        code.run("PyErr_SetNone", p.exception.as_pointer("i8"))
+        code.return_early(code.scalar(_OBJECT, "null"))
+    outputs = code.call(_OBJECT, "PyTuple_GetSlice", tensors, 0, p.outputs)
+    code.run("Py_DecRef", tensors)
+    code.finish(outputs)
+    return module
+
+
+def _write_run(module: Module) -> Pointer:
+    """`run` calls the steps in turn, and tells whether it stopped at one whose check failed."""
+    code = Function(module, "run", "i64* i64 i64* i64*", "first steps slots operands")
+    first, steps, slots, operands = code.arguments
+    operands.write(0)
+    cursor = [first]
+    with code.loop(0, steps, 1, cursor):
+        address, tasks, grain, count = cursor[0].read_many(4)
+        cursor[0] += 4
+        with code.loop(0, count, 1, cursor) as k:
+            slot, offset = cursor[0].read_many(2)
+            (operands + k + 1).write((slots + slot).read() + offset)
+            cursor[0] += 2
+        function, is_parallel = address.as_pointer("i8"), grain < tasks
+        with code.when(is_parallel):
+            code.call("i32", "torch_parallel_for", 0, tasks, grain, function, operands)
+        with code.when(~is_parallel):
+            code.run(function, 0, tasks, operands)
+        with code.when(~operands.read().equals(0), unlikely=True):
+            code.return_early(Condition(code, "true"))
+    return code.finish(Condition(code, "false"))
+
+
+def _convert(arg: Pointer, kind: Index, slot: Pointer, data_ptr: Pointer) -> None:
+    """Puts a tensor's address or a number's value into its slot."""
+    code = arg.code
+    with code.when(kind.equals(_TENSOR)):
+        slot.write(_data_address(arg, data_ptr))
+    with code.when(~kind.equals(_TENSOR)):
+        with code.when(kind.equals(_FLOAT)):
+            slot.write(code.call("double", "PyFloat_AsDouble", arg))
+        with code.when(kind.equals(_INTEGER)):
+            slot.write(code.call("i64", "PyLong_AsLongLong", arg))
+        _fail_if(~code.call(_OBJECT, "PyErr_Occurred").is_null())
+
+
+def _data_address(tensor: Pointer, data_ptr: Pointer, *owned: Pointer) -> Index:
+    code = tensor.code
+    number = code.call(_OBJECT, "PyObject_CallOneArg", data_ptr, tensor)
+    _fail_if(number.is_null(), *owned)
+    address = code.call("i64", "PyLong_AsUnsignedLongLong", number)
+    code.run("Py_DecRef", number)
+    _fail_if(address.equals(0), *owned, is_bad_argument=True)
+    return address
+
+
+def _fail_if(condition: Condition, *owned: Pointer, is_bad_argument: bool = False) -> None:
+    """Releases the `owned` references and returns with Python's exception, or with a new one."""
+    code = condition.code
+    with code.when(condition, unlikely=True):
+        if is_bad_argument:
+            code.call("i32", "PyErr_BadArgument")
+        for reference in owned:
+            code.run("Py_DecRef", reference)
+        code.return_early(code.scalar(_OBJECT, "null"))
