@@ -1,4 +1,4 @@
-"""The `llvm` executor: fused CPU kernels, compiled in this process."""
+"""The `llvm` executor generates fused CPU kernels, and compiles them in this process."""
 
 import itertools
 
@@ -37,7 +37,7 @@ class LlvmExecutor(Executor):
         return binding.unavailable()
 
     def decline(self, op: Op) -> str | None:
-        if rng.is_draw(op):
+        if rng.is_bernoulli(op):
             return rng.why_not(op, self.target)
         if linalg.is_product(op):
             return linalg.why_not(op, self.target)

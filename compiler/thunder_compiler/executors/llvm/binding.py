@@ -1,4 +1,4 @@
-"""llvmlite, from release 0.44 on. It is imported on first use, as nothing else depends on it.
+"""Wraps llvmlite from release 0.44 on, and imports it on first use, as nothing else needs it.
 
 Numba may be using the same LLVM, so its global context and its options are left alone.
 """
@@ -38,7 +38,7 @@ def unavailable() -> str | None:
 
 
 def create_context() -> Any:
-    """A context with opaque pointers, which llvmlite 0.44 does not turn on by itself."""
+    """Creates a context with opaque pointers, which llvmlite 0.44 does not turn on by itself."""
     create = llvm().ffi.lib.LLVMPY_ContextCreate
     return llvm().ContextRef(create(True)) if create.argtypes else llvm().create_context()
 

@@ -31,7 +31,7 @@ class Module:
 
 
 class Function:
-    """A function under construction. `types` and `names` list its parameters, with spaces between.
+    """A function collects instructions. `types` and `names` list its parameters, between spaces.
 
     A type is LLVM's, or one such as `float*` for a pointer to those elements.
     """
@@ -368,7 +368,7 @@ def _comparison(on_floats: str, on_integers: str) -> Any:
 
 @dataclass(eq=False, slots=True)
 class Vector(Value):
-    """Its operators treat integers as signed, but `>>` shifts zeros in."""
+    """A vector's operators treat integers as signed, but `>>` shifts zeros in."""
 
     lanes: int
 
@@ -378,7 +378,7 @@ class Vector(Value):
 
     @property
     def suffix(self) -> str:
-        """The type, as it is spelled in the name of an intrinsic."""
+        """Spells the type as in the name of an intrinsic."""
         return f"v{self.lanes}{'f' if self.is_float else 'i'}{BITS[self.element]}"
 
     @property

@@ -24,7 +24,7 @@ _LONG_WORK = 400_000  # worth releasing the GIL for
 
 
 class _Compiled:
-    """The code of a nest, for any operands."""
+    """Holds the code of a nest, which serves any operands."""
 
     def __init__(self, nest: Nest, target: machine.Machine, *choices: Any) -> None:
         self.tiling = tiling.tile(nest, target, *choices)
@@ -34,7 +34,7 @@ class _Compiled:
 
     @functools.cached_property
     def ir(self) -> str:
-        """Kept only once someone has asked to see it."""
+        """The text is kept only once someone has asked to see it."""
         return codegen.render(self.tiling)
 
 
@@ -68,16 +68,16 @@ def build(region: Region, name: str, target: machine.Machine) -> Kernel:
 
     types = [value.tensor for value in tensors]
     kinds: list[Any] = [None if value.is_tensor else value.type for value in region.inputs]
-    is_long = sum(code.work for code in codes) > _LONG_WORK
-    fn = launcher(kinds, types, len(region.outputs), steps, scratch_bytes, is_long, codes)
+    releases_gil = sum(code.work for code in codes) > _LONG_WORK
+    fn = launcher(kinds, types, len(region.outputs), steps, scratch_bytes, releases_gil, codes)
     return Kernel(name, fn, lambda: _listing(nests, codes), "llvm", region.boundary)
 
 
 def _streamed(nest: Nest, shifts: dict[Value, int], new: Sequence[Value]) -> frozenset[int]:
-    """The slots of the results that would leave the cache before anything read them.
+    """Finds the slots of the results that would leave the cache before anything read them.
 
-    Stores that pass the cache by need not fetch each line first. They must be aligned, which only
-    new tensors are known to be.
+    Non-temporal stores need not fetch each line first. They must be aligned, which only new
+    tensors are known to be.
     """
     moved = {n.detail.buffer: n.detail.buffer.tensor.nbytes for n in nest.loads + nest.stores}
     cache = machine.cache_bytes()
@@ -92,7 +92,7 @@ def _streamed(nest: Nest, shifts: dict[Value, int], new: Sequence[Value]) -> fro
 
 
 def generalized(nest: Nest) -> tuple[Nest, dict[Value, int]]:
-    """The nest with slots for operands, and by how many bytes to move each operand's address.
+    """Gives the nest with slots for operands, and the byte offset to add to each one's address.
 
     Nests that differ only in their tensors, or in where they start in them, then share code.
     """
@@ -112,13 +112,13 @@ def generalized(nest: Nest) -> tuple[Nest, dict[Value, int]]:
 
 
 def _listing(nests: Sequence[Nest], codes: Sequence[_Compiled]) -> str:
-    """Each nest in short, and then each distinct function."""
+    """Lists each nest in short, and then each distinct function."""
     numbers = {code: number for number, code in enumerate(dict.fromkeys(codes))}
     lines = []
     for nest, code in zip(nests, codes, strict=True):
         plan = code.tiling
         lanes = [f"{width} of i{k}" for k, width in enumerate(plan.block.widths) if width > 1]
-        threads = "one thread" if code.grain >= code.tasks else f"threads share i{plan.shared}"
+        threads = "one thread" if code.grain >= code.tasks else f"threads share i{plan.parallel}"
         lines.append(f"@nest{numbers[code]}: lanes hold {' by '.join(lanes) or 1}; {threads}")
         lines += [*str(nest).splitlines(), ""]
     summary = "".join(f"; {line}".rstrip() + "\n" for line in lines)

@@ -1,4 +1,4 @@
-"""The processor that code is generated for."""
+"""Describes the processor that code is generated for."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ class Machine:
 
     @property
     def is_x86(self) -> bool:
-        return self.triple.startswith("x86")
+        return self.triple.partition("-")[0] in ("x86_64", "x86_64h")
+
+    @property
+    def is_zen(self) -> bool:
+        return self.cpu.rstrip("0123456789") == "znver"
 
     @functools.cached_property
     def vector_bytes(self) -> int:
@@ -50,7 +54,7 @@ def host() -> Machine:
 
 @functools.cache
 def cache_bytes() -> int:
-    """The size of the last level of cache, or a guess."""
+    """Gives the size of the last level of cache, or a guess."""
     with contextlib.suppress(OSError, ValueError):
         sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
         return max(int(size.read_text().strip().removesuffix("K")) for size in sizes) << 10

@@ -1,7 +1,7 @@
 """Renders a tiled nest as `void nest(i64 begin, i64 end, ptr slots)`.
 
-`begin` and `end` select iterations of the shared loop. Slot 0 is set if a `require` fails, and each
-of the others holds one operand: an address or a number. The nest names its operands by slot.
+`begin` and `end` select iterations of the parallel loop. Slot 0 is set if a `require` fails, and
+each of the others holds one operand: an address or a number. The nest names its operands by slot.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from thunder_compiler.executors.llvm.builder import (
     from_scalars,
 )
 from thunder_compiler.executors.llvm.emit import lanes, operations, vector_math
-from thunder_compiler.executors.llvm.emit.reductions import Totals
+from thunder_compiler.executors.llvm.emit.reductions import Accumulators
 from thunder_compiler.executors.llvm.emit.tiles import Tile
 from thunder_compiler.executors.llvm.schedule import prefetching
 from thunder_compiler.executors.llvm.schedule.blocks import Block
@@ -30,7 +30,7 @@ from thunder_compiler.executors.llvm.schedule.sweeps import Sweep, plan_sweeps
 from thunder_compiler.executors.llvm.schedule.tiling import Tiling
 from thunder_compiler.fusion.nests import Access, Node
 
-_STACK_BYTES = 1 << 18  # for what a sweep keeps; threads may have no more than twice that
+_STACK_BYTES = 1 << 18  # for a sweep's spills; threads may have no more than twice that
 _LINE = 64
 _INTERLEAVED = 4
 _NARROW = 1 << 30
@@ -39,7 +39,7 @@ _COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 
 @dataclass
 class _Scope:
-    """The loops that have been entered, and what is known there."""
+    """A scope holds the counters of the loops that were entered, and the values known there."""
 
     counters: dict[int, Index | int]
     block: Block
@@ -71,16 +71,16 @@ class _Renderer:
         self.row_trips = math.prod(tiling.trips(k) for k in self.row_loops)
         row_lanes = self.row_trips * tiling.block.lanes
         self.sweeps = plan_sweeps(nest, _STACK_BYTES // row_lanes if self.row_trips > 1 else 0)
-        self.kept = {
+        self.spilled = {
             k: self.code.stack("i8", row_lanes * max(nest.nodes[k].dtype.itemsize, 4))
             for sweep in self.sweeps
-            for k in sweep.keeps
+            for k in sweep.spills
         }
         self.shares = prefetching.shares(tiling, self.sweeps[:-1])
         self.fetched = {share.load for shares in self.shares for share in shares}
         self.pointers: dict[int, Pointer] = {}
         self.has_streamed = False
-        self.tidy = _tidy_nans(nest.nodes)
+        self.canonical = _canonical_nans(nest.nodes)
 
     def run(self) -> None:
         nest, code = self.nest, self.code
@@ -98,7 +98,7 @@ class _Renderer:
     def _loops(
         self, loops: range, scope: _Scope, wanted: list[int], carried: list[Vector], body: _Body
     ) -> list[Vector]:
-        """Enter the loops. Each wanted node is computed as soon as all of its loops are entered."""
+        """Enters the loops. Each wanted node is computed as soon as all its loops are entered."""
         loop = next((k for k in loops if k not in scope.counters), None)
         if loop is None:
             return body(scope, carried)
@@ -115,7 +115,7 @@ class _Renderer:
             with code.loop(start, stop, width, carried, at_least_once=True) as counter:
                 trip(counter, width)
 
-        if loop != self.tiling.shared:
+        if loop != self.tiling.parallel:
             full_trips(0, size - rest)
             if rest:
                 trip(size - rest, rest)
@@ -142,25 +142,27 @@ class _Renderer:
     def _sweep(self, scope: _Scope, sweep: Sweep, shares: list[prefetching.Share]) -> None:
         nodes = self.nest.nodes
         reductions = [nodes[k] for k in sweep.reductions]
-        totals = Totals(self.code, reductions, scope.block, self.row_trips)
+        accumulators = Accumulators(self.code, reductions, scope.block, self.row_trips)
 
         def body(inside: _Scope, carried: list[Vector]) -> list[Vector]:
             for share in shares:
                 self._fetch(inside, share)
-            for k in sweep.recalls:
+            for k in sweep.reloads:
                 if k not in inside.values:
                     block = inside.block.along(self.varying[k])
-                    inside.values[k] = Tile(self._kept(inside, k).load(block.lanes), block)
+                    inside.values[k] = Tile(self._spill_slot(inside, k).load(block.lanes), block)
             self._compute(inside, sweep.computes)
-            for k in sweep.keeps:
+            for k in sweep.spills:
                 vector = inside.values[k].over(inside.values[k].block)
-                self._kept(inside, k).store(vector)
+                self._spill_slot(inside, k).store(vector)
             self._effects(inside, sweep.effects)
             terms = [inside.values[node.args[0]].over(inside.block) for node in reductions]
-            return totals.add(carried, [Tile(vector, inside.block) for vector in terms])
+            return accumulators.add(carried, [Tile(vector, inside.block) for vector in terms])
 
-        carried = self._loops(self.row_loops, scope, sweep.computes, totals.start(), body)
-        for k, tile in zip(sweep.reductions, totals.finish(carried, self.row_loops), strict=True):
+        carried = self._loops(self.row_loops, scope, sweep.computes, accumulators.start(), body)
+        for k, tile in zip(
+            sweep.reductions, accumulators.finish(carried, self.row_loops), strict=True
+        ):
             block = scope.block.along(self.varying[k])
             scope.values[k] = Tile(tile.over(block).rounded_up(), block)
 
@@ -171,15 +173,15 @@ class _Renderer:
         size = scope.block.lanes * load.dtype.itemsize * part >> prefetching.SHARE_BITS
         lanes.prefetch(at, 0, max(size, 1))
 
-    def _kept(self, scope: _Scope, position: int) -> Pointer:
-        """Where a node's value is kept. Each trip through the row has room for one whole tile."""
+    def _spill_slot(self, scope: _Scope, position: int) -> Pointer:
+        """Gives a node's spill slot. Each trip through the row has room for one whole tile."""
         block, strides = self.tiling.block, [0] * len(self.nest.sizes)
         step = block.lanes
         for k in reversed(self.row_loops):
             strides[k], step = step // block.widths[k], step * self.tiling.trips(k)
         element = operations.register_type(self.nest.nodes[position].dtype)
         offset = self._address(scope, Access(None, 0, tuple(strides)))
-        return self.kept[position].to(element) + offset
+        return self.spilled[position].to(element) + offset
 
     def _compute(self, scope: _Scope, wanted: list[int]) -> None:
         outside = ~sum(1 << k for k in scope.counters)
@@ -209,7 +211,7 @@ class _Renderer:
         else:
             args = [scope.values[arg].over(block) for arg in node.args]
         if node.op == "cast":
-            return operations.cast(args[0], source, node.dtype, self.tidy[node.args[0]])
+            return operations.cast(args[0], source, node.dtype, self.canonical[node.args[0]])
         if node.op == "exp" and _is_nonpositive(nodes, node.args[0]):
             return vector_math.exp_of_nonpositive(*args)
         return operations.apply(node.op, source, *args)
@@ -221,7 +223,7 @@ class _Renderer:
         return first.shuffle([0] * block.lanes) + steps
 
     def _fit_32_bits(self, scope: _Scope, node: Node, block: Block) -> bool:
-        """Whether its operands are small positions, or one is and the other is cheap to narrow."""
+        """Tells whether the operands are small indices, or one is and the other narrows cheaply."""
         others = [arg for arg in node.args if not self._is_small_index(arg)]
         return len(others) < len(node.args) and all(scope.values[k].block != block for k in others)
 
@@ -233,9 +235,8 @@ class _Renderer:
         if self._is_small_index(position):
             return self._index(scope, self.nest.nodes[position].detail, block, "i32")
         vector, own = scope.values[position]
-        return Tile(vector.at_least(-_NARROW).at_most(_NARROW).convert("trunc", "i32"), own).over(
-            block
-        )
+        narrow = vector.at_least(-_NARROW).at_most(_NARROW).convert("trunc", "i32")
+        return Tile(narrow, own).over(block)
 
     def _load(self, scope: _Scope, node: Node, block: Block) -> Vector:
         pointer, offsets = self._pointer(scope, node), block.offsets(node.detail.strides)
@@ -273,14 +274,14 @@ class _Renderer:
         return data.frozen() if is_selected else data  # or LLVM masks the store: slow
 
     def _is_sequential(self, scope: _Scope, access: Access, offsets: list[int]) -> bool:
-        """Whether the lanes lie side by side, and the next trip's come right after them."""
+        """Tells whether the lanes lie side by side, and the next trip's come right after them."""
         last = max((k for k, i in scope.counters.items() if isinstance(i, Index)), default=None)
         if last is None or offsets != list(range(len(offsets))):
             return False
         return access.strides[last] * scope.block.widths[last] == len(offsets)
 
     def _streaming(self, scope: _Scope, store: Node, offsets: list[int]) -> int:
-        """The alignment of a store that passes the caches by, or 0 for an ordinary one."""
+        """Gives the alignment of a non-temporal store, or 0 for an ordinary one."""
         slot, offset, strides = store.detail
         if slot not in self.tiling.streamed or offsets != list(range(len(offsets))):
             return 0
@@ -326,19 +327,21 @@ def _interleaved(nodes: Sequence[Node], stores: list[int]) -> list[list[int]]:
 
 
 def _is_nonpositive(nodes: Sequence[Node], position: int) -> bool:
-    """Or NaN: `x - amax(x)`, as in a softmax, and `-abs(x)`."""
+    """Recognizes `x - amax(x)`, as in a softmax, and `-abs(x)`, which are at most 0, or NaN."""
     op, _, args, _ = nodes[position]
     if op == "sub":
         return nodes[args[1]].op == "amax" and nodes[args[1]].args == args[:1]
     return op == "neg" and nodes[args[0]].op == "abs"
 
 
-def _tidy_nans(nodes: Sequence[Node]) -> list[bool]:
-    """For each node, whether its NaNs come from bfloat16 or arithmetic, and so round to NaN."""
-    tidy: list[bool] = []
+def _canonical_nans(nodes: Sequence[Node]) -> list[bool]:
+    """Tells for each node whether its NaNs come from bfloat16 or arithmetic, so round to NaN."""
+    canonical: list[bool] = []
     for node in nodes:
         if node.dtype is torch.bfloat16 or not node.dtype.is_floating_point or node.op == "number":
-            tidy.append(True)
+            canonical.append(True)
         else:
-            tidy.append(node.op not in ("load", "scalar") and all(tidy[arg] for arg in node.args))
-    return tidy
+            canonical.append(
+                node.op not in ("load", "scalar") and all(canonical[arg] for arg in node.args)
+            )
+    return canonical

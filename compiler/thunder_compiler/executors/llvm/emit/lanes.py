@@ -52,7 +52,7 @@ def _runs(offsets: Sequence[int], gap: int) -> list[range]:
 
 
 def _is_transposed(offsets: Sequence[int], runs: list[range]) -> bool:
-    """Whether the lanes are a square, of which each run is a column."""
+    """Tells whether the lanes are a square, of which each run is a column."""
     n = len(runs)
     if n < 2 or n & (n - 1) or any(len(run) != n for run in runs):
         return False

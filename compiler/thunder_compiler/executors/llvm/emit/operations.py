@@ -1,4 +1,4 @@
-"""The pointwise primitives on vectors, and the form that each dtype has in registers.
+"""Emits the pointwise primitives on vectors, and gives each dtype its form in registers.
 
 16-bit floats are held as the floats that they equal, and bool as one bit.
 """
@@ -24,7 +24,7 @@ def memory_type(dtype: torch.dtype) -> str:
 
 
 def unpacked(x: Vector, dtype: torch.dtype) -> Vector:
-    """From the form in memory."""
+    """Converts from the form in memory to the form in registers."""
     if dtype is torch.bool:
         return x.differs(0)
     if dtype is torch.bfloat16:
@@ -40,8 +40,10 @@ def packed(x: Vector, dtype: torch.dtype) -> Vector:
     return x.convert("fptrunc", "half").bits() if dtype is torch.float16 else x
 
 
-def cast(x: Vector, source: torch.dtype, target: torch.dtype, tidy_nans: bool = False) -> Vector:
-    """`tidy_nans` promises that the low 16 bits of a NaN are zero."""
+def cast(
+    x: Vector, source: torch.dtype, target: torch.dtype, canonical_nans: bool = False
+) -> Vector:
+    """`canonical_nans` promises that the low 16 bits of a NaN are zero."""
     element = register_type(target)
     if target is torch.bool:
         return x.differs(0)
@@ -52,7 +54,7 @@ def cast(x: Vector, source: torch.dtype, target: torch.dtype, tidy_nans: bool = 
     if target is torch.bfloat16:
         bits = x.bits()
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
-        return (rounded if tidy_nans else x.is_nan().select(0x7FC00000, rounded)).as_float()
+        return (rounded if canonical_nans else x.is_nan().select(0x7FC00000, rounded)).as_float()
     return x
 
 
@@ -166,7 +168,7 @@ def knows(name: str) -> bool:
 
 
 def apply(name: str, dtype: torch.dtype, *args: Vector) -> Vector:
-    """`dtype` is that of the operands."""
+    """Emits a primitive on operands of this `dtype`."""
     if name in _PLAIN:
         return _PLAIN[name](*args)
     return _BY_SIGNEDNESS[name](*args, _is_signed(dtype))

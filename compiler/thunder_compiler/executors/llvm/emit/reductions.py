@@ -1,4 +1,4 @@
-"""The running results of the reductions in one sweep over a row."""
+"""Accumulates the reductions of one sweep over a row."""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from thunder_compiler.fusion.nests import COMBINERS, Node, identity
 _BATCH = 32
 
 
-class Totals:
-    """Each lane has its own result until the end.
+class Accumulators:
+    """Each lane has its own accumulator until the end.
 
     A long sum of floats is added up in batches, and the batches in double. So its error does not
     grow with its length, and the order of its terms is fixed.
@@ -31,7 +31,7 @@ class Totals:
         }
 
     def start(self) -> list[Vector]:
-        """What the loops carry: the results, and then a count of the trips if it is needed."""
+        """Gives what the loops carry: the accumulators, and then a count of the trips if needed."""
         code, count = self._code, self._block.lanes
         for place in self._batched.values():
             place.store(code.constant("double", count, 0))
@@ -51,7 +51,7 @@ class Totals:
         trips = carried[-1] + 1
         with self._code.when((trips & _BATCH - 1).equals(0).any(), totals, unlikely=True):
             for k in self._batched:
-                totals[k] = self._bank(k, totals[k])
+                totals[k] = self._flush_batch(k, totals[k])
         return [*totals, trips]
 
     def finish(self, carried: list[Vector], loops: range) -> list[Tile]:
@@ -65,8 +65,8 @@ class Totals:
             results.append(tile)
         return results
 
-    def _bank(self, k: int, batch: Vector) -> Vector:
-        """Add a batch to the earlier ones. The next starts with what rounding lost."""
+    def _flush_batch(self, k: int, batch: Vector) -> Vector:
+        """Adds a batch to the earlier ones. The next starts with what rounding lost."""
         earlier = self._batched[k].load(batch.lanes)
         total = self._with_batches(k, batch)
         self._batched[k].store(total)

@@ -1,4 +1,4 @@
-"""Vectors whose lanes stand for a small block of loop iterations."""
+"""A tile is a vector whose lanes stand for a small block of loop iterations."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Tile(NamedTuple):
     block: Block
 
     def over(self, block: Block) -> Vector:
-        """Repeated along the loops where this tile is 1 wide, and cut where it is too wide."""
+        """Broadcasts along the loops where this tile is 1 wide, and cuts where it is too wide."""
         if block == self.block:
             return self.vector.shuffle(range(block.lanes))
         return self.vector.shuffle(block.offsets(self.block.lane_strides()))
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
         return self.vector.shuffle(lanes, self.vector.like(filler))
 
     def folded(self, loop: int, combine: Callable[[Vector, Vector], Vector]) -> Tile:
-        """Combine the iterations of a loop in pairs, until one is left."""
+        """Combines the iterations of a loop in pairs, until one is left."""
         tile, odd = self, []
         while (width := tile.block.widths[loop]) > 1:
             if width % 2:

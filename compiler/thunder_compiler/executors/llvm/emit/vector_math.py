@@ -1,4 +1,4 @@
-"""Elementary functions on vectors of float or double, inline and over the whole range.
+"""Emits elementary functions on vectors of float or double, inline and over the whole range.
 
 Each reduces its argument exactly, and then evaluates a minimax polynomial or a ratio of two.
 Coefficients are listed from the constant term up. Errors stay within a few units in the last place.
@@ -25,7 +25,7 @@ class _Format:
 
     @property
     def rounder(self) -> float:
-        """Adding it rounds to an integer, which then stands in the low bits."""
+        """Adding this number rounds to an integer, which then stands in the low bits."""
         return 1.5 * 2.0**self.fraction
 
 
@@ -77,7 +77,7 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
 
 
 def _exp_parts(x: Vector, offset: int) -> tuple[Vector, Vector]:
-    """`r`, and `n + offset` in the low bits of an integer, such that `x = r + n ln(2)`."""
+    """Gives `r`, and `n + offset` in the low bits of an integer, such that `x = r + n ln(2)`."""
     f = _FORMATS[x.element]
     shifted = x.mad(1 / math.log(2), f.rounder + offset)
     n = shifted - (f.rounder + offset)
@@ -95,7 +95,7 @@ def exp(x: Vector) -> Vector:
 
 
 def exp_of_nonpositive(x: Vector) -> Vector:
-    """Cheaper: over half the range, a constant can be one of the two factors of 2^n."""
+    """This is cheaper than `exp`: over half the range, one of the factors of 2^n is a constant."""
     f, shift = _FORMATS[x.element], 64
     r, n = _exp_parts(x.at_least(-(f.bias + shift) * math.log(2)), f.bias + shift)
     series = _polynomial(r, [c / 2**shift for c in (1.0, 1.0, *f.exp)])
@@ -111,7 +111,7 @@ def expm1(x: Vector) -> Vector:
 
 
 def tanh(x: Vector) -> Vector:
-    """`h / (h + 1)`, where `h = expm1(2 |x|) / 2`."""
+    """Computes `h / (h + 1)`, where `h = expm1(2 |x|) / 2`."""
     f = _FORMATS[x.element]
     size = abs(x).at_most(20.0)
     shifted = size.mad(2 / math.log(2), f.rounder + f.bias)
@@ -123,7 +123,7 @@ def tanh(x: Vector) -> Vector:
 
 
 def _log_parts(x: Vector) -> tuple[Vector, Vector]:
-    """`k` and `m`, such that `x = 2^k (1 + m)` and `1 + m` lies between sqrt(1/2) and sqrt(2)."""
+    """Gives `k` and `m` such that `x = 2^k (1 + m)`, with `1 + m` between sqrt(1/2) and sqrt(2)."""
     f = _FORMATS[x.element]
     is_denormal = x < 2.0 ** (1 - f.bias)
     bits = is_denormal.select(x * 2.0**f.fraction, x).bits()
@@ -158,7 +158,7 @@ def log1p(x: Vector) -> Vector:
 
 
 def _sine(x: Vector, quarter_turns: int) -> Vector:
-    """`sin(x + quarter_turns * pi / 2)`, for moderate `x`."""
+    """Computes `sin(x + quarter_turns * pi / 2)`, for moderate `x`."""
     f = _FORMATS[x.element]
     shifted = x.mad(2 / math.pi, f.rounder)
     n, quadrant = shifted - f.rounder, shifted.bits() + quarter_turns
@@ -196,29 +196,29 @@ def erf(x: Vector) -> Vector:
     )
 
 
-def _sum_and_error(large: Vector, small: Vector) -> tuple[Vector, Vector]:
+def _fast_two_sum(large: Vector, small: Vector) -> tuple[Vector, Vector]:
     total = large + small
     return total, small - (total - large)
 
 
-def _power_in_pairs(x: Vector, y: Vector) -> Vector:
-    """`exp(y log(x))` for a moderate result, with each step held as a sum of two doubles."""
+def _double_double_power(x: Vector, y: Vector) -> Vector:
+    """Computes a moderate `exp(y log(x))` in double-double arithmetic."""
     f = _FORMATS[x.element]
     k, m = _log_parts(x)
-    divisor, divisor_low = _sum_and_error(m.like(2.0), m)
+    divisor, divisor_low = _fast_two_sum(m.like(2.0), m)
     inverse = 1.0 / divisor
     s = m * inverse
     s_low = (-s).mad(divisor_low, (-s).intrinsic("fma", divisor, m)) * inverse
     z = s * s
-    high, low = _sum_and_error(k * f.ln2[0], s + s)
+    high, low = _fast_two_sum(k * f.ln2[0], s + s)
     low = k.mad(f.ln2[1], (s_low + s_low).mad(z + 1.0, low))
-    high, low = _sum_and_error(high, (s * z).mad(_polynomial(z, f.log), low))
+    high, low = _fast_two_sum(high, (s * z).mad(_polynomial(z, f.log), low))
     t = y * high
     shifted = t.mad(1 / math.log(2), f.rounder + f.bias)
     n = shifted - (f.rounder + f.bias)
     t_low = n.mad(-f.ln2[1], y.mad(low, y.intrinsic("fma", high, -t)))
-    r, r_low = _sum_and_error(n.mad(-f.ln2[0], t), t_low)
-    high, low = _sum_and_error(r.like(1.0), r)
+    r, r_low = _fast_two_sum(n.mad(-f.ln2[0], t), t_low)
+    high, low = _fast_two_sum(r.like(1.0), r)
     result = high + (r * r).mad(_polynomial(r, f.exp), r_low.mad(high, low))
     result = result * (shifted.bits() << f.fraction).as_float()
     is_moderate = (abs(t) < 700.0) & (abs(y) < 32.0) & (x < math.inf)
@@ -229,7 +229,7 @@ def _power_in_pairs(x: Vector, y: Vector) -> Vector:
 def pow(x: Vector, y: Vector) -> Vector:
     size = abs(x)
     if x.element == "double":
-        result = _power_in_pairs(size, y)
+        result = _double_double_power(size, y)
     else:
         wide = exp(log(size.convert("fpext", "double")) * y.convert("fpext", "double"))
         result = wide.convert("fptrunc", "float")
@@ -252,7 +252,7 @@ def fmod(a: Vector, b: Vector) -> Vector:
 
 
 def _by_lane(name: str, wanted: Vector, otherwise: Vector, *args: Vector) -> Vector:
-    """The C library's function in the wanted lanes, which are rare."""
+    """Calls the C library's function in the wanted lanes, which are rare."""
     code, element, results = otherwise.code, otherwise.element, [otherwise]
     arrays = [code.stack(element, otherwise.lanes) for _ in args]
     with code.when(wanted.any(), results, unlikely=True):

@@ -1,4 +1,4 @@
-"""Machine code on disk. Any trouble with the cache only costs a compilation.
+"""The cache keeps machine code on disk. Any trouble with the cache only costs a compilation.
 
 An entry is a checksum and the code. It is written under another name and then renamed, so a reader
 sees all of it or nothing. Code from the cache is run, so a folder open to others is not used.

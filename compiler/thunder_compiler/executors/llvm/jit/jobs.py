@@ -1,4 +1,4 @@
-"""Work that spare threads begin while the caller goes on. The threads end when none is left."""
+"""Spare threads begin jobs while the caller goes on. The threads end when no job is left."""
 
 import contextlib
 import threading

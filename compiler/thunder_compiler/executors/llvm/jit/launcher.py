@@ -22,7 +22,7 @@ _METH_FASTCALL = 0x80
 
 
 class Step(NamedTuple):
-    """One call of `function(begin, end, operands)`, whose operands are (slot, byte offset)."""
+    """A step is a call of `function(begin, end, operands)`. An operand is (slot, byte offset)."""
 
     library: libraries.Library
     function: str
@@ -62,7 +62,7 @@ def launcher(
     outputs: int,
     steps: Sequence[Step],
     scratch_bytes: int = 0,
-    is_long: bool = True,
+    releases_gil: bool = True,
     keep: Any = None,
 ) -> Unlinked:
     """`inputs` has None for a tensor, and the type of a number. `keep` lives as long as the result.
@@ -70,7 +70,7 @@ def launcher(
     A step may have no more operands than there are slots, plus one for each 64 bytes of scratch.
     """
     counts = (len(inputs), len(tensors), outputs, len(steps), scratch_bytes)
-    header = trampoline.Header(*counts, is_long, id(native.data_ptr), id(CheckFailed))
+    header = trampoline.Header(*counts, releases_gil, id(native.data_ptr), id(CheckFailed))
     words = [*header, *map(trampoline.kind_of, inputs)]
     _library()
 

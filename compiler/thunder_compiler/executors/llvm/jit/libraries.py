@@ -1,4 +1,4 @@
-"""From LLVM IR to functions in this process. Spare threads compile modules side by side."""
+"""Turns LLVM IR into functions in this process. Spare threads compile modules side by side."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _idle: dict[Machine, list[Any]] = defaultdict(list)  # LLVM's target machines
 
 
 class Library:
-    """Machine code, which stays in memory for as long as this object lives."""
+    """A library is machine code, which stays in memory for as long as this object lives."""
 
     def __init__(
         self, code: Callable[[], bytes], exports: Sequence[str], imports: Sequence[str]
@@ -34,7 +34,7 @@ class Library:
         self._unlinked: tuple[Any, ...] | None = (code, exports, imports)
 
     def __getitem__(self, name: str) -> int:
-        """The address of an exported function. It waits for the compiler."""
+        """Gives the address of an exported function. It waits for the compiler."""
         with _lock:
             if self._unlinked:
                 self._tracker, self._unlinked = _link(*self._unlinked), None
@@ -44,7 +44,7 @@ class Library:
 def load(
     ir: str, exports: Sequence[str], imports: Sequence[str] = (), machine: Machine | None = None
 ) -> Library:
-    """Begin to compile a module, or fetch it from memory or from the disk.
+    """Begins to compile a module, or fetches it from memory or from the disk.
 
     It can call the C library, and the `imports`: `torch_parallel_for` and Python's C functions.
     """
@@ -100,7 +100,7 @@ def _emit(module: Any, machine: Machine, as_text: bool) -> bytes:
 
 @contextlib.contextmanager
 def _target_machine(machine: Machine) -> Iterator[Any]:
-    """One that no other thread is using."""
+    """Lends a target machine that no other thread is using."""
     try:
         target = _idle[machine].pop()
     except IndexError:

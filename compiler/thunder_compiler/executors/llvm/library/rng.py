@@ -1,4 +1,4 @@
-"""Dropout masks from torch's own random stream, many numbers at a time.
+"""Draws dropout masks from torch's own random stream, many numbers at a time.
 
 Torch draws one number at a time from its Mersenne Twister. This kernel continues the same sequence
 with vectors and leaves the generator where torch would. It is compared with torch before it is
@@ -70,7 +70,7 @@ def _ir() -> str:
     return str(module)
 
 
-class _Drawer:
+class _Sampler:
     def __init__(self, target: machine.Machine) -> None:
         self._library = libraries.load(_ir(), ["extend", "compare"], machine=target)
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
@@ -80,11 +80,13 @@ class _Drawer:
         self._words = numpy.zeros(2 * _CHUNK + 3 * WORDS, numpy.uint32)
         self._address = self._words.ctypes.data
 
-    def __call__(self, type: TensorType, chance: float, generator: torch.Generator) -> torch.Tensor:
-        """What `bernoulli_(chance)` puts into a dense tensor of this type, as bool."""
-        if not 0 <= chance <= 1:
+    def __call__(
+        self, type: TensorType, probability: float, generator: torch.Generator
+    ) -> torch.Tensor:
+        """Gives what `bernoulli_(probability)` puts into a dense tensor of this type, as bool."""
+        if not 0 <= probability <= 1:
             raise CheckFailed
-        total, words, bound = type.numel, self._words, math.ceil(math.ldexp(chance, 53))
+        total, words, bound = type.numel, self._words, math.ceil(math.ldexp(probability, 53))
         mask = torch.empty(-(-total // 8) * 8, dtype=torch.bool, device="cpu")
         with _lock:
             state = generator.get_state()
@@ -101,19 +103,19 @@ class _Drawer:
 
 
 @functools.cache
-def _drawer(target: machine.Machine) -> _Drawer | None:
-    """None unless it gives torch's numbers, and torch's state afterwards."""
+def _sampler(target: machine.Machine) -> _Sampler | None:
+    """Gives a sampler, or None if its numbers or its final state differ from torch's."""
     with plain_torch():
         ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
         if not mersenne.has_known_layout(ours.get_state()):
             return None
-        drawer, expected = _Drawer(target), torch.empty(_SMALLEST + 1, device="cpu")
-        found = drawer(TensorType.of(expected), 0.5, ours)
+        sampler, expected = _Sampler(target), torch.empty(_SMALLEST + 1, device="cpu")
+        found = sampler(TensorType.of(expected), 0.5, ours)
         same = torch.equal(found, expected.bernoulli_(0.5, generator=theirs).bool())
-        return drawer if same and torch.equal(ours.get_state(), theirs.get_state()) else None
+        return sampler if same and torch.equal(ours.get_state(), theirs.get_state()) else None
 
 
-def is_draw(op: Op) -> bool:
+def is_bernoulli(op: Op) -> bool:
     return isinstance(op.target, OnCopy) and op.target.operator is _BERNOULLI
 
 
@@ -123,12 +125,12 @@ def why_not(op: Op, target: machine.Machine) -> str | None:
         return "it draws only float32 and bfloat16 masks on the CPU"
     if any(op.target.slots.values()) or not type.is_dense or type.numel < _SMALLEST:
         return "the mask is small, or only a part of a tensor"
-    return None if _drawer(target) else "this build of torch draws masks in another way"
+    return None if _sampler(target) else "this build of torch draws masks in another way"
 
 
 def lower(trace: Trace, executor: str, target: machine.Machine) -> Trace:
     """A claimed draw becomes a kernel that gives bool, and a cast that fuses with its readers."""
-    draws = {op for op in trace.ops if op.executor == executor and is_draw(op)}
+    draws = {op for op in trace.ops if op.executor == executor and is_bernoulli(op)}
     if not draws:
         return trace
     read = {value for op in trace.ops if op not in draws for value in op.inputs}
@@ -139,9 +141,9 @@ def lower(trace: Trace, executor: str, target: machine.Machine) -> Trace:
             type, arguments = op.result.tensor, bind(_BERNOULLI, op.args, op.kwargs)
             generator = arguments["generator"]
             mask = Value("mask", TensorType(type.shape, type.strides, torch.bool, type.device))
-            drawer = _drawer(target)
-            assert drawer
-            fn = functools.partial(drawer, type)
+            sampler = _sampler(target)
+            assert sampler
+            fn = functools.partial(sampler, type)
             fn = fn if generator else functools.partial(fn, generator=torch.default_generator)
             kernel = Kernel(f"{executor}_draw", fn, _ir, "llvm", is_fusion=False)
             args = (arguments["p"], generator) if generator else (arguments["p"],)

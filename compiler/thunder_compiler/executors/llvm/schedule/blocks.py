@@ -12,7 +12,7 @@ from thunder_compiler.ir.values import dense_strides
 
 
 class Block(NamedTuple):
-    """`widths[k]` iterations of each loop `k`. `order` lists the loops, outermost lanes first."""
+    """A block has `widths[k]` iterations of loop `k`. `order` lists the loops, outermost first."""
 
     widths: Shape
     order: tuple[int, ...]
@@ -25,13 +25,13 @@ class Block(NamedTuple):
         return Block((*self.widths[:loop], width, *self.widths[loop + 1 :]), self.order)
 
     def along(self, mask: int) -> Block:
-        """With one lane for all iterations of each loop whose bit is not set."""
+        """Narrows the block to one lane along each loop whose bit is not set."""
         return Block(
             tuple([w if mask >> k & 1 else 1 for k, w in enumerate(self.widths)]), self.order
         )
 
     def offsets(self, strides: Sequence[int]) -> list[int]:
-        """For each lane, how far an address with these strides is from that of the first lane."""
+        """Gives each lane's distance from the first lane, for an access with these strides."""
         steps = [[n * strides[k] for n in range(self.widths[k])] for k in self.order]
         return [sum(point) for point in itertools.product(*steps)]
 

@@ -1,4 +1,4 @@
-"""What a nest asks memory for ahead of time.
+"""Plans the software prefetches of a nest.
 
 A processor's own prefetching stops at the end of each page, and only follows loads. So while later
 sweeps work on a row that is in the cache, memory would lie idle. Instead each sweep fetches a share
@@ -34,7 +34,7 @@ def is_large(nest: Nest, load: Node) -> bool:
 
 
 def shares(tiling: Tiling, sweeps: Sequence[Sweep]) -> list[list[Share]]:
-    """For each sweep over a row."""
+    """Lists what each sweep over a row prefetches."""
     nest = tiling.nest
     loads = _whole_rows(tiling) if len(sweeps) > 1 else []
     work = [sum(max(costs.work(nest.nodes[k].op), 1) for k in s.computes) + 1 for s in sweeps]
@@ -50,7 +50,7 @@ def shares(tiling: Tiling, sweeps: Sequence[Sweep]) -> list[list[Share]]:
 
 
 def _whole_rows(tiling: Tiling) -> list[Node]:
-    """The loads of which each row is one stretch of memory."""
+    """Finds the loads of which each row is one stretch of memory."""
     nest, block = tiling.nest, tiling.block
     if nest.inner != 1 or not nest.outer or block.lanes != block.widths[-1]:
         return []

@@ -30,7 +30,7 @@ _TRANSPOSE_BLOCK = 64
 
 
 def staged(region: Region) -> tuple[list[Nest], list[Value]]:
-    """The nests to run, and all temporaries between them."""
+    """Gives the nests to run, and all temporaries between them."""
     temporaries = list(region.temporaries)
     nests: list[Nest] = []
     previous: list[Nest] = []
@@ -40,7 +40,7 @@ def staged(region: Region) -> tuple[list[Nest], list[Value]]:
         if both is None:
             nests += previous
         previous = both or stages
-    return [part for nest in nests + previous for part in _several_rows(nest)], temporaries
+    return [part for nest in nests + previous for part in _unrolled_and_jammed(nest)], temporaries
 
 
 def _stages(nest: Nest, temporaries: list[Value]) -> list[Nest]:
@@ -90,9 +90,9 @@ def _accumulating(nest: Nest) -> Nest:
     return Nest(nest.sizes, 0, tuple(nodes.nodes))
 
 
-def _several_rows(nest: Nest) -> list[Nest]:
-    """An accumulating nest takes several rows at a time, so that it stores each result less."""
-    loop = max(tiling.ordered_loops(nest), default=None)
+def _unrolled_and_jammed(nest: Nest) -> list[Nest]:
+    """Unrolls and jams the rows of an accumulating nest, so that it stores each result less."""
+    loop = max(tiling.serial_loops(nest), default=None)
     count = min(_ROWS_AT_ONCE, _UNROLLED_NODES // len(nest.nodes))
     if loop is None or nest.inner or not 1 < count <= nest.sizes[loop]:
         return [nest]
@@ -108,7 +108,7 @@ def _in_one_pass(first: list[Nest], second: list[Nest]) -> list[Nest] | None:
     if not first or bool(first[0].inner) == bool(second[0].inner):
         return None
     (rows, *others), (columns, *rest) = (first, second) if first[0].inner else (second, first)
-    if others or not tiling.ordered_loops(columns) or splitting.reduces_columns(rows):
+    if others or not tiling.serial_loops(columns) or splitting.reduces_columns(rows):
         return None
     later = {node.detail.buffer for nest in rest for node in nest.stores}
     if later.intersection(rows.operands) or rows.row_length != columns.sizes[-1]:
@@ -122,14 +122,14 @@ def _in_one_pass(first: list[Nest], second: list[Nest]) -> list[Nest] | None:
     except merging.Unmergeable:
         return None
     saves_reads = len(merged.loads) < len(rows.loads) + len(columns.loads)
-    keeps_order = _ordered_trips(merged) == _ordered_trips(columns)  # none went into the row
+    keeps_order = _serial_trips(merged) == _serial_trips(columns)  # none went into the row
     if not (saves_reads and keeps_order):
         return None
     return [*others, merged, *rest] if first[0].inner else [merged, *rest, *others]
 
 
-def _ordered_trips(nest: Nest) -> int:
-    return math.prod(nest.sizes[k] for k in tiling.ordered_loops(nest))
+def _serial_trips(nest: Nest) -> int:
+    return math.prod(nest.sizes[k] for k in tiling.serial_loops(nest))
 
 
 def _blocked(nest: Nest) -> list[Nest]:

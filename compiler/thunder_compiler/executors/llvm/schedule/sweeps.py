@@ -1,4 +1,4 @@
-"""Divides the work on a row into sweeps, and chooses what one sweep keeps for later ones."""
+"""Divides the work on a row into sweeps, and chooses what one sweep spills for later ones."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ import torch
 from thunder_compiler.fusion import costs
 from thunder_compiler.fusion.nests import EFFECTS, REDUCTIONS, Nest
 
-_RECOMPUTE = 2  # anything dearer is kept
+_RECOMPUTE = 2  # anything more expensive is spilled
 
 
 @dataclass
 class Sweep:
-    """Positions of nodes."""
+    """A sweep is one pass over a row. Its fields list nodes by their positions."""
 
     reductions: list[int] = field(default_factory=list)
     effects: list[int] = field(default_factory=list)
-    keeps: list[int] = field(default_factory=list)
-    recalls: list[int] = field(default_factory=list)
-    computes: list[int] = field(default_factory=list)  # all that it needs but those, in order
+    spills: list[int] = field(default_factory=list)
+    reloads: list[int] = field(default_factory=list)
+    computes: list[int] = field(default_factory=list)  # all else that it needs, in order
 
 
 def plan_sweeps(nest: Nest, room: int) -> list[Sweep]:
-    """The sweeps over a row, and a last one for the row as a whole. Without rows, just that.
+    """Plans the sweeps over a row, if there are rows, and a last one for the row as a whole.
 
-    `room` is how many bytes may be kept for each element.
+    `room` is how many bytes may be spilled for each element.
     """
     phases, varying = nest.phases(), nest.varying()
     in_row = [bool(mask >> nest.outer) for mask in varying]
@@ -42,26 +42,25 @@ def plan_sweeps(nest: Nest, room: int) -> list[Sweep]:
             sweeps[turns[k]].reductions.append(k)
         elif node.op in EFFECTS:
             in_place = node.op == "store" and node.detail.buffer in loaded
-            sweeps[count if k not in turns else count - 1 if in_place else turns[k]].effects.append(
-                k
-            )
+            turn = count if k not in turns else count - 1 if in_place else turns[k]
+            sweeps[turn].effects.append(k)
 
     first_in: dict[int, Sweep] = {}
-    kept: set[int] = set()
+    spilled: set[int] = set()
     for sweep in sweeps:
-        prices = _prices(nest, in_row, kept)
+        totals = _recompute_costs(nest, in_row, spilled)
         needed = {arg for k in sweep.reductions + sweep.effects for arg in nest.nodes[k].args}
         for k in reversed(range(len(nest.nodes))):
             if k not in needed or nest.nodes[k].op in REDUCTIONS:
                 continue
-            is_dear = prices[k] > _RECOMPUTE and nest.nodes[k].dtype is not torch.bool
+            is_expensive = totals[k] > _RECOMPUTE and nest.nodes[k].dtype is not torch.bool
             size = max(nest.nodes[k].dtype.itemsize, 4)
-            if in_row[k] and k in first_in and k not in kept and is_dear and size <= room:
+            if in_row[k] and k in first_in and k not in spilled and is_expensive and size <= room:
                 room -= size
-                kept.add(k)
-                first_in[k].keeps.append(k)
-            if k in kept:
-                sweep.recalls.append(k)
+                spilled.add(k)
+                first_in[k].spills.append(k)
+            if k in spilled:
+                sweep.reloads.append(k)
             else:
                 sweep.computes.append(k)
                 needed.update(nest.nodes[k].args)
@@ -70,15 +69,15 @@ def plan_sweeps(nest: Nest, room: int) -> list[Sweep]:
     return sweeps
 
 
-def _prices(nest: Nest, in_row: list[bool], kept: set[int]) -> list[int]:
-    """What it takes to get each node again."""
-    prices: list[int] = []
+def _recompute_costs(nest: Nest, in_row: list[bool], spilled: set[int]) -> list[int]:
+    """Estimates the cost of recomputing each node."""
+    totals: list[int] = []
     for k, node in enumerate(nest.nodes):
-        if k in kept or not in_row[k]:
-            price = int(k in kept)
+        if k in spilled or not in_row[k]:
+            cost = int(k in spilled)
         elif node.op == "load":
-            price = 1 if 1 in node.detail.strides and not node.args else 8
+            cost = 1 if 1 in node.detail.strides and not node.args else 8
         else:
-            price = max(costs.work(node.op), 1) + sum(prices[arg] for arg in set(node.args))
-        prices.append(min(price, 1000))
-    return prices
+            cost = max(costs.work(node.op), 1) + sum(totals[arg] for arg in set(node.args))
+        totals.append(min(cost, 1000))
+    return totals

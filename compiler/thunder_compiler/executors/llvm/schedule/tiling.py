@@ -1,4 +1,4 @@
-"""How a nest runs on a CPU: which loops fill the vector lanes, and which one threads share."""
+"""Chooses which loops of a nest fill the vector lanes, and which one runs in parallel."""
 
 from __future__ import annotations
 
@@ -22,24 +22,24 @@ class Tiling:
 
     nest: Nest
     block: Block
-    shared: int | None  # threads each take a range of this loop's trips
-    streamed: frozenset[int]  # the slots whose stores may pass the caches by
+    parallel: int | None  # threads each take a range of this loop's trips
+    streamed: frozenset[int]  # the slots whose stores may be non-temporal
 
     def trips(self, loop: int) -> int:
         return -(-self.nest.sizes[loop] // self.block.widths[loop])
 
     @property
     def tasks(self) -> int:
-        return 1 if self.shared is None else self.trips(self.shared)
+        return 1 if self.parallel is None else self.trips(self.parallel)
 
     @property
     def grain(self) -> int:
-        """The fewest trips that are worth a thread."""
+        """Gives the fewest trips that are worth a thread."""
         return -(-self.tasks // max(total_work(self.nest) // _THREAD_WORK, 1))
 
 
 def total_work(nest: Nest) -> int:
-    """In additions of one float."""
+    """Estimates the work of a nest, in additions of one float."""
     total = 0
     for node, mask in zip(nest.nodes, nest.varying(), strict=True):
         each = 2 if node.op in ("load", "store") else costs.work(node.op)
@@ -49,7 +49,7 @@ def total_work(nest: Nest) -> int:
 
 
 def transposed_loop(nest: Nest) -> int | None:
-    """An outer loop along which one access is contiguous, while another is so along the last."""
+    """Finds an outer loop along which one access is contiguous, as another is along the last."""
     accesses = [
         node.detail for node in nest.loads + nest.stores if node.op == "store" or not node.args
     ]
@@ -63,8 +63,8 @@ def transposed_loop(nest: Nest) -> int | None:
     return None
 
 
-def ordered_loops(nest: Nest) -> set[int]:
-    """The outer loops along which a store stands still. One thread must run them, trip by trip."""
+def serial_loops(nest: Nest) -> set[int]:
+    """Finds the outer loops along which a store stands still. One thread must run them in order."""
     stores = [store.detail.strides for store in nest.stores]
     return {k for k in range(nest.outer) if nest.sizes[k] > 1 and not all(s[k] for s in stores)}
 
@@ -72,11 +72,11 @@ def ordered_loops(nest: Nest) -> set[int]:
 def tile(nest: Nest, machine: Machine, threads: int, streamed: frozenset[int]) -> Tiling:
     """The code is best for this many threads, and gives the same results on any number."""
     block = _block(nest, _lanes_in_a_register(nest, machine))
-    return Tiling(nest, block, _shared_loop(nest, block, threads), streamed)
+    return Tiling(nest, block, _parallel_loop(nest, block, threads), streamed)
 
 
 def _lanes_in_a_register(nest: Nest, machine: Machine) -> int:
-    """For the widest type that the inner loop computes in. Positions beside floats do not count."""
+    """Counts lanes of the inner loop's widest type. Indices beside floats do not count."""
     last = max(len(nest.sizes) - 1, 0)
     dtypes = [
         node.dtype for node, mask in zip(nest.nodes, nest.varying(), strict=True) if mask >> last
@@ -85,8 +85,8 @@ def _lanes_in_a_register(nest: Nest, machine: Machine) -> int:
     return machine.vector_bytes // max(floats or [dtype.itemsize for dtype in dtypes] or [4])
 
 
-def _registers(nest: Nest) -> int:
-    """Several at a time hide the latency of each step. Only long work repays compiling them all."""
+def _interleave_count(nest: Nest) -> int:
+    """Chooses how many registers a trip fills. More hide latency, but take longer to compile."""
     work = total_work(nest)
     budget = 48 if work < _THREAD_WORK else 160 if work < 100 * _THREAD_WORK else 400
     rows = zip(nest.nodes, nest.varying(), strict=True)
@@ -96,13 +96,13 @@ def _registers(nest: Nest) -> int:
 
 
 def _block(nest: Nest, native: int) -> Block:
-    registers = _registers(nest)
+    registers = _interleave_count(nest)
     lanes = min(native * registers, _MAX_LANES)
 
     sizes, last = nest.sizes, len(nest.sizes) - 1
     order = _memory_order(nest) if nest.inner else list(range(len(sizes)))
     side = min(native, 8)
-    if ordered_loops(nest):  # so that the running results are loaded anew on each trip
+    if serial_loops(nest):  # so that the running results are loaded anew on each trip
         widths = {last: min(lanes, 1 << (sizes[last] // 2).bit_length() - 1)}
     elif (across := transposed_loop(nest)) is not None:
         order = sorted(order)
@@ -122,7 +122,7 @@ def _block(nest: Nest, native: int) -> Block:
 
 
 def _memory_order(nest: Nest) -> list[int]:
-    """The loops, from the longest steps in memory to the shortest, as most of the data lies."""
+    """Orders the loops from the longest stride to the shortest, as most of the data lies."""
     loops, columns = list(range(len(nest.sizes))), splitting.reduces_columns(nest)
     accesses = [node.detail for node in nest.loads + nest.stores]
     for access in sorted(accesses, key=lambda access: -access.count(nest.sizes)):
@@ -154,7 +154,7 @@ def _useful_lanes(nest: Nest, lanes: int, native: int) -> int:
 
 
 def _interleaved_loop(nest: Nest) -> int | None:
-    """A short loop whose iterations read neighbours, such as the colours of a pixel."""
+    """Finds a short loop whose iterations read neighbours, such as the colours of a pixel."""
     for node in nest.loads + nest.stores if nest.sizes else ():
         *strides, last = node.detail.strides
         if 1 in strides and 1 < last <= 4 and nest.sizes[strides.index(1)] <= last:
@@ -163,7 +163,7 @@ def _interleaved_loop(nest: Nest) -> int | None:
 
 
 def _widths(sizes: Shape, loops: list[int], lanes: int, enough: int) -> dict[int, int]:
-    """Give lanes to the first loop, and to the next one if that fills fewer than `enough`."""
+    """Gives lanes to the first loop, and to the next one if that fills fewer than `enough`."""
     if not loops:
         return {}
     first = sizes[loops[0]]
@@ -175,10 +175,10 @@ def _widths(sizes: Shape, loops: list[int], lanes: int, enough: int) -> dict[int
     return {loops[0]: first, loops[1]: min(second, sizes[loops[1]])}
 
 
-def _shared_loop(nest: Nest, block: Block, threads: int) -> int | None:
-    """Its length is not in the code. Small nests have one too, to share code among lengths."""
+def _parallel_loop(nest: Nest, block: Block, threads: int) -> int | None:
+    """Picks the loop whose range is an argument. Small nests have one too, to share their code."""
     trips = {k: -(-nest.sizes[k] // block.widths[k]) for k in range(nest.outer)}
-    trips = {k: n for k, n in trips.items() if k not in ordered_loops(nest)}
+    trips = {k: n for k, n in trips.items() if k not in serial_loops(nest)}
     if total_work(nest) < 2 * _THREAD_WORK:
         return next((k for k, n in trips.items() if n > 1), None)
     last = nest.outer - 1

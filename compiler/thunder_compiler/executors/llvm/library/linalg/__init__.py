@@ -1,4 +1,4 @@
-"""Products, convolutions and attention, where generated code is faster than torch's libraries."""
+"""Generates GEMM, convolution and attention, where that is faster than torch's libraries."""
 
 from thunder_compiler.executors.llvm.library.linalg.lowering import lower
 from thunder_compiler.executors.llvm.library.linalg.rules import is_product, why_not

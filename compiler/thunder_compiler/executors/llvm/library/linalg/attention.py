@@ -41,7 +41,7 @@ class Options(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """It is followed by the strides of each operand along the batch, the heads and the rows."""
+    """After the plan come the strides of each operand along the batch, the heads and the rows."""
 
     scale: int  # the bits of a float
     key_heads: int
@@ -117,7 +117,7 @@ class _Attention:
         code.finish()
 
     def _at(self, name: str) -> tuple[Pointer, Index]:
-        """The rows of an operand for the present head and panel, and their stride."""
+        """Gives the rows of an operand for the present head and panel, and their stride."""
         batch, head, row = self.strides[name]
         if name in ("k", "v", "dk", "dv"):
             return self.operands[name] + (self.batch * batch + self.key_head * head), row
@@ -151,7 +151,7 @@ class _Attention:
     def _by_key(
         self, a: Pointer, b: Pointer, c: Pointer, limit: Index, adds: Condition | None = None
     ) -> None:
-        """`c[key][query]` from packed rows and a panel, added to `c` if `adds`."""
+        """Computes `c[key][query]` from packed rows and a panel, added to `c` if `adds`."""
         code, p = self.code, self.p
         with code.loop(0, limit, self.rows) as i:
             out = self._line(c, i)
@@ -182,7 +182,7 @@ class _Attention:
         return limit
 
     def _rescale(self, strip: Pointer, factor: Vector) -> None:
-        """Also sets the flag if a product is not finite."""
+        """Multiplies a strip by `factor`, and sets the flag if a product is not finite."""
         probe = [floats(self.code, 0, self.width)]
         with self.code.loop(0, self.p.depth, 1, probe) as i:
             scaled = self._load(strip, i) * factor

@@ -22,7 +22,7 @@ HEIGHT = 264  # the most rows in a task
 
 
 class Plan(NamedTuple):
-    """Sizes and strides in elements. `a_step` and `b_step` are the strides along k."""
+    """Sizes and strides count elements. `a_step` and `b_step` are the strides along k."""
 
     m: int
     n: int

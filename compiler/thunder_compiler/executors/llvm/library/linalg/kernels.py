@@ -15,7 +15,7 @@ from thunder_compiler.executors.llvm.library.linalg.microkernel import Geometry
 from thunder_compiler.executors.llvm.library.linalg.packing import Layout
 from thunder_compiler.ir import Shape, TensorType
 
-_SHARED_WORK = 1 << 19  # multiplications that pay for waking the other threads
+_PARALLEL_WORK = 1 << 19  # multiplications that pay for waking the other threads
 
 
 class Routine(NamedTuple):
@@ -32,7 +32,7 @@ def _geometry(target: machine.Machine) -> Geometry:
 def _compiled(
     target: machine.Machine, generate: Callable[..., Any], *variant: Any
 ) -> tuple[libraries.Library, str]:
-    """Once for all sizes."""
+    """Compiles a routine, once for all sizes."""
     code = str(generate(_geometry(target), *variant))
     exports = ["prepare", "work"] if generate is winograd.generate else ["work"]
     return libraries.load(code, exports, machine=target), code
@@ -51,9 +51,9 @@ def _routine(
     words = array.array("q", [*plan, *tail])
     spare = [TensorType.dense([scratch], torch.float32, results[0].device)] if scratch else []
     types = [*results, *spare]
-    is_long = any(step.grain < step.tasks for step in steps) or torch.get_num_threads() == 1
+    releases_gil = any(step.grain < step.tasks for step in steps) or torch.get_num_threads() == 1
     # The launcher's own 64 bytes of scratch let a step name a slot twice.
-    launch = launcher([int, *[None] * inputs], types, len(results), steps, 64, is_long, words)
+    launch = launcher([int, *[None] * inputs], types, len(results), steps, 64, releases_gil, words)
     fn = launch.then(lambda linked: functools.partial(linked, words.buffer_info()[0]))
     return Routine(fn, results, lambda: f"; {plan}\n{code}")
 
@@ -63,7 +63,7 @@ def _slots(*numbers: int) -> list[tuple[int, int]]:
 
 
 def _threads(work: int) -> int:
-    return torch.get_num_threads() if work >= _SHARED_WORK else 1
+    return torch.get_num_threads() if work >= _PARALLEL_WORK else 1
 
 
 def _layout(along_k: bool) -> Layout:
@@ -110,7 +110,7 @@ def attend(
     options: attention.Options,
     target: machine.Machine,
 ) -> Routine:
-    """Together they are `attention.FORWARD` or `BACKWARD`. The axis of the batch may be missing."""
+    """The operands and results are `attention.FORWARD` or `BACKWARD`, with or without a batch."""
     types, backward = [*operands, *results], len(results) == 3
     missing = 4 - operands[0].ndim
     q, k = ((1,) * missing + t.shape for t in operands[:2])

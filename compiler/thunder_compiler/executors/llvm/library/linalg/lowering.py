@@ -41,7 +41,7 @@ def _contiguous(x: Term) -> Term:
 
 
 def _along(x: Term, axes: int) -> Term:
-    """`x`, contiguous along one of its last so many axes."""
+    """Makes `x` contiguous along one of its last so many axes."""
     return x if 1 in x.type.strides[-axes:] else x.copy(dense_strides(x.shape))
 
 
@@ -60,7 +60,7 @@ class _Lowering:
         if rules.is_attention(op):
             terms = self._attention()
         else:
-            terms = [self._convolution() if op.name == "convolution" else self._product()]
+            terms = [self._convolution() if rules.is_convolution(op) else self._product()]
         renaming = {}
         for term, value in zip(terms, op.outputs, strict=False):
             term = term.cast(value.tensor.dtype)
@@ -85,7 +85,7 @@ class _Lowering:
         if checks:
             sources = tuple(dict.fromkeys(self.op.inputs))
             original = Trace("exactly", sources, (self.op,), self.op.outputs)
-            fn = fn.then(functools.partial(_or_exactly, routine.results, len(args), original))
+            fn = fn.then(functools.partial(_with_fallback, routine.results, len(args), original))
             args += sources
         kernel = Kernel(self.name(), fn, routine.code, "llvm", "a product is a kernel of its own")
         kernel.addresses = len(operands)
@@ -123,11 +123,11 @@ class _Lowering:
             for axis, width in enumerate(conv.padding, 2):
                 zeros = self.builder.full(x.resized(axis, width), 0.0, x.dtype) if width else None
                 x = x if zeros is None else self.builder.cat([zeros, x, zeros], axis)
-            value = self._windows(x, weight, conv)
+            value = self._im2col_product(x, weight, conv)
         return value if bias is None else value + self._term(bias).along(1, value.ndim)
 
-    def _windows(self, x: Term, weight: Term, conv: rules.Convolution) -> Term:
-        """The weight times a matrix that has one window of the input in each column."""
+    def _im2col_product(self, x: Term, weight: Term, conv: rules.Convolution) -> Term:
+        """Multiplies the weight by the im2col matrix, whose columns are the input's windows."""
         images, area, depth = conv.images, math.prod(conv.size), math.prod(weight.shape[1:])
         apart, channel, *steps = x.type.strides
         result, strides, tables = self.result, (apart, area, 1), []
@@ -180,7 +180,7 @@ class _Lowering:
         return self._call(routine, *operands, checks=True)
 
     def _mask(self, value: Value | None, fill: float) -> Term | None:
-        """What is added to the scores."""
+        """Gives the additive mask for the scores."""
         if value is None:
             return None
         if value.tensor.dtype is not torch.bool:
@@ -195,7 +195,7 @@ def _offsets(shape: Shape, strides: Shape) -> list[int]:
     return offsets
 
 
-def _or_exactly(
+def _with_fallback(
     types: Sequence[TensorType], count: int, original: Trace, launch: Callable[..., Any]
 ) -> Callable[..., Any]:
     """Takes the routine's operands, and then the inputs of the original operation."""

@@ -1,4 +1,4 @@
-"""The innermost step of a matrix product: one tile of the result, held in registers."""
+"""The GEMM microkernel computes one tile of the result, which it holds in registers."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Geometry(NamedTuple):
 
 
 def tile_functions(module: Module, geometry: Geometry, group: int) -> Callable[[Index], Pointer]:
-    """Gives what picks the shortest tile function for a number of rows that are left.
+    """Gives a function that picks the shortest tile function for a number of rows that are left.
 
     Each is `tile(a, b, depth, c, c_stride, start, start_stride)`, for `c = start + a @ b`. The
     panels are packed: `a` as [depth / group][rows][group], and `b` as [depth][width].

@@ -8,7 +8,7 @@ from thunder_compiler.executors.llvm.library.linalg.microkernel import LINE, STE
 
 
 class Layout(enum.Enum):
-    """How an operand lies in memory."""
+    """A layout says how an operand lies in memory."""
 
     ALONG_K = enum.auto()
     ACROSS_K = enum.auto()

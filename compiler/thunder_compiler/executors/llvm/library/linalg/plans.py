@@ -7,9 +7,8 @@ from thunder_compiler.executors.llvm.library.linalg import attention, gemm, wino
 from thunder_compiler.executors.llvm.library.linalg.microkernel import Geometry
 from thunder_compiler.ir import Shape, TensorType
 
-_TASK_WIDTH = (
-    1024  # keeps a task's block of the result in cache between stretches of the inner axis
-)
+# This keeps a task's block of the result in cache between stretches of the inner axis.
+_TASK_WIDTH = 1024
 _BLOCK_BYTES = 1 << 18  # of the filters that one task transforms for itself
 
 
@@ -26,7 +25,7 @@ def gemm_plan(
     least_down, least_across = _up(m, gemm.HEIGHT), _up(n, _TASK_WIDTH)
 
     def cost(split: tuple[int, int]) -> float:
-        """The time of the busiest thread. Packing a line costs about as much as a few products."""
+        """Estimates the busiest thread's time. Packing a line costs as much as a few products."""
         height, width = _up(tiles, split[0]) * geometry.rows, _up(panels, split[1]) * geometry.width
         rounds = _up(batch * _up(m, height) * _up(n, width), threads)
         return rounds * (height * width + 16 * height + 12 * width)

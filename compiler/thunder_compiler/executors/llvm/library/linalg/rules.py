@@ -1,4 +1,4 @@
-"""Which products are taken from torch. Types and the processor decide, never timing."""
+"""Chooses the operations to take from torch. Types and the processor decide, never timing."""
 
 import math
 from typing import NamedTuple
@@ -20,8 +20,12 @@ _ATTENTION = (
 
 
 def is_product(op: Op) -> bool:
-    is_plain = op.target in _PRODUCTS or op.target is aten.convolution.default
+    is_plain = op.target in _PRODUCTS or is_convolution(op)
     return (is_plain and not op.parts) or is_attention(op)
+
+
+def is_convolution(op: Op) -> bool:
+    return op.target is aten.convolution.default
 
 
 def is_attention(op: Op) -> bool:
@@ -29,7 +33,7 @@ def is_attention(op: Op) -> bool:
 
 
 def is_thin(op: Op) -> bool:
-    """Whether a product reads its large operand once, as a fused sum does at memory speed."""
+    """Tells whether a product reads its large operand once, as a fused sum does at memory speed."""
     if op.target not in _PRODUCTS:
         return False
     a, b = (value.tensor for value in op.args[-2:])
@@ -42,7 +46,7 @@ def why_not(op: Op, target: Machine) -> str | None:
     result = op.outputs[0].tensor
     if result.device.type != "cpu":
         return f"it is on {result.device}, not on the CPU"
-    if not (target.cpu.startswith("znver") and target.has("avx2") and target.has("fma")):
+    if not (target.is_zen and target.has("avx2") and target.has("fma")):
         return "torch's libraries are tuned for this processor"
     emulated = (torch.float16,) if target.has("avx512bf16") else (torch.float16, torch.bfloat16)
     if result.dtype is not torch.float32 and result.dtype not in emulated:
@@ -55,7 +59,7 @@ def why_not(op: Op, target: Machine) -> str | None:
         return "its operands differ in dtype"
     if not result.is_contiguous:
         return "torch's library is as fast for this layout"
-    return _why_not_convolution(op) if op.name == "convolution" else _why_not_product(op)
+    return _why_not_convolution(op) if is_convolution(op) else _why_not_product(op)
 
 
 def _why_not_product(op: Op) -> str | None:

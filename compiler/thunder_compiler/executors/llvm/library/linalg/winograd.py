@@ -30,7 +30,7 @@ SKEW = 16  # between the 16 matrices, which would otherwise share their cache se
 
 
 class Plan(NamedTuple):
-    """Sizes in elements. `channels` is a multiple of 4, and `filters` is even."""
+    """Sizes count elements. `channels` is a multiple of 4, and `filters` is even."""
 
     channels: int
     height: int
@@ -126,7 +126,7 @@ def _filters(module: Module, geometry: Geometry) -> Pointer:
 
 
 def _strip(p: Any, number: Index) -> tuple[Index, Index, Index]:
-    """The image, and the first output row and column. A spare strip lies below its image."""
+    """Gives the image and the first output row and column. A spare strip lies below its image."""
     line = number // p.strips_across
     row = (number < p.strips).select(line % p.strips_down * 2, p.out_height + p.height + p.pad_top)
     return line // p.strips_down, row, number % p.strips_across * LANES
@@ -182,7 +182,7 @@ def _patches(module: Module, geometry: Geometry) -> Pointer:
 
 
 def _multiply(module: Module, geometry: Geometry) -> Pointer:
-    """The outputs of one block of filters on one panel of patches."""
+    """Computes the outputs of one block of filters on one panel of patches."""
     tile, finish = tile_functions(module, geometry, STEP), _outputs(module, geometry)
     code = Function(module, "multiply", "i64* float* float* float* i64 i64 float* i64*")
     plan, u, v, sums, block, panel, out, flag = code.arguments
