@@ -1,0 +1,66 @@
+"""The native function that converts a kernel's arguments, makes its tensors and runs its steps."""
+
+import weakref
+
+import pytest
+import torch
+
+from thunder_compiler.errors import CheckFailed
+from thunder_compiler.executors import memory
+from thunder_compiler.executors.llvm.builder import Function, Module
+from thunder_compiler.executors.llvm.jit import libraries
+from thunder_compiler.executors.llvm.jit.launcher import Step, launcher
+from thunder_compiler.ir import TensorType
+
+X = torch.zeros(1)
+
+
+@pytest.fixture
+def made(monkeypatch):
+    references = []
+
+    def make():
+        tensor = torch.zeros(2, dtype=torch.float64)
+        references.append(weakref.ref(tensor))
+        return tensor
+
+    monkeypatch.setattr(memory, "maker", lambda type, escapes: (make, ()))
+    return references
+
+
+@pytest.fixture(params=[False, True], ids=["holds the GIL", "releases it"])
+def launch(request, made):
+    """`launch(x, number, flag)` stores the number twice, and fails its check if `flag` is set."""
+    module = Module()
+    code = Function(module, "step", "i64 i64 i64*")
+    slots = code.arguments[2]
+    (slots + 3).read("double*").write((slots + 1).read("double"))
+    slots.write((slots + 2).read())
+    code.finish()
+    library = libraries.load(str(module), ["step"])
+    steps = [Step(library, "step", 1, 1, [(1, 0), (2, 0), (3, offset)]) for offset in (0, 8)]
+    types = [TensorType.of(torch.zeros(2, dtype=torch.float64))] * 2
+    return launcher([None, float, int], types, 1, steps, releases_gil=request.param).link(())
+
+
+def test_every_step_runs_and_only_the_outputs_stay(launch, made):
+    (out,) = launch(X, 2.5, 0)
+    assert out.tolist() == [2.5, 2.5]
+    assert [reference() is not None for reference in made] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("args", "error"),
+    [
+        ((X, 2.5, 1), CheckFailed),
+        ((X, 2.5), TypeError),
+        ((None, 2.5, 0), TypeError),
+        ((torch.zeros(0), 2.5, 0), TypeError),
+        ((X, "2.5", 0), TypeError),
+        ((X, 2.5, 1 << 70), OverflowError),
+    ],
+)
+def test_a_failure_raises_and_frees_the_tensors(launch, made, args, error):
+    with pytest.raises(error):
+        launch(*args)
+    assert all(reference() is None for reference in made)
