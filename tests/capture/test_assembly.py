@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-from thunder_compiler.capture import assembly
+from thunder_compiler.capture.bytecode import assembly
 
 
 def codes_in(code):

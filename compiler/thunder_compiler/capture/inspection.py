@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
+from thunder_compiler.capture.bytecode.rewrite import is_rewritten
 from thunder_compiler.capture.collector import collector_paused
 from thunder_compiler.capture.current import current
 from thunder_compiler.capture.kinds import (
@@ -26,7 +27,6 @@ from thunder_compiler.capture.kinds import (
     is_a,
     is_builtin_class,
 )
-from thunder_compiler.capture.rewrite import is_rewritten
 from thunder_compiler.torch_private.dispatch import DISPATCH_FRAMES
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from thunder_compiler.autodiff.tape import Tape
-from thunder_compiler.capture import aliasing
 from thunder_compiler.capture.current import current
-from thunder_compiler.capture.recorder import root_of
+from thunder_compiler.capture.recording import aliasing
+from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.capture.session import GaveUp, Session
 from thunder_compiler.capture.training import record_backward
 from thunder_compiler.errors import Unsupported

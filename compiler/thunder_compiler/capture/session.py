@@ -16,21 +16,22 @@ from typing import Any
 import numpy
 import torch
 
-from thunder_compiler.capture import attributes, calls, hooks, operators
-from thunder_compiler.capture.ambient import Ambient
-from thunder_compiler.capture.containers import Containers
+from thunder_compiler.capture.bytecode.rewrite import is_rewritten
 from thunder_compiler.capture.current import current
+from thunder_compiler.capture.dispatch import operators
 from thunder_compiler.capture.distributed import Distributed
 from thunder_compiler.capture.kinds import DESCRIPTORS, is_a
-from thunder_compiler.capture.loose import Loose
-from thunder_compiler.capture.positions import Positions
-from thunder_compiler.capture.reads import Reads
-from thunder_compiler.capture.recorder import Recorder
-from thunder_compiler.capture.rewrite import is_rewritten
-from thunder_compiler.capture.saved_numbers import SavedNumbers
-from thunder_compiler.capture.scalars import Scalars
+from thunder_compiler.capture.python import attributes, calls, hooks
+from thunder_compiler.capture.recording.containers import Containers
+from thunder_compiler.capture.recording.global_state import Ambient
+from thunder_compiler.capture.recording.reads import Reads
+from thunder_compiler.capture.recording.recorder import Recorder
+from thunder_compiler.capture.recording.scalars import Scalars
+from thunder_compiler.capture.recording.shapes import Loose
+from thunder_compiler.capture.recording.writes import Writes
+from thunder_compiler.capture.symbolic.positions import Positions
+from thunder_compiler.capture.symbolic.saved_numbers import SavedNumbers
 from thunder_compiler.capture.training import Training
-from thunder_compiler.capture.writes import Writes
 from thunder_compiler.errors import Unsupported, is_out_of_memory
 from thunder_compiler.ir import Source, Value
 from thunder_compiler.options import Options

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.capture import hooks
 from thunder_compiler.capture.current import cache_of, current
 from thunder_compiler.capture.kinds import find_in_class, is_a
+from thunder_compiler.capture.python import hooks
 from thunder_compiler.options import Options
 from thunder_compiler.runtime.record import Record
 from thunder_compiler.torch_private.distributed import ddp_codes

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_compiler.capture.recorder import root_of
+from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.executors.torch.collectives import JOURNAL_BYTES, WAIT, Start, Work, leaves
 from thunder_compiler.ir import Op, Origin, Value, prims

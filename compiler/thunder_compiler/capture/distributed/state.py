@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_compiler.capture.distributed import api, collectives
+from thunder_compiler.capture.distributed import collectives
 from thunder_compiler.capture.distributed.subclasses import Subclasses
-from thunder_compiler.capture.recorder import tensors_in
+from thunder_compiler.capture.recording.recorder import tensors_in
+from thunder_compiler.capture.substitutes import distributed as api
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import autograd, distributed
 

@@ -17,8 +17,8 @@ from thunder_compiler.ir.values import dense_strides
 from thunder_compiler.torch_private import distributed
 
 if TYPE_CHECKING:
+    from thunder_compiler.capture.recording.writes import Rebuilder
     from thunder_compiler.capture.session import Session
-    from thunder_compiler.capture.writes import Rebuilder
 
 Tensor = torch.Tensor
 _UNWRAP = Expression("unwrap", "{0}({1}, {2})")

@@ -13,13 +13,13 @@ import torch
 
 from thunder_compiler.autodiff.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
 from thunder_compiler.autodiff.tape import View
-from thunder_compiler.capture.recorder import root_of
+from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, Value, effects
 from thunder_compiler.torch_private import autograd
 
 if TYPE_CHECKING:
-    from thunder_compiler.capture.recorder import Recorder
+    from thunder_compiler.capture.recording.recorder import Recorder
 
 Tensor = torch.Tensor
 

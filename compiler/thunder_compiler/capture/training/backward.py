@@ -21,7 +21,7 @@ from thunder_compiler.ir import TensorType, Value, prims
 from thunder_compiler.torch_private import autograd
 
 if TYPE_CHECKING:
-    from thunder_compiler.capture.recorder import Recorder
+    from thunder_compiler.capture.recording.recorder import Recorder
 
 Tensor = torch.Tensor
 

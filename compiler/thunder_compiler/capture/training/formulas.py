@@ -19,7 +19,7 @@ from thunder_compiler.torch_private import ambient, autograd
 from thunder_compiler.torch_private.distributed import local_of
 
 if TYPE_CHECKING:
-    from thunder_compiler.capture.recorder import Recorder
+    from thunder_compiler.capture.recording.recorder import Recorder
 
 Tensor = torch.Tensor
 

@@ -19,12 +19,12 @@ from torch.autograd import Function
 
 from thunder_compiler.autodiff.graph import Graph
 from thunder_compiler.autodiff.tape import Applied
-from thunder_compiler.capture.attributes import get_attribute
 from thunder_compiler.capture.current import current, observed
 from thunder_compiler.capture.kinds import ATOMS
-from thunder_compiler.capture.recorder import tensors_in
-from thunder_compiler.capture.substitutes import substitute
-from thunder_compiler.capture.training.state import link_of
+from thunder_compiler.capture.python.attributes import get_attribute
+from thunder_compiler.capture.recording.recorder import tensors_in
+from thunder_compiler.capture.recording.training import link_of
+from thunder_compiler.capture.substitution import substitute
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Value
 from thunder_compiler.torch_private import autograd

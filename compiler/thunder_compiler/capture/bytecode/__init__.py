@@ -1,0 +1,1 @@
+"""Rewritten bytecode, and the frames that run it."""

@@ -1,0 +1,98 @@
+"""The arguments of a torch call, as torch gets them and as a trace holds them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.kinds import ATOMS, NUMBERS, builtin_base, is_a
+from thunder_compiler.capture.symbolic import positions
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Op
+from thunder_compiler.torch_private.functorch import physical
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+Tensor = torch.Tensor
+FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "Tensor", "new"])
+_SHORT_LIST = 64
+
+
+def prepared(session: Session, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Arguments that mean the same to torch, and whose numbers can be followed."""
+    if name in FROM_DATA:  # the type of a NumPy number decides the dtype here
+        args = tuple([_item_by_item(session, arg) for arg in args])
+    elif session.scalars.tracked:
+        args = tuple(map(session.scalars.plain, args))
+        kwargs = {key: session.scalars.plain(arg) for key, arg in kwargs.items()}
+    if name in positions.CALLS:
+        args = positions.with_integers(session, name, args)
+    return args, kwargs
+
+
+def _item_by_item(session: Session, data: Any) -> Any:
+    """A short list from outside as one whose numbers are run-time values."""
+    if type(data) is not list or not session.reads.is_outside(data) or len(data) > _SHORT_LIST:
+        return data
+    session.containers.measure(data)
+    return [session.containers.item(data, i) for i in range(len(data))]
+
+
+class Arguments:
+    """The arguments of a call for a trace. `numbers` are those that may become run-time values."""
+
+    def __init__(self, session: Session, is_data: bool) -> None:
+        self.session, self.is_data = session, is_data
+        self.numbers: list[Any] = []
+        self.literal = True  # whether a trace can hold them
+        self.nested_tensors = False
+        self.foreign = ""  # the class of an argument that torch may only refuse
+
+    def convert(self, thing: Any, depth: int = 0) -> Any:
+        kind, session = type(thing), self.session
+        if kind in ATOMS:
+            is_data = self.is_data and kind is not str
+            if (kind in NUMBERS or is_data) and id(thing) in session.scalars.tracked:
+                self.numbers.append(thing)
+            else:
+                session.scalars.pin(thing)
+            return thing
+        if issubclass(kind, Tensor | torch.Generator):
+            self.nested_tensors |= depth > 0
+            return session.recorder.convert(physical(thing) if is_a(thing, Tensor) else thing)
+        if issubclass(kind, tuple | list):
+            session.containers.expand(thing)
+            base = builtin_base(kind)
+            items = [self.convert(item, depth + 1) for item in base.__iter__(thing)]
+            return items if issubclass(kind, list) else tuple(items)
+        if kind is slice:
+            return slice(*self.convert((thing.start, thing.stop, thing.step), depth))
+        if kind is numpy.ndarray or is_a(thing, int | float | str | type):
+            inspection.inspect(session, thing)
+            if kind is numpy.ndarray:
+                self.literal = False
+                session.shared_arrays.append(thing)
+            return thing
+        if hasattr(kind, "__torch_function__"):
+            raise Unsupported(f"a torch call takes a {kind.__name__}")
+        self.foreign = kind.__name__
+        return thing
+
+
+def with_numbers(session: Session, op: Op, numbers: list[Any]) -> Op:
+    def convert(thing: Any) -> Any:
+        if type(thing) in (tuple, list):
+            return type(thing)(map(convert, thing))
+        return (
+            slice(*convert([thing.start, thing.stop, thing.step]))
+            if type(thing) is slice
+            else session.scalars.operand(thing)
+        )
+
+    if not numbers:
+        return op
+    return op.replace(args=convert(op.args), kwargs={k: convert(v) for k, v in op.kwargs.items()})

@@ -1,0 +1,294 @@
+"""A call into torch's C code becomes one operation, with its ATen operations as parts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.dispatch.torch_arguments import (
+    FROM_DATA,
+    Arguments,
+    prepared,
+    with_numbers,
+)
+from thunder_compiler.capture.kinds import NUMBERS, is_a
+from thunder_compiler.capture.python.protocols import OPERATORS
+from thunder_compiler.capture.recording.recorder import root_of, tensors_in
+from thunder_compiler.capture.symbolic import positions
+from thunder_compiler.capture.symbolic.numbers import bind_numbers, stays_whole
+from thunder_compiler.decompositions.numbers import has_opaque_number
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Expression, Op, TorchCall, Value, effects, prims, values_in
+from thunder_compiler.torch_private import dispatch
+from thunder_compiler.torch_private.ambient import in_functorch, with_default_device
+from thunder_compiler.torch_private.functorch import physical
+from thunder_compiler.torch_private.operators import OpOverload, OpOverloadPacket
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+Tensor = torch.Tensor
+_CONTENTS = Expression("tolist", "{0}.tolist()")
+
+# What these give follows from the guarded metadata of their arguments.
+_METADATA = frozenset(
+    [
+        *("size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous"),
+        *("element_size", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg"),
+        *("get_device", "result_type", "can_cast", "promote_types", "is_same_size", "has_names"),
+        *("dense_dim", "sparse_dim", "_parse_to", "_is_zerotensor", "_is_functional_tensor"),
+        "_has_compatible_shallow_copy_type",
+    ]
+)
+# From this argument on, these read integer tensors through a pointer, unseen by the dispatcher.
+_READ_INTEGERS = {
+    **{"tensor_split": 1, "ctc_loss": 2, "_ctc_loss": 2},
+    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], 0),
+    **dict.fromkeys(["_pack_padded_sequence", "_pad_packed_sequence"], 0),
+}
+# These write their results through a pointer.
+_OPAQUE = frozenset(["_pad_packed_sequence", "histogramdd", "_saturate_weight_to_fp16"])
+_CONVERSIONS = frozenset(["float", "double", "long", "int", "bool", "cpu", "type_as"])
+_UNSUPPORTED = frozenset(["apply_", "map_", "map2_", "frombuffer", "from_file", "_print"])
+_SYNTAX = {
+    "__getitem__": "{0}[{1}]",
+    "__setitem__": "{0}[{1}] = {2}",
+    "__invert__": "~{0}",
+    **{f"__{op.name}__": f"{{0}} {op.symbol} {{1}}" for op in OPERATORS.values()},
+    **{f"__r{op.name}__": f"{{1}} {op.symbol} {{0}}" for op in OPERATORS.values()},
+}
+
+
+@functools.cache
+def _functions() -> dict[int, tuple[Any, str]]:
+    found = {}
+    for path, namespace in dispatch.FUNCTION_NAMESPACES.items():
+        public: Any = functools.reduce(getattr, path.split(".")[1:], torch)
+        prefix = path.rpartition(".")[2] + "_"
+        for name in dir(namespace):
+            if not name.startswith("__") and callable(fn := getattr(namespace, name)):
+                word = name if path == "torch" else name.removeprefix(prefix)
+                found[id(fn)] = (fn, f"{path}.{word}" if vars(public).get(word) is fn else "")
+    return found
+
+
+def target_of(fn: Any) -> TorchCall | None:
+    """How a C function prints, if it is one of torch's operations."""
+    if getattr(fn, "__objclass__", None) is dispatch.TensorBase:
+        name = fn.__name__
+        word = name.strip("_") if name.endswith("__") else name
+        return TorchCall(word, _SYNTAX.get(name, f".{name}"), fn)
+    if entry := _functions().get(id(fn)):
+        return TorchCall(fn.__name__, entry[1], fn)
+    return None
+
+
+def operator_target(operator: Any) -> TorchCall | None:
+    if not is_a(operator, OpOverload | OpOverloadPacket):
+        return None
+    words = str(operator).split(".")
+    return TorchCall(words[1], "", operator) if words[0] != "profiler" else None
+
+
+def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> Any:
+    if target.name in _METADATA or (target.name == "type" and len(args) + len(kwargs) == 1):
+        with session.loose.suspended() if target.name == "dim" else contextlib.nullcontext():
+            inspection.inspect(session, (args, kwargs))
+        return target.fn(*args, **kwargs)
+    args, kwargs = prepared(session, target.name, args, kwargs)
+    with session.loose.suspended():
+        return _run(session, target, args, with_default_device(target.fn, kwargs))
+
+
+def _run(session: Session, target: TorchCall, args: Any, kwargs: dict[str, Any]) -> Any:
+    recorder, arguments = session.recorder, Arguments(session, target.name in FROM_DATA)
+    with session.guarded():
+        if target.name in _UNSUPPORTED:
+            raise Unsupported(f"{target.name} has effects that a trace cannot repeat")
+        if in_functorch() and _is_custom(target):
+            raise Unsupported(f"the rule of {target.name} for torch.func is not observed")
+        literal = tuple([arguments.convert(arg) for arg in args])
+        named = {key: arguments.convert(arg) for key, arg in kwargs.items()}
+        _guard_hidden_reads(session, target.name, args, kwargs)
+    if not session.active:
+        return target.fn(*args, **kwargs)
+    outer, start = (recorder.origin, recorder.items), len(recorder.ops)
+    counts = recorder.dispatched, recorder.reshaped, recorder.write_count
+    recorder.origin = origin = recorder.new_origin(target.name)
+    items = recorder.items = []
+    try:
+        out = target.fn(*args, **kwargs)
+    except BaseException:
+        if arguments.foreign:
+            session.give_up(f"{target.name} takes a {arguments.foreign}")
+        inspection.inspect(session, arguments.numbers)
+        session.loose.tighten(values_in((literal, named)))
+        for value, found in items:
+            recorder.check(value, found)
+        raise
+    finally:
+        recorder.origin, recorder.items = outer
+    if session.active and kwargs.get("out") is not None and recorder.write_count == counts[2]:
+        session.give_up(f"under a dispatch mode, torch leaves the `out` of {target.name} unwritten")
+        return target.fn(*args, **kwargs)
+    if session.active:
+        with session.guarded():
+            if arguments.foreign and out is not NotImplemented:
+                raise Unsupported(f"{target.name} takes a {arguments.foreign}")
+            op = Op(target, literal, named, origin=origin)
+            arguments.literal &= counts[1] == recorder.reshaped and not kwargs.get("requires_grad")
+            if recorder.dispatched == counts[0]:
+                session.loose.tighten(() if target.name in _CONVERSIONS else op.inputs)
+                _expect_no_effect(session, target.name, arguments, out)
+            else:
+                _finish(session, op, arguments, start, items, out)
+    return out
+
+
+def _guard_hidden_reads(session: Session, name: str, args: Any, kwargs: Any) -> None:
+    if name in _READ_INTEGERS:
+        for tensor in tensors_in((args[_READ_INTEGERS[name] :], kwargs)):
+            if tensor.is_cpu and not tensor.is_floating_point() and tensor.ndim <= 1:
+                with session.recorder.paused():
+                    contents = tensor.tolist()
+                value = session.recorder.value_of(tensor)
+                session.recorder.check_expression(_CONTENTS, (value,), contents)
+    elif name == "scaled_dot_product_attention":
+        session.ambient.guard_attention()
+    elif name.startswith("as_strided"):
+        session.recorder.guard_offset(session.recorder.value_of(tensors_in((args, kwargs))[0]))
+
+
+def _expect_no_effect(session: Session, name: str, arguments: Arguments, out: Any) -> None:
+    """A call that reached no operator may only have handed back what it was given."""
+    inspection.inspect(session, arguments.numbers)
+    if out is NotImplemented:
+        return
+    results = out if isinstance(out, tuple | list) else [out]
+    known = all(isinstance(x, Tensor) and session.recorder.known(physical(x)) for x in results)
+    if not known or (name.endswith("_") and "dropout" not in name):
+        raise Unsupported(f"the capture cannot see what {name} does")
+
+
+def _finish(
+    session: Session, op: Op, arguments: Arguments, start: int, items: Any, out: Any
+) -> None:
+    """Replace the operations from `start` on by the call, as far as a trace can repeat it."""
+    recorder, results = session.recorder, [physical(x) for x in tensors_in(out)]
+    values = [recorder.value_of(tensor) for tensor in results]
+    parts = recorder.ops[start:]
+    del recorder.ops[start:]
+    made = set(_outputs(parts))
+    count = len(out) if isinstance(out, tuple | list) else 1
+    replayable = arguments.literal and session.ambient.is_plain(names_device=True)
+    replayable &= out is None or len(results) == count
+    checks = sum(part.target is prims.check for part in parts)
+    op = op.replace(result=_result(session, out, set(made)))
+
+    hidden = _hidden(op, parts, arguments)
+    if not hidden and stays_whole(session, op, parts, arguments.numbers):
+        hidden = "numbers"
+    is_fresh = replayable and bool(values) and all(v in made and not v.place for v in values)
+    if is_fresh and (session.loose.sizes or checks):
+        if _is_separable(parts, made, results) and session.loose.takes(op, parts):
+            del recorder.checks[len(recorder.checks) - checks :]
+            recorder.ops.append(with_numbers(session, op, arguments.numbers))
+            session.loose.add(op)
+            return
+    session.loose.tighten(op.inputs)
+    bound = None if hidden else bind_numbers(session, op, parts, arguments.numbers, items, results)
+    if hidden or (bound is None and items):
+        if is_fresh and not checks and _is_separable(parts, made, results):
+            recorder.ops.append(with_numbers(session, op, arguments.numbers))
+            recorder.check_layouts(values if items or op.name not in FROM_DATA else [])
+            return
+        if hidden == "tensors":
+            raise Unsupported(f"{op.name} reads or writes data where the capture cannot see it")
+    if bound is None:
+        inspection.inspect(session, arguments.numbers)
+    else:
+        op, parts = with_numbers(session, op, arguments.numbers), bound
+        if arguments.numbers:  # a part may take one that the call does not, such as `1 - p`
+            numbers = {value for part in parts for value in part.inputs if value.type in NUMBERS}
+            replayable &= numbers <= made.union(op.inputs)
+    if parts and replayable and not (items or checks or _is_itself(op, parts)):
+        recorder.ops.append(op.replace(parts=tuple(parts)))
+    else:
+        _append_checked(session, parts, items if bound is None else [])
+    if arguments.numbers and not checks and op.name not in positions.CALLS:
+        if any(part.is_aten and has_opaque_number(part) for part in parts):
+            recorder.check_layouts([value for value in values if value in made])
+
+
+def _is_separable(parts: list[Op], made: set[Value], results: list[Tensor]) -> bool:
+    """Whether a trace can do without the parts: no pass needs their writes or their gradients."""
+    writes = any(root_of(v) not in made for part in parts for v in effects.written(part))
+    return not writes and not any(x.requires_grad for x in results)
+
+
+def _hidden(op: Op, parts: list[Op], arguments: Arguments) -> str:
+    """What the parts leave out of the call's work: "tensors", "numbers" or nothing.
+
+    `torch.tensor([a, b])` reads its tensors and numbers with the dispatcher turned off.
+    """
+    if op.name in _OPAQUE or _hides_work(op, parts):
+        return "tensors"
+    if not any(part.target is prims.constant for part in parts):
+        return ""
+    if op.name not in ("getitem", "setitem"):
+        return "tensors" if arguments.nested_tensors else "numbers" * bool(arguments.numbers)
+    index = op.args[1] if type(op.args[1]) is tuple else (op.args[1],)
+    return "tensors" * any(type(i) in (list, tuple) and bool(values_in(i)) for i in index)
+
+
+def _append_checked(session: Session, parts: list[Op], items: list[tuple[Value, Any]]) -> None:
+    """Each number that torch took out of a tensor has gone into the later parts as a constant."""
+    found = dict(items)
+    for part in parts:
+        session.recorder.ops.append(part)
+        if type(part.result) is Value and part.result in found:
+            session.recorder.check(part.result, found[part.result])
+
+
+def _outputs(parts: list[Op]) -> Iterator[Value]:
+    return (value for part in parts for value in part.outputs)
+
+
+def _is_itself(op: Op, parts: list[Op]) -> bool:
+    """`torch.ops.aten.add(...)` needs no second operation around it."""
+    return (
+        not op.target.path
+        and len(parts) == 1
+        and is_a(op.target.fn, OpOverload | OpOverloadPacket)
+        and parts[0].name == op.name
+    )
+
+
+def _is_custom(target: TorchCall) -> bool:
+    return is_a(target.fn, OpOverload | OpOverloadPacket) and not str(target.fn).startswith("aten.")
+
+
+def _hides_work(op: Op, parts: list[Op]) -> bool:
+    """Whether it only allocates: then it fills the memory itself. Or it is a custom composite."""
+    if _is_custom(op.target):
+        return not any(part.is_aten and part.name == op.name for part in parts)
+    allocates = all(part.is_aten and "empty" in part.name for part in parts)
+    has_elements = any(value.is_tensor and value.tensor.numel for value in _outputs(parts))
+    return (
+        allocates and has_elements and "empty" not in op.name and op.name not in ("new", "Tensor")
+    )
+
+
+def _result(session: Session, out: Any, made: set[Value]) -> Any:
+    if isinstance(out, tuple | list):
+        return (list if isinstance(out, list) else tuple)([_result(session, x, made) for x in out])
+    value = session.recorder.known(out) if isinstance(out, Tensor) else None
+    if value not in made:
+        return None
+    made.discard(value)
+    return value

@@ -1,0 +1,317 @@
+"""Attribute access, step by step as Python does it, so that each step is guarded or observed."""
+
+from __future__ import annotations
+
+import threading
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.kinds import (
+    ATOMS,
+    DESCRIPTORS,
+    FIXTURES,
+    MISSING,
+    brief,
+    class_dict,
+    find_in_class,
+    is_a,
+    is_builtin_class,
+    mro,
+)
+from thunder_compiler.capture.python import container_methods
+from thunder_compiler.capture.substitutes import tensors
+from thunder_compiler.ir import Held
+from thunder_compiler.torch_private.operators import LAZY_NAMESPACES
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+_C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+
+
+class Classes:
+    """Finds attributes in classes, and guards each dict that was searched."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._namespaces: dict[int, Any] = {}
+        self._orders: dict[int, tuple[type, ...]] = {}
+        self._found: dict[tuple[int, str], Any] = {}
+
+    def namespace(self, cls: type) -> Any:
+        if id(cls) not in self._namespaces:
+            self._namespaces[id(cls)] = proxy = class_dict(cls)
+            ref = self.session.reads.ref(cls)
+            self.session.reads.hold(proxy, f"{ref.name if ref else 'class'}.__dict__")
+            self.session.keep(cls)
+        return self._namespaces[id(cls)]
+
+    def lookup(self, cls: type, name: str) -> Any:
+        key = (id(cls), name)
+        if key not in self._found:
+            self._found[key] = self.search(self.bases(cls), name)
+        return self._found[key]
+
+    def bases(self, cls: type) -> tuple[type, ...]:
+        """Torch's classes are taken to keep theirs."""
+        bases = mro(cls)
+        module = class_dict(cls).get("__module__")
+        is_torchs = (type(module) is str and module.startswith("torch.")) or cls is torch.Tensor
+        if len(bases) > 2 and id(bases) not in self._orders:
+            self._orders[id(bases)] = bases
+            if not (is_torchs or is_builtin_class(cls)):
+                args = (self.session.reads.ref(cls), Held("bases", bases), mro)
+                subject = f"the bases of {brief(cls)}"
+                self.session.reads.guard("{2}({0}) is {1}", args, subject, "{2}({0})", bases)
+        return bases
+
+    def search(self, bases: tuple[type, ...], name: str) -> Any:
+        for base in bases:
+            if is_builtin_class(base) or base is tensors.TensorBase:
+                found = class_dict(base).get(name, MISSING)
+            else:
+                found = self.session.containers.get(self.namespace(base), name)
+            if found is not MISSING:
+                return found
+        return MISSING
+
+    def will_write(self, cls: type, name: str) -> None:
+        self.session.containers.will_write(self.namespace(cls), name)
+        self._found.clear()
+
+
+def get_attribute(session: Session, owner: Any, name: str) -> Any:
+    kind = type(owner)
+    if kind in ATOMS:
+        return _of_atom(session, owner, name)
+    if kind is super:
+        return _of_super(session, owner, name)
+    if (
+        is_a(owner, FIXTURES)
+        and is_builtin_class(kind)
+        and not is_a(owner, type | types.ModuleType)
+    ):
+        return getattr(owner, name)  # immutable
+    if kind in LAZY_NAMESPACES:  # let it fill itself first, so that the next call finds the same
+        with session.unobserved():
+            getattr(owner, name, None)
+    getter = session.lookup(kind, "__getattribute__")
+    try:
+        if type(getter) is types.FunctionType:
+            return session.call(getter, owner, name)
+        return get_plainly(session, owner, name)
+    except AttributeError:
+        if session.lookup(kind, "__getattr__") is MISSING:
+            raise
+    return session.call_method(owner, "__getattr__", name)
+
+
+def _of_atom(session: Session, atom: Any, name: str) -> Any:
+    found = find_in_class(type(atom), name)
+    if type(found) in DESCRIPTORS:
+        return types.MethodType(found, atom) if atom is not None else getattr(atom, name)
+    if name != "__class__":
+        session.scalars.pin(atom)
+    return getattr(atom, name)
+
+
+def _of_super(session: Session, proxy: Any, name: str) -> Any:
+    this, owner, cls = (
+        session.reads.attribute(proxy, part, getattr(super, part).__get__(proxy))
+        for part in ("__thisclass__", "__self__", "__self_class__")
+    )
+    bases = session.classes.bases(cls) if cls is not None and name != "__class__" else (this,)
+    found = session.classes.search(bases[bases.index(this) + 1 :], name)
+    if found is MISSING:
+        return getattr(proxy, name)
+    return bind(session, found, MISSING if owner is cls else owner, cls, name)
+
+
+def get_plainly(session: Session, owner: Any, name: str) -> Any:
+    """A `__getattribute__` that is written in C."""
+    session.scalars.pin(name)
+    kind = type(owner)
+    if name == "__class__" and session.lookup(kind, name) is class_dict(object)[name]:
+        return kind
+    if name == "__dict__" and type(session.lookup(kind, name)) is not property:
+        if (own := instance_dict(session, owner)) is not None:
+            return own
+    in_class = session.lookup(kind, name)
+    if in_class is not MISSING and _is_data_descriptor(in_class):
+        return bind(session, in_class, owner, kind, name)
+    if issubclass(kind, type):
+        if (found := session.lookup(owner, name)) is not MISSING:
+            return bind(session, found, MISSING, owner, name)
+    elif in_class is not MISSING and issubclass(kind, torch.Tensor) and not vars(owner):
+        session.reads.probe(owner, "(not {0}.__dict__)", True)  # one guard for all its methods
+    else:
+        own = instance_dict(session, owner)
+        if own is not None and (found := session.containers.get(own, name)) is not MISSING:
+            return found
+    if in_class is not MISSING:
+        return bind(session, in_class, owner, kind, name)
+    return _get_missing(session, owner, name)
+
+
+def _get_missing(session: Session, owner: Any, name: str) -> Any:
+    kind = type(owner)
+    if kind is types.MethodType:
+        return get_attribute(
+            session, session.reads.attribute(owner, "__func__", owner.__func__), name
+        )
+    if issubclass(kind, types.ModuleType):
+        fallback = session.containers.get(instance_dict(session, owner), "__getattr__")
+        if fallback is not MISSING:
+            return session.call(fallback, name)
+    getter = next(
+        g for b in mro(kind) if type(g := class_dict(b).get("__getattribute__")) in DESCRIPTORS
+    )
+    found = getter(owner, name)  # as a rule this raises
+    if session.reads.is_outside(owner):
+        session.give_up(f"a {kind.__name__} makes up its attribute {name!r} in C")
+    return found
+
+
+def instance_dict(session: Session, owner: Any) -> Any:
+    """The object's `__dict__`, or None."""
+    kind = type(owner)
+    if issubclass(kind, type):
+        return session.classes.namespace(owner)
+    is_local = issubclass(kind, threading.local)
+    if not kind.__dictoffset__ and not is_local:
+        return None
+    getter: Any = threading.local.__getattribute__ if is_local else object.__getattribute__
+    try:
+        own = getter(owner, "__dict__")
+    except AttributeError:
+        return None
+    if kind is types.ModuleType:
+        ref = session.reads.ref(owner)
+        session.reads.hold(own, f"{ref.name if ref else 'module'}.__dict__")
+        return own
+    if type(session.lookup(kind, "__getattribute__")) in DESCRIPTORS:
+        return session.reads.attribute(owner, "__dict__", own)
+    return session.reads.attribute(owner, "__dict__", own, "{1}({0}, '__dict__')", getter)
+
+
+def _is_data_descriptor(found: Any) -> bool:
+    kind = type(found)
+    if kind is types.FunctionType or kind in ATOMS:
+        return False
+    is_settable = any(find_in_class(kind, n) is not MISSING for n in ("__set__", "__delete__"))
+    return is_settable and find_in_class(kind, "__get__") is not MISSING
+
+
+def bind(session: Session, found: Any, owner: Any, cls: type, name: str) -> Any:
+    """What a class's attribute gives when it is read from `owner`, or if MISSING from the class."""
+    kind = type(found)
+    if kind is types.FunctionType or kind in DESCRIPTORS:
+        return found if owner is MISSING else types.MethodType(found, owner)
+    getter = MISSING if kind in ATOMS else session.lookup(kind, "__get__")
+    if getter is MISSING:
+        return found
+    if type(getter) is types.FunctionType:
+        return session.call(getter, found, None if owner is MISSING else owner, cls)
+    if issubclass(kind, staticmethod | classmethod):
+        fn = session.reads.attribute(found, "__func__", found.__func__)
+        return fn if issubclass(kind, staticmethod) else types.MethodType(fn, cls)
+    if owner is MISSING:
+        return getter(found, None, cls)
+    if issubclass(kind, property):
+        if (fget := session.reads.attribute(found, "fget", found.fget)) is not None:
+            return (
+                session.call(fget, owner)
+                if not _is_c_property(fget)
+                else _field(session, found, owner, name)
+            )
+    elif kind in _C_FIELDS or kind.__name__ == "_tuplegetter":
+        return _field(session, found, owner, name)
+    return getter(found, owner, cls)
+
+
+def _is_c_property(fget: Any) -> bool:
+    return type(fget) is types.BuiltinFunctionType
+
+
+def _field(session: Session, descriptor: Any, owner: Any, name: str) -> Any:
+    """A slot, or a field that C keeps."""
+    if getattr(descriptor, "__objclass__", None) is tensors.TensorBase:
+        return tensors.get_field(session, descriptor, owner, name)
+    if id(owner) in session.drawn_arrays:
+        session.use_array(owner)
+    try:
+        found = descriptor.__get__(owner)
+    except AttributeError:
+        session.reads.probe(owner, f"{{1}}({{0}}, {{2}}, {name!r})", False, _is_set, descriptor)
+        raise
+    if not session.reads.is_outside(owner):
+        return found
+    if (
+        not name.isidentifier()
+        or type(session.lookup(type(owner), "__getattribute__")) not in DESCRIPTORS
+    ):
+        return session.reads.attribute(owner, name, found, "{1}.__get__({0})", descriptor)
+    return session.reads.attribute(owner, name, found)
+
+
+def _is_set(owner: Any, descriptor: Any, name: str) -> bool:
+    try:
+        descriptor.__get__(owner)
+    except AttributeError:
+        return False
+    return True
+
+
+def set_attribute(session: Session, new: Any, owner: Any, name: str) -> None:
+    session.call_method(owner, "__setattr__", name, new)
+
+
+def delete_attribute(session: Session, owner: Any, name: str) -> None:
+    session.call_method(owner, "__delattr__", name)
+
+
+def change(session: Session, method: Any, owner: Any, name: str, *new: Any) -> None:
+    """A `__setattr__` or, with no `new`, a `__delattr__` that is written in C."""
+    inspection.inspect(session, name)
+    in_class = session.lookup(type(owner), name)
+    kind, verb = type(in_class), "__set__" if new else "__delete__"
+    changer = MISSING if in_class is MISSING else session.lookup(kind, verb)
+    if type(changer) is types.FunctionType:
+        session.call(changer, in_class, owner, *new)
+    elif changer is not MISSING:
+        _change_field(session, method, in_class, owner, name, new)
+    elif is_a(owner, type):
+        session.classes.will_write(owner, name)
+        method(owner, name, *new)
+        session.writes.method(method, owner, name, *new)
+    elif (own := instance_dict(session, owner)) is None:
+        method(owner, name, *new)
+    elif new:
+        container_methods.store(session, own, name, new[0])
+    elif session.containers.get(own, name) is MISSING:
+        method(owner, name)
+    else:
+        container_methods.delete(session, own, name)
+
+
+def _change_field(
+    session: Session, method: Any, field: Any, owner: Any, name: str, new: Any
+) -> None:
+    if is_a(field, property):
+        part = "fset" if new else "fdel"
+        if (fn := session.reads.attribute(field, part, getattr(field, part))) is not None:
+            session.call(fn, owner, *new)
+            return
+    elif getattr(field, "__objclass__", None) is tensors.TensorBase and new:
+        tensors.set_field(session, field, owner, name, new[0])
+        return
+    elif session.reads.is_outside(owner):
+        if type(field) is types.MemberDescriptorType and new:
+            method(owner, name, *new)
+            session.writes.attribute(owner, name, new[0], field)
+            return
+        session.give_up(f"the call changes {name!r} of a {type(owner).__name__} from outside")
+    method(owner, name, *new)

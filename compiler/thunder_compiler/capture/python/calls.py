@@ -1,0 +1,231 @@
+"""What to call in place of a callable, so that the call is observed."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import substitution
+from thunder_compiler.capture.current import CACHE, cache_of
+from thunder_compiler.capture.dispatch import torch_calls, whole_calls
+from thunder_compiler.capture.kinds import (
+    DESCRIPTORS,
+    MISSING,
+    class_dict,
+    find_in_class,
+    is_a,
+    is_builtin_class,
+    mro,
+)
+from thunder_compiler.capture.python import attributes, memoized, natives, protocols
+from thunder_compiler.capture.recording.reads import is_unbound
+from thunder_compiler.capture.substitutes import (
+    arrays,  # noqa: F401
+    builtins,  # noqa: F401
+    copying,  # noqa: F401
+    devices,  # noqa: F401
+    func_transforms,  # noqa: F401
+    iteration,  # noqa: F401
+    output,  # noqa: F401
+    seeds,  # noqa: F401
+    tensors,
+)
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Held, Value
+from thunder_compiler.torch_private.ambient import is_dynamo_bookkeeping, without_dynamo_wrapper
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+_CACHE = type(functools.cache(len))
+_LEGACY_TENSOR = type(torch.LongTensor)
+_NEEDS_FRAME = (locals, globals, eval, exec, dir, breakpoint, sys._getframe)
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+
+
+def callee(session: Session, fn: Any) -> Any:
+    kind = type(fn)
+    if replacement := substitution.find(fn):
+        return functools.partial(_substituted, session, replacement, fn)
+    if kind is types.FunctionType:
+        return whole_calls.keeping_whole(session, fn, _function(session, fn))
+    if kind is types.MethodType:
+        attribute = session.reads.attribute
+        inner, owner = (
+            attribute(fn, "__func__", fn.__func__),
+            attribute(fn, "__self__", fn.__self__),
+        )
+        return types.MethodType(session.callee(inner), owner)
+    if kind is types.MethodWrapperType or (
+        issubclass(kind, types.BuiltinFunctionType) and not is_unbound(fn)
+    ):
+        return _bound_builtin(session, fn)
+    if fn is super:
+        return fn
+    if kind is types.BuiltinFunctionType and fn in _NEEDS_FRAME:
+        session.give_up(f"{fn.__name__} reaches variables that the capture cannot follow")
+        return fn
+    if kind is types.BuiltinFunctionType and is_a(fn.__self__, type):
+        method = find_in_class(fn.__self__, fn.__name__)
+        if type(method) is types.ClassMethodDescriptorType and substitution.find(method):
+            return functools.partial(session.callee(method), fn.__self__)
+    if kind in DESCRIPTORS or kind is types.BuiltinFunctionType:
+        return functools.partial(natives.call, session, fn)
+    if kind is _CACHE:
+        return functools.partial(_substituted, session, functools.partial(memoized.call, fn), fn)
+    if kind in _SPECIAL_CALLABLES:
+        return functools.partial(_SPECIAL_CALLABLES[kind], session, fn)
+    if target := torch_calls.operator_target(fn):
+        return functools.partial(torch_calls.call, session, target)
+    return _object(session, fn)
+
+
+def _object(session: Session, thing: Any) -> Any:
+    kind = type(thing)
+    if not callable(thing):
+        return thing
+    if is_a(thing, torch_calls.OpOverload | torch_calls.OpOverloadPacket):
+        return functools.partial(session.native, thing)  # the profiler's markers
+    method = session.lookup(kind, "__call__")
+    if thing is torch.Tensor or kind is _LEGACY_TENSOR:
+        return functools.partial(tensors.construct, session, thing)
+    if is_a(thing, type) and type(method) in DESCRIPTORS:
+        return functools.partial(instantiate, session, thing)
+    if type(method) in DESCRIPTORS and not substitution.find(method):
+        return functools.partial(natives.call, session, thing)
+    return session.callee(attributes.bind(session, method, thing, kind, "__call__"))
+
+
+def _substituted(session: Session, replacement: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return replacement(session, *args, **kwargs)
+    except Unsupported as error:
+        if session.recorder.dry:
+            raise
+        session.give_up(error.reason, error.remedy)
+    except TypeError as error:
+        trace = error.__traceback__
+        if trace is None or trace.tb_next is not None:
+            raise
+        session.give_up(f"{getattr(fn, '__name__', fn)} is called in an unusual way")
+    return fn(*args, **kwargs)
+
+
+def _function(session: Session, fn: types.FunctionType) -> Any:
+    if known := session.twins.get(id(fn)):
+        return known[1]
+    if cache := cache_of(fn):
+        return functools.partial(_inline, session, fn, cache.function)
+    if hidden := without_dynamo_wrapper(fn):
+        return session.callee(session.reads.attribute(fn, "__wrapped__", hidden))
+    if is_dynamo_bookkeeping(fn):
+        return fn
+    if fn.__code__.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
+        session.give_up(f"{fn.__qualname__} is a coroutine")
+        return fn
+    ref = session.reads.ref(fn)
+    if ref is not None:
+        _guard_function(session, fn, ref)
+    twin = session.twin(fn)
+    if ref is not None:
+        session.twins[id(fn)] = (fn, twin)
+    return twin
+
+
+def _guard_function(session: Session, fn: types.FunctionType, ref: Value | Held) -> None:
+    """Autoreload changes a function's code and defaults in place."""
+    reads = session.reads
+    reads.read("{0}.__code__", (ref,), f"the code of {ref.name}", fn.__code__)
+    if isinstance(ref, Value):
+        namespace = reads.hold(fn.__globals__, "globals")
+        reads.guard(
+            "{0}.__globals__ is {1}", (ref, namespace), f"the globals of {ref.name}", "{0}", fn
+        )
+    for i, (name, cell) in enumerate(
+        zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+    ):
+        if isinstance(ref, Held):
+            reads.hold(cell, name)
+        else:
+            reads.read("{0}.__closure__[{1}]", (ref, i), name, cell)
+    if fn.__kwdefaults__:
+        session.containers.expand(reads.attribute(fn, "__kwdefaults__", fn.__kwdefaults__))
+    if fn.__defaults__:
+        reads.read(
+            "{0}.__defaults__", (ref,), f"the defaults of {ref.name}", fn.__defaults__, False
+        )
+
+
+def _inline(session: Session, jitted: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    path = "{0}." + CACHE + ".function"
+    if ref := session.reads.ref(jitted):
+        session.reads.attribute(jitted, "__wrapped__", original, path)
+    if ref is None:
+        session.give_up("the call makes a jitted function", "Jit it once, outside.")
+    session.count_jitted_call(jitted, args)
+    return session.call(original if session.active else jitted, *args, **kwargs)
+
+
+def _bound_builtin(session: Session, fn: Any) -> Any:
+    owner = session.reads.attribute(fn, "__self__", fn.__self__)
+    name = session.reads.attribute(fn, "__name__", fn.__name__)
+    for base in mro(type(owner)):
+        method = class_dict(base).get(name)
+        if type(method) in DESCRIPTORS:
+            return functools.partial(session.callee(method), owner)
+    return functools.partial(natives.call, session, fn)
+
+
+def instantiate(session: Session, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_builtin_class(cls) and cls not in _DICTS:
+        return natives.call(session, cls, *args, **kwargs)
+    if session.lookup(cls, "__del__") is not MISSING:
+        session.give_up(f"the call makes a {cls.__name__}, whose `__del__` a trace would not run")
+    new = attributes.bind(session, session.lookup(cls, "__new__"), MISSING, cls, "__new__")
+    made = session.call(new, cls, *args, **kwargs)
+    if type.__instancecheck__(cls, made):
+        result = session.call_method(made, "__init__", *args, **kwargs)
+        if result is not None:
+            raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
+    return made
+
+
+def _partial(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    inner, first, named = (
+        session.reads.attribute(fn, n, getattr(fn, n)) for n in ("func", "args", "keywords")
+    )
+    session.containers.expand(first)
+    return session.call(inner, *first, *args, **(protocols.mapping(session, named) | kwargs))
+
+
+def _getter(session: Session, getter: Any, owner: Any) -> Any:
+    """An `itemgetter` or `attrgetter`."""
+    keys = session.reads.attribute(getter, "keys", getter.__reduce__()[1], "{0}.__reduce__()[1]")
+    if type(getter) is operator.itemgetter:
+        found = [protocols.get_item(session, owner, key) for key in keys]
+    else:
+        get = functools.partial(attributes.get_attribute, session)
+        found = [functools.reduce(get, key.split("."), owner) for key in keys]
+    return found[0] if len(found) == 1 else tuple(found)
+
+
+def _static(session: Session, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return session.call(
+        session.reads.attribute(method, "__func__", method.__func__), *args, **kwargs
+    )
+
+
+_SPECIAL_CALLABLES: dict[Any, Callable[..., Any]] = {
+    functools.partial: _partial,
+    operator.itemgetter: _getter,
+    operator.attrgetter: _getter,
+    staticmethod: _static,
+}

@@ -1,0 +1,180 @@
+"""The hooks in rewritten code. Each has an observed form, and a plain one for after the capture."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.bytecode import rewrite
+from thunder_compiler.capture.current import current
+from thunder_compiler.capture.kinds import ATOMS, SEQUENCES, is_a
+from thunder_compiler.capture.python import attributes, protocols, text, variables
+from thunder_compiler.capture.python.protocols import OPERATORS
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+
+
+def is_torch(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH)
+
+
+def is_users(code: types.CodeType) -> bool:
+    return not code.co_filename.startswith((*_LIBRARIES, _TORCH, PACKAGE, "<frozen"))
+
+
+def with_hooks(fn: types.FunctionType, calls_only: bool = False) -> types.FunctionType:
+    """A twin of the function that shares its globals and cells."""
+    code = rewrite.rewritten(fn.__code__, _hook, calls_only, names=not is_torch(fn.__code__))
+    twin = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    twin.__kwdefaults__, twin.__qualname__ = fn.__kwdefaults__, fn.__qualname__
+    return twin
+
+
+class _Hook:
+    __slots__ = ("constants", "observed", "plain")
+
+    def __init__(
+        self, observed: Callable[..., Any], plain: Callable[..., Any], constants: Any
+    ) -> None:
+        self.observed, self.plain, self.constants = observed, plain, constants
+
+    def __getitem__(self, operands: Any) -> Any:
+        if (session := current.session) is None:
+            return self.plain(*operands, *self.constants)
+        session.step()
+        return self.observed(session, *operands, *self.constants)
+
+
+class _SingleHook(_Hook):
+    __slots__ = ()
+
+    def __getitem__(self, operand: Any) -> Any:
+        if (session := current.session) is None:
+            return self.plain(operand, *self.constants)
+        return self.observed(session, operand, *self.constants)
+
+
+class _FrameHook(_Hook):
+    """Passes the calling frame first."""
+
+    __slots__ = ("single",)
+    single: bool
+
+    def __getitem__(self, operands: Any) -> Any:
+        args = (sys._getframe(1), *((operands,) if self.single else operands), *self.constants)
+        session = current.session
+        return self.plain(*args) if session is None else self.observed(session, *args)
+
+
+def _hook(name: str, operands: int, *constants: Any) -> _Hook:
+    if name in _WITH_FRAME:
+        hook = _FrameHook(*_WITH_FRAME[name], constants)
+        hook.single = operands == 1
+        return hook
+    return (_SingleHook if operands == 1 else _Hook)(*_HOOKS[name], constants)
+
+
+def _first(thing: Any, *_: Any) -> Any:
+    return thing
+
+
+def _plain_callee(fn: Any) -> Any:
+    router = current.router
+    return fn if router is None else router(fn)
+
+
+def _name(session: Session, thing: Any, name: str) -> Any:
+    session.recorder.suggest_name(thing, name)
+    return thing
+
+
+def _matched(session: Session, subject: Any) -> Any:
+    """A `match` statement is about to look into the subject."""
+    if is_a(subject, (*SEQUENCES, dict)):
+        session.containers.expand(subject)
+    elif is_a(subject, torch.Tensor):
+        inspection.inspect(session, subject)
+    elif type(subject) not in ATOMS:
+        session.give_up(
+            "a `match` statement takes an object apart", "Use `isinstance` and attributes."
+        )
+    return subject
+
+
+def _build_map(session: Session, items: tuple[Any, ...]) -> dict[Any, Any]:
+    protocols.keys(session, items[::2])
+    return _plain_map(items)
+
+
+def _plain_map(items: tuple[Any, ...]) -> dict[Any, Any]:
+    return dict(zip(items[::2], items[1::2], strict=True))
+
+
+def _super_attribute(session: Session, parent: Any, cls: Any, owner: Any, name: str) -> Any:
+    return attributes.get_attribute(session, session.call(parent, cls, owner), name)
+
+
+_HOOKS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "callee": (lambda session, fn: session.callee(fn), _plain_callee),
+    "get_attribute": (attributes.get_attribute, getattr),
+    "set_attribute": (attributes.set_attribute, lambda new, owner, name: setattr(owner, name, new)),
+    "delete_attribute": (attributes.delete_attribute, delattr),
+    "super_attribute": (
+        _super_attribute,
+        lambda parent, cls, x, name: getattr(parent(cls, x), name),
+    ),
+    "get_item": (protocols.get_item, operator.getitem),
+    "set_item": (protocols.set_item, lambda new, owner, key: operator.setitem(owner, key, new)),
+    "delete_item": (protocols.delete_item, operator.delitem),
+    "get_slice": (
+        lambda session, owner, *bounds: protocols.get_item(session, owner, slice(*bounds)),
+        lambda owner, start, stop: owner[start:stop],
+    ),
+    "set_slice": (
+        lambda session, new, owner, *bounds: protocols.set_item(
+            session, new, owner, slice(*bounds)
+        ),
+        lambda new, owner, *bounds: operator.setitem(owner, slice(*bounds), new),
+    ),
+    "binary": (protocols.binary, lambda a, b, code: OPERATORS[code].fn(a, b)),
+    "unary": (protocols.unary, lambda x, name: getattr(operator, name)(x)),
+    "truth": (protocols.truth, bool),
+    "negation": (lambda session, x: not protocols.truth(session, x), operator.not_),
+    "contains": (protocols.contains, lambda item, owner, negate: (item in owner) != negate),
+    "same": (protocols.same, lambda a, b, negate: (a is b) != negate),
+    "iterable": (protocols.iterable, _first),
+    "keys": (protocols.keys, _first),
+    "key": (inspection.key, _first),
+    "mapping": (protocols.mapping, _first),
+    "manager": (protocols.manager, _first),
+    "matched": (_matched, _first),
+    "build_set": (lambda session, items: set(protocols.keys(session, items)), set),
+    "build_map": (_build_map, _plain_map),
+    "build_string": (text.joined, "".join),
+    "format": (text.formatted, format),
+    "text": (text.to_text, lambda thing, convert: convert(thing)),
+    "get_cell": (variables.get_cell, _first),
+    "set_cell": (variables.set_cell, _first),
+    "delete_cell": (variables.delete_cell, _first),
+    "imported": (variables.imported, lambda module, found, name: (found, module)),
+    "name": (_name, _first),
+}
+_WITH_FRAME: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "get_global": (variables.get_global, variables.plain_get_global),
+    "set_global": (variables.set_global, variables.plain_set_global),
+    "delete_global": (variables.delete_global, variables.plain_delete_global),
+    "import": (variables.import_module, variables.plain_import),
+}

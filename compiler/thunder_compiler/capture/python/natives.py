@@ -1,0 +1,212 @@
+"""Functions written in C. One that is not known to be pure ends the capture."""
+
+from __future__ import annotations
+
+import bisect
+import cmath
+import collections
+import itertools
+import math
+import operator
+import os
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.current import observed
+from thunder_compiler.capture.dispatch import torch_calls
+from thunder_compiler.capture.kinds import ATOMS, CONTAINERS, VIEWS, is_a
+from thunder_compiler.capture.python import attributes, container_methods, protocols
+from thunder_compiler.torch_private import ambient
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+# Making one of these, or calling a method of one, has no effect outside the object.
+_PURE_CLASSES = frozenset(
+    [
+        *(*ATOMS, *VIEWS, slice, bytearray, re.Pattern, re.Match, torch.finfo, torch.iinfo),
+        *(object, type, types.UnionType, types.GenericAlias, types.SimpleNamespace, types.CodeType),
+        *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MappingProxyType),
+        *(property, staticmethod, classmethod, operator.itemgetter, operator.attrgetter),
+        *(itertools.count, numpy.generic, numpy.dtype, numpy.ndarray),
+    ]
+)
+_IMPURE_METHODS = frozenset(["tofile", "dump", "__subclasses__", "__init_subclass__", "__set__"])
+_PURE_FUNCTIONS = frozenset(
+    map(
+        id,
+        [
+            *(
+                ascii,
+                bin,
+                chr,
+                hex,
+                oct,
+                ord,
+                pow,
+                sys.intern,
+                sys.getrecursionlimit,
+                os.fspath,
+                sys.exc_info,
+                sys.exception,
+            ),
+            *(bisect.bisect_left, bisect.bisect_right),
+            *(fn for module in (math, cmath) for fn in vars(module).values() if callable(fn)),
+            *(
+                numpy.array,
+                numpy.asarray,
+                numpy.arange,
+                numpy.zeros,
+                numpy.empty,
+                sys.getfilesystemencoding,
+            ),
+        ],
+    )
+)
+_NUMPY_FUNCTION = type(numpy.sum)
+_SETTING = re.compile(r"_?((cuda|accelerator|mps|xpu)_)?(is|get|has|are)[_A-Z]")
+_CONTAINERS = frozenset([*CONTAINERS, collections.OrderedDict, collections.defaultdict])
+
+
+def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`fn` is a function, an unbound method, a class method or a class."""
+    if target := torch_calls.target_of(fn):
+        return torch_calls.call(session, target, *args, **kwargs)
+    owner = getattr(fn, "__objclass__", None)
+    if owner is not None and args:
+        return _method(session, fn, owner, args, kwargs)
+    if is_a(getattr(fn, "__self__", None), type):
+        return _class_method(session, fn, args, kwargs)
+    if fn in ambient.CONTEXTS or (args and type(args[0]) in ambient.CONTEXTS):
+        return fn(*args, **kwargs)
+    if fn is range or getattr(fn, "__self__", None) is math:
+        args = tuple([_number(session, arg) for arg in args])
+    is_of_enum = (
+        bool(args) and type(args[0]) is ambient.AttentionBackend and fn.__name__.startswith("__")
+    )
+    if is_of_enum or id(fn) in _PURE_FUNCTIONS or (is_a(fn, type) and _is_pure_class(fn)):
+        return inspection.pure(session, fn, *args, **kwargs)
+    if is_a(fn, numpy.ufunc | _NUMPY_FUNCTION) and not fn.__name__.startswith("save"):
+        if is_a(fn, numpy.ufunc) and session.scalars.among((*args, *kwargs.values())):
+            return inspection.pure(session, fn, *args, **kwargs)
+        if not inspection.inspect(session, (args, kwargs)):
+            with session.unobserved():
+                return fn(*args, **kwargs)
+    elif _is_setting(fn) and not kwargs and not inspection.inspect(session, args):
+        return session.ambient.ask(fn, *args)
+    return _unknown(session, fn, args, kwargs)
+
+
+def _number(session: Session, thing: Any) -> Any:
+    """C would take a tensor's one number through `__float__` or `__index__`."""
+    if type(thing) is torch.Tensor and not thing.ndim and not thing.is_complex():
+        return session.call_method(thing, "__float__" if thing.is_floating_point() else "__index__")
+    return thing
+
+
+def _is_pure_class(cls: type) -> bool:
+    if cls in (types.FunctionType, types.CodeType, type):
+        return False
+    is_result = issubclass(cls, tuple) and cls.__module__ == "torch.return_types"
+    return cls in _PURE_CLASSES or issubclass(cls, BaseException) or is_result
+
+
+def _is_setting(fn: Any) -> bool:
+    module = getattr(fn, "__module__", None) or ""
+    return module.startswith("torch") and _SETTING.match(fn.__name__) is not None
+
+
+def _method(session: Session, method: Any, owner: type, args: Any, kwargs: Any) -> Any:
+    name = method.__name__
+    if name == "__getattribute__":
+        return attributes.get_plainly(session, *args)
+    if name in ("__setattr__", "__delattr__"):
+        return attributes.change(session, method, *args)
+    if name == "__get__" and args[1:]:
+        instance, cls = args[1], args[2] if args[2:] else type(args[1])
+        bound_to = attributes.MISSING if instance is None else instance
+        return attributes.bind(session, args[0], bound_to, cls, getattr(args[0], "__name__", ""))
+    if owner in _CONTAINERS and name not in ("__eq__", "__ne__", "__hash__", "__repr__"):
+        return container_methods.call(session, method, *args, **kwargs)
+    if owner is torch.device and name in ("__enter__", "__exit__"):
+        return method(*args, **kwargs)
+    if owner is object and name in ("__init__", "__eq__", "__ne__"):
+        return _of_object(session, method, name, args, kwargs)
+    if owner is type and name == "__call__":
+        return session.instantiate(*args, **kwargs)
+    if owner in ambient.CONTEXTS or owner is slice:
+        inspection.inspect(session, args[0] if owner is slice else ())
+        return (
+            method(*args, **kwargs)
+            if owner is not slice
+            else inspection.pure(session, method, *args)
+        )
+    if issubclass(owner, Iterator) or owner in VIEWS:
+        if session.reads.is_outside(args[0]):
+            session.give_up(
+                f"the call advances a {owner.__name__} that was made outside",
+                "Take the item outside the function, and pass it in.",
+            )
+        session.containers.expand(session.containers.behind(args[0]) if owner in VIEWS else None)
+        if issubclass(owner, Iterator) or name in ("__iter__", "__len__", "__reversed__"):
+            return method(*args, **kwargs)
+    is_pure = (
+        owner in _PURE_CLASSES
+        or owner in _CONTAINERS
+        or issubclass(owner, BaseException | numpy.generic)
+    )
+    if is_pure and name not in _IMPURE_METHODS:
+        return inspection.pure(session, method, *args, **kwargs)
+    return _unknown(session, method, args, kwargs)
+
+
+def _of_object(session: Session, method: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if name == "__ne__":
+        equal = session.call_method(args[0], "__eq__", *args[1:])
+        return equal if equal is NotImplemented else not protocols.truth(session, equal)
+    if name == "__eq__":
+        return protocols.same(session, *args) or NotImplemented
+    return method(*args, **kwargs)
+
+
+def _class_method(session: Session, fn: Any, args: Any, kwargs: Any) -> Any:
+    cls, name = fn.__self__, fn.__name__
+    if name == "__new__" and cls is tuple and args:
+        return fn(args[0], *(protocols.iterable(session, items) for items in args[1:]))
+    if (
+        name == "__new__"
+        and cls is not frozenset
+        and cls in (object, types.SimpleNamespace, *_CONTAINERS)
+    ):
+        return fn(*args, **kwargs)
+    if name == "fromkeys" and cls in _CONTAINERS and args:
+        return fn(protocols.keys(session, args[0]), *args[1:], **kwargs)
+    if cls is itertools.chain and len(args) == 1:
+        return fn(map(observed(iter_natively), protocols.iterable(session, args[0])))
+    if _is_pure_class(cls) or name == "__class_getitem__":
+        return inspection.pure(session, fn, *args, **kwargs)
+    return _unknown(session, fn, args, kwargs)
+
+
+def iter_natively(items: Any) -> Iterator[Any]:
+    """Being observed, this iterates as C can."""
+    yield from items
+
+
+def _unknown(session: Session, fn: Any, args: Any, kwargs: Any) -> Any:
+    module = getattr(fn, "__module__", None)
+    name = getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__)
+    name = name.removeprefix("PyCapsule.") if "pybind11" not in name else name.rpartition(".")[2]
+    where = f"{module}." if type(module) is str and module != "builtins" else ""
+    session.give_up(
+        f"{where}{name} is written in C and not known to be pure",
+        "Call it outside the function, and pass its result in.",
+    )
+    return fn(*args, **kwargs)

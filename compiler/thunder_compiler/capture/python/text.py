@@ -1,0 +1,100 @@
+"""Formatting. Text that is made from run-time values is a run-time value too."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.kinds import ATOMS
+from thunder_compiler.capture.substitution import substitute
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+
+def to_text(session: Session, thing: Any, convert: Any = str) -> str:
+    """`convert` is `str`, `repr` or `ascii`."""
+    if type(thing) is str and convert is str:
+        return thing
+    if type(thing) in ATOMS or convert is ascii:
+        return inspection.pure(session, convert, thing)
+    if type(thing) in (list, tuple, dict) and _holds_tensors(session, thing):
+        return _container_text(session, thing)
+    name = f"__{convert.__name__}__"
+    if session.lookup(type(thing), name) is object.__str__:
+        name = "__repr__"
+    if session.lookup(type(thing), name) is object.__repr__:
+        session.scalars.pin(session.call(id, thing))
+        return object.__repr__(thing)
+    return session.call_method(thing, name)
+
+
+def _holds_tensors(session: Session, container: Any) -> bool:
+    session.containers.expand(container)
+    items = container.values() if type(container) is dict else container
+    has_containers = any(type(item) in (list, dict) for item in items)  # those may form a cycle
+    tracked = session.scalars.tracked
+    return not has_containers and any(type(x) is torch.Tensor or id(x) in tracked for x in items)
+
+
+def _container_text(session: Session, container: Any) -> str:
+    """As `repr` gives it, but from run-time values."""
+    pieces = []
+    for item in container:
+        pieces += [", ", to_text(session, item, repr)]
+        if type(container) is dict:
+            pieces += [": ", to_text(session, container[item], repr)]
+    start, end = list(repr(type(container)()))
+    comma = "," * (type(container) is tuple and len(container) == 1)
+    return joined(session, (start, *pieces[1:], comma + end))
+
+
+def formatted(session: Session, thing: Any, spec: str = "") -> str:
+    if type(thing) in ATOMS:
+        return (
+            thing
+            if type(thing) is str and spec == ""
+            else inspection.pure(session, format, thing, spec)
+        )
+    session.scalars.pin(spec)
+    if session.lookup(type(thing), "__format__") is object.__format__ and not spec:
+        return to_text(session, thing)
+    return session.call_method(thing, "__format__", spec)
+
+
+def joined(session: Session, pieces: tuple[str, ...]) -> str:
+    if session.scalars.among(pieces) is None:
+        return inspection.pure(session, "".join, pieces)
+    return session.scalars.compute("join", "''.join({0})", "".join, (pieces,))
+
+
+substitute(format)(formatted)
+substitute(repr)(lambda session, thing: to_text(session, thing, repr))
+
+
+@substitute(str)
+def _str(session: Session, *args: Any, **kwargs: Any) -> str:
+    if len(args) == 1 and not kwargs:
+        return to_text(session, args[0])
+    return inspection.pure(session, str, *args, **kwargs)
+
+
+@substitute(object.__format__)
+def _object_format(session: Session, thing: Any, spec: str) -> str:
+    session.scalars.pin(spec)
+    return object.__format__(thing, spec) if spec else to_text(session, thing)
+
+
+@substitute(str.format)
+def _str_format(session: Session, template: str, /, *args: Any, **kwargs: Any) -> str:
+    def number(thing: Any) -> Any:
+        """A tensor with no axes is formatted as its number."""
+        is_number = type(thing) is torch.Tensor and not thing.ndim
+        has_conversions = (
+            any(mark in template for mark in ("!", "[")) or "{0." in template or "{." in template
+        )
+        return session.call_method(thing, "item") if is_number and not has_conversions else thing
+
+    return inspection.pure(session, str.format, template, *map(number, args), **kwargs)

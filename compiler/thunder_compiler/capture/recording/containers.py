@@ -1,0 +1,374 @@
+"""Reads and writes of outside dicts, lists, tuples, sets and deques.
+
+A read by key guards that one item. A read of the whole *expands* the container: its keys and all
+its items are guarded, as they were before the call, and after that nothing about it is unknown.
+"""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture.kinds import (
+    MAPPINGS,
+    MISSING,
+    builtin_base,
+    find_in_class,
+    is_a,
+    is_atomic,
+)
+from thunder_compiler.ir import Expression, Guard, Held, Value
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.recording.reads import Ref
+    from thunder_compiler.capture.session import Session
+
+# These dicts hold what their owner shows as its attributes.
+_ATTRIBUTE_DICTS = (".__dict__", "._modules", "._parameters", "._buffers")
+_PLAIN_MAPPINGS = (dict, collections.OrderedDict, types.MappingProxyType)
+
+
+def _key_text(key: Any) -> str:
+    if type(key) is tuple:
+        return ", ".join(map(_key_text, key))
+    return key.name if isinstance(key, Value | Held) else repr(key)
+
+
+@dataclass(eq=False)
+class _State:
+    thing: Any
+    ref: Ref
+    base: Any  # its builtin class, whose methods run none of the user's Python
+    seen: dict[Any, Any] = field(default_factory=dict)
+    written: set[Any] = field(default_factory=set)
+    absent: list[str] = field(default_factory=list)
+    absent_guard: int = 0
+    before: Any = None  # a copy from before the first write
+    sized: bool = False
+    keyed: bool = False
+    appended: int | None = 0  # to a list; None once a write has moved its items
+    expanded: bool = False
+
+    def item_name(self, key: Any) -> str:
+        name = self.ref.name
+        if type(key) is str and name == "globals":
+            return key
+        if type(key) is str and name.endswith(_ATTRIBUTE_DICTS):
+            return f"{name.rpartition('.')[0]}.{key}"
+        return f"{name}[{_key_text(key)}]"
+
+    def contents(self) -> Any:
+        if is_a(self.thing, MAPPINGS):
+            keys = list(self.base.__iter__(self.thing))
+            return keys, list(self.base.values(self.thing))
+        return None, list(self.base.__iter__(self.thing))
+
+
+class Containers:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.reads = session.reads
+        self.viewed: dict[
+            int, tuple[Any, Any]
+        ] = {}  # id -> a view, and the outlined dict behind it
+        self._states: dict[int, _State] = {}
+
+    def _state(self, thing: Any) -> _State | None:
+        state = self._states.get(id(thing))
+        if state is None and self.reads.is_outside(thing) and (ref := self.reads.ref(thing)):
+            state = self._states[id(thing)] = _State(thing, ref, builtin_base(type(thing)))
+            if state.base is collections.deque:
+                self.reads.probe(thing, "{0}.maxlen", thing.maxlen)
+        return state
+
+    def _key(self, key: Any) -> tuple[Any, Any]:
+        """A token that equal keys share, and the key for the prologue: MISSING if made inside."""
+        if type(key) is str or is_atomic(key):
+            return key, self.session.scalars.original(key)
+        if type(key) is tuple:
+            tokens, refs = zip(*map(self._key, key), strict=True)
+            return tokens, MISSING if any(ref is MISSING for ref in refs) else refs
+        if (ref := self.reads.ref(key)) is not None:
+            return (MISSING, id(key)), ref
+        return (MISSING, id(key)), MISSING
+
+    def get(self, mapping: Any, key: Any) -> Any:
+        """The item, or MISSING. The key has been inspected."""
+        state = self._state(mapping)
+        get = type(mapping).get if type(mapping) is types.MappingProxyType else dict.get
+        found = get(mapping, key, MISSING)
+        if state is None:
+            return found
+        token, ref = self._key(key)
+        if ref is MISSING and found is not MISSING and token not in state.written:
+            self.expand(mapping)  # a new key equals an old one
+        if token in state.written or state.expanded:
+            return found
+        if ref is MISSING:
+            self._doubt_absence(mapping, key)
+            return found
+        if token not in state.seen:
+            state.seen[token] = self._read_item(state, ref, found)
+        return state.seen[token]
+
+    def _doubt_absence(self, container: Any, key: Any) -> None:
+        """A key that the call made is in no outside container, unless it is compared by value."""
+        if find_in_class(type(key), "__hash__") not in (object.__hash__, torch.Tensor.__hash__):
+            self.expand(container)
+
+    def has_number(self, container: Any, number: Any) -> bool | None:
+        """Whether it holds a run-time number, guarded by the answer alone. None if not possible."""
+        state, tracked = self._state(container), self.session.scalars.tracked.get(id(number))
+        if state is None or state.before is not None or tracked is None or not tracked.early:
+            return None
+        state.seen[MISSING] = True
+        args, subject = (
+            (state.ref, tracked.value, state.base),
+            f"whether {tracked.value.name} is in {state.ref.name}",
+        )
+        return self.reads.read(
+            "{2}.__contains__({0}, {1})", args, subject, state.base.__contains__(container, number)
+        )
+
+    def _read_item(self, state: _State, key: Any, found: Any) -> Any:
+        name = state.item_name(key)
+        if type(state.thing) not in _PLAIN_MAPPINGS:
+            return self.reads.read(
+                "dict.get({0}, {1}, {2})", (state.ref, key, MISSING), name, found
+            )
+        if found is not MISSING:
+            return self.reads.read("{0}[{1}]", (state.ref, key), name, found)
+        if type(key) is not str or not state.absent:
+            state.absent_guard = len(self.reads.ops) if type(key) is str else state.absent_guard
+            self.reads.guard("{1} not in {0}", (state.ref, key), name, "{0}[{1}]", MISSING)
+        if type(key) is str:
+            state.absent.append(key)
+        return MISSING
+
+    def item(self, sequence: Any, index: int) -> Any:
+        """The item at an index that is in range."""
+        state = self._state(sequence)
+        found = builtin_base(type(sequence)).__getitem__(sequence, index)
+        if state is None or state.expanded:
+            return found
+        if state.before is not None:
+            size = len(state.before[1])
+            if state.appended is None or index >= size:
+                self.expand(sequence)
+                return found
+            if -state.appended <= index < 0 or index % (size + state.appended) in state.written:
+                return found
+            index += state.appended if index < 0 else 0
+        if index not in state.seen:
+            plain = type(sequence) is state.base
+            path = "{0}[{1}]" if plain else "{2}.__getitem__({0}, {1})"
+            args = (state.ref, index, state.base)
+            state.seen[index] = self.reads.read(path, args, state.item_name(index), found)
+        return state.seen[index]
+
+    def moving_item(self, sequence: Any, index: Any) -> Any:
+        """The item of a list at a run-time index, or MISSING if the index must be pinned."""
+        state, tracked = self._state(sequence), self.session.scalars.tracked.get(id(index))
+        if not (state and tracked and tracked.early and type(sequence) is list):
+            return MISSING
+        if state.before is not None or state.expanded or type(index) is not int:
+            return MISSING
+        key = (MISSING, tracked.value)
+        if key not in state.seen and -len(sequence) <= index < len(sequence):
+            args, name = (state.ref, tracked.value), state.item_name(tracked.value)
+            state.seen[key] = self.reads.read("{0}[{1}]", args, name, sequence[index])
+        return state.seen.get(key, MISSING)
+
+    def has(self, container: Any, key: Any) -> None:
+        """The call asks whether a set or a mapping holds the key, which has been inspected."""
+        state = self._state(container)
+        if state is None or state.expanded:
+            return
+        token, ref = self._key(key)
+        if token in state.written or token in state.seen:
+            return
+        if ref is MISSING:
+            self._doubt_absence(container, key)
+            return
+        if not state.base.__contains__(container, key) and is_a(container, MAPPINGS):
+            self.get(container, key)
+        elif (token, "has") not in state.seen:
+            state.seen[token, "has"] = state.seen[MISSING] = True
+            path = "({1} in {0})" if type(container) is state.base else "{2}.__contains__({0}, {1})"
+            subject = f"whether there is a {state.item_name(ref)}"
+            found = state.base.__contains__(container, key)
+            self.reads.read(path, (state.ref, ref, state.base), subject, found)
+
+    def measure(self, container: Any, exactly: bool = True) -> None:
+        """The call reads the length, or only whether there is anything."""
+        state = self._state(container)
+        if state is None or state.expanded or state.sized:
+            return
+        length = state.base.__len__(container)
+        if state.before is not None and type(container) is list and state.appended is not None:
+            if exactly or not state.appended:
+                state.sized = True
+                self.reads.pin_length(state.ref, len(state.before[1]))
+        elif state.before is not None:
+            self.expand(container)
+        elif type(container) is state.base and not (exactly and length):
+            state.sized = not length
+            if (MISSING, "any") not in state.seen:
+                state.seen[MISSING, "any"] = state.seen[MISSING] = True
+                subject = f"the length of {state.ref.name}"
+                self.reads.guard(
+                    "{0}" if length else "not {0}", (state.ref,), subject, "len({0})", length
+                )
+        else:
+            state.sized = True
+            self.reads.pin_length(state.ref, length, self._len(state))
+
+    def length(self, container: Any, found: int) -> int:
+        """The length of a list is a run-time number, because histories grow."""
+        state = self._state(container)
+        if (
+            not state
+            or type(container) is not list
+            or state.expanded
+            or state.sized
+            or state.appended is None
+        ):
+            self.measure(container)
+            return found
+        state.seen[MISSING] = True
+        path = "len({0})" + (f" + {state.appended}" if state.appended else "")
+        return self.reads.read(path, (state.ref,), f"len({state.ref.name})", found)
+
+    def _len(self, state: _State) -> Any:
+        return len if type(state.thing) is state.base else state.base.__len__
+
+    def _guard_keys(self, state: _State, keys: list[Any]) -> None:
+        if state.keyed:
+            return
+        state.keyed = state.seen[MISSING] = True
+        path, subject = "tuple({1}.__iter__({0}))", f"the keys of {state.ref.name}"
+        if all(type(key) is str for key in keys):
+            args = (state.ref, state.base, tuple(keys))
+            self.reads.guard(path + " == {2}", args, subject, path, tuple(keys))
+        else:
+            self.reads.read(path, (state.ref, state.base), subject, tuple(keys), track=False)
+
+    def outline(self, container: Any) -> bool:
+        """Guard the keys or the length, and say whether the items are still to be read one by one.
+
+        That keeps the floats among them run-time values. Any other container is expanded.
+        """
+        state = self._state(container)
+        if state is None or state.expanded:
+            return False
+        keys, items = state.before or state.contents()
+        is_plain = type(container) is dict or (type(container) is list and state.before is None)
+        if not is_plain or float not in map(type, items):
+            self.expand(container)
+            return False
+        if keys is None:
+            self.measure(container)
+        else:
+            self._guard_keys(state, keys)
+        return True
+
+    def behind(self, thing: Any) -> Any:
+        """The outlined dict that a view shows, or else the thing."""
+        return self.viewed.get(id(thing), (thing, thing))[1]
+
+    def one_by_one(self, container: Any) -> Iterator[Any]:
+        """The items of an outlined list, or the values of an outlined dict."""
+        if type(container) is dict:
+            return (self.get(container, key) for key in container)
+        return (self.item(container, i) for i, _ in enumerate(container))
+
+    def expand(self, container: Any) -> None:
+        state = self._state(container)
+        if state is None or state.expanded:
+            return
+        state.expanded = True
+        keys, items = state.before or state.contents()
+        ref, base, read = state.ref, state.base, self.reads.read
+        if not items:
+            if not state.sized:
+                self.reads.pin_length(ref, 0, self._len(state))
+            return
+        if keys is None:
+            whole = "{0}" if type(container) in (list, tuple) else "tuple({1}.__iter__({0}))"
+            labels: Any = range(len(items))
+        else:
+            self._guard_keys(state, keys)
+            whole = "tuple({1}.values({0}))"
+            labels = [key if is_atomic(key) else i for i, key in enumerate(keys)]
+        if all(map(is_atomic, items)):
+            path = "tuple({0})" if whole == "{0}" else whole
+            read(path, (ref, base), ref.name, tuple(items), track=False)
+            return
+        row: Ref = ref
+        if whole != "{0}":
+            row = Value(f"the items of {ref.name}", tuple)
+            self.reads.emit(Expression("read", whole), (ref, base), row)
+        if keys is None and not state.sized:
+            self.reads.pin_length(row, len(items))
+        for position, (label, item) in enumerate(zip(labels, items, strict=True)):
+            read("{0}[{1}]", (row, position), state.item_name(label), item, track=False)
+
+    def will_write(self, container: Any, key: Any = MISSING) -> bool:
+        """Call before a write. Says whether it must be repeated, because it goes outside."""
+        state = self._state(container)
+        if state is None:
+            return False
+        if state.before is None:
+            state.before = state.contents()
+        if key is not MISSING:
+            state.written.add(self._key(key)[0])
+        else:
+            state.written.add(MISSING)
+            state.appended = None
+        return True
+
+    def will_append(self, sequence: list[Any]) -> bool:
+        state = self._state(sequence)
+        appended = state.appended if state else None
+        outside = self.will_write(sequence)
+        if state and appended is not None:
+            state.appended = appended + 1
+        return outside
+
+    def forget(self, container: Any) -> None:
+        """The container is emptied, so nothing of what it held matters any more."""
+        if state := self._state(container):
+            state.expanded = True
+
+    def finish(self) -> None:
+        """Merge the guards on absent names, and guard that no write can be seen by another path."""
+        ops = self.reads.ops
+        for state in self._states.values():
+            if len(state.absent) > 1:
+                subject = f"what {state.ref.name} defines of the names that the call looks for"
+                show = "tuple(sorted({0}.keys() & {1}))"
+                guard = Guard("{0}.keys().isdisjoint({1})", subject, show, "()")
+                args = (state.ref, Held("names", tuple(state.absent)))
+                ops[state.absent_guard] = ops[state.absent_guard].replace(target=guard, args=args)
+        written = [state for state in self._states.values() if state.before is not None]
+        for kind in dict.fromkeys(type(state.thing) for state in written):
+            keys = set().union(*(s.written for s in written if type(s.thing) is kind))
+            exposed = [
+                state.thing
+                for state in self._states.values()
+                if type(state.thing) is kind and _sees(state, keys)
+            ]
+            self.reads.guard_distinct(exposed)
+
+
+def _sees(state: _State, keys: set[Any]) -> bool:
+    """Whether a write to these keys would matter if it went to this container."""
+    if state.before is not None or state.expanded or state.sized or MISSING in state.seen:
+        return True
+    by_key = is_a(state.thing, MAPPINGS) and MISSING not in keys
+    return not by_key or not keys.isdisjoint(state.seen)

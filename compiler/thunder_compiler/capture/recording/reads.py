@@ -1,0 +1,303 @@
+"""The prologue: how each outside object is reached, and what must hold of it.
+
+An object is *outside* if the call did not make it. Every way to obtain one passes through
+`Reads.read`, so an object that is not registered here was made inside. The prologue runs before
+the call, so only what the call has not yet written is read through it.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture.kinds import (
+    FIXTURES,
+    MISSING,
+    SCALARS,
+    SINGLETONS,
+    brief,
+    is_a,
+    is_atomic,
+    same,
+)
+from thunder_compiler.capture.recording.recorder import problem_with
+from thunder_compiler.capture.recording.scalars import Change
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Expression, Guard, Held, Op, Origin, TensorType, Value
+from thunder_compiler.torch_private.dispatch import same_generator
+from thunder_compiler.torch_private.distributed import WRAPPERS
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+Ref = Value | Held
+_UNSPOKEN = ("cell_contents", "__wrapped__", "__self__")  # no user would write these in a path
+_SMALL_TUPLE = 64
+_READS_PER_OPERATION = 10
+
+
+class Reads:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.ops: list[Op] = []
+        self.identities: dict[int, Any] = {}  # outside objects that were hashed or compared
+        self._refs: dict[int, tuple[Any, Ref]] = {}
+        self._copies: dict[int, tuple[Any, Any, Value]] = {}  # id -> copy, original, value
+        self._described: dict[int, Value] = {}
+        self._attributes: dict[tuple[int, str], Any] = {}
+        self._overwritten: set[str] = set()
+        self._probed: set[tuple[Any, ...]] = set()
+        self._origins: dict[Any, Origin] = {}
+        self._limit = session.options.max_operations * _READS_PER_OPERATION
+
+    def emit(self, target: Expression | Guard, args: tuple[Any, ...], result: Any = None) -> Any:
+        if len(self.ops) == self._limit:
+            self.session.give_up(
+                f"the call reads more than {self._limit} things from outside",
+                "Pass large data as tensors, or raise `max_operations`.",
+            )
+        source = self.session.source()
+        if source not in self._origins:
+            self._origins[source] = Origin("read", (source,) if source else ())
+        self.ops.append(Op(target, args, {}, result, self._origins[source]))
+        return result
+
+    def guard(
+        self, template: str, args: tuple[Any, ...], subject: str, show: str, was: Any
+    ) -> None:
+        self.emit(Guard(template, subject, show, brief(was)), args)
+
+    def is_outside(self, thing: Any) -> bool:
+        return id(thing) in self._refs or is_a(thing, FIXTURES)
+
+    def ref(self, thing: Any) -> Ref | None:
+        """How the prologue names an outside object. None for one that was made inside."""
+        if entry := self._refs.get(id(thing)):
+            return entry[1]
+        if copy := self._copies.get(id(thing)):
+            return copy[2]
+        return self.hold(thing, _name_of(thing)) if is_a(thing, FIXTURES) else None
+
+    def objects(self) -> list[Any]:
+        """The outside objects that the call has reached so far."""
+        return [thing for thing, _ in self._refs.values()]
+
+    def original(self, thing: Any) -> Any:
+        """The outside object of which the call was given this copy, or else the thing itself."""
+        copy = self._copies.get(id(thing))
+        return copy[1] if copy else thing
+
+    def hold(self, thing: Any, name: str) -> Ref:
+        """Register an object that is the same one in every call."""
+        ref = self._refs.get(id(thing), (thing, None))[1]
+        if not isinstance(ref, Held):
+            held = Held(name, thing)
+            if ref is not None:
+                self.guard("{0} is {1}", (ref, held), ref.name, "{0}", thing)
+            self._refs[id(thing)] = (thing, ref := held)
+        return ref
+
+    def register(self, thing: Any, value: Value) -> None:
+        self._refs[id(thing)] = (thing, value)
+
+    def read(
+        self, path: str, args: tuple[Any, ...], name: str, found: Any, track: bool = True
+    ) -> Any:
+        """Note that `path.format(*args)` gave `found`, and return what the call is to go on with.
+
+        With `track` that may be a copy, by whose identity its uses are followed.
+        """
+        kind, last = type(found), f"{{{len(args)}}}"
+        if kind in SINGLETONS or found is MISSING:
+            self.guard(f"{path} is {last}", (*args, found), name, path, found)
+        elif (ref := self._known(found)) is not None:
+            was = brief(found) if isinstance(ref, Held) else f"the same object as {ref.name}"
+            self.emit(Guard(f"{path} is {last}", name, path, was), (*args, ref))
+        else:
+            value = self.emit(Expression("read", path), args, Value(name, kind))
+            return self._adopt(value, found, track)
+        return found
+
+    def _known(self, found: Any) -> Ref | None:
+        """The earlier ref of an object, or a new one if it is guarded by identity."""
+        kind = type(found)
+        if kind is tuple or kind is frozenset:
+            return None
+        if kind is types.FunctionType and id(found) not in self._refs:
+            # A closure or lambda may be new in each call, so its code and cells stand for it.
+            return None if "<" in found.__qualname__ else self.hold(found, found.__name__)
+        if kind is types.BuiltinFunctionType and is_unbound(found):
+            # A class method of C is bound anew each time.
+            return None if is_a(found.__self__, type) else self.hold(found, found.__name__)
+        return self.ref(found)
+
+    def _adopt(self, value: Value, found: Any, track: bool) -> Any:
+        kind = type(found)
+        change = self.session.scalars.change_of(value.name, found) if kind in SCALARS else None
+        if kind is tuple:  # sizes are guarded in one step
+            track &= not is_atomic(found) or float in map(type, found)
+        elif is_atomic(found):
+            track &= change is not None and (kind is not str or change is Change.SEEN)
+        if is_atomic(found) and not track:
+            self.pin(value, found)
+            return found
+        self.guard(
+            "type({0}) is {1}", (value, kind), f"the type of {value.name}", "type({0})", kind
+        )
+        if change is not None:
+            return self.session.scalars.track(value, found, True, change)
+        if kind is tuple and (len(found) <= _SMALL_TUPLE or not track):
+            return self._adopt_tuple(value, found, track)
+        if kind is slice:
+            for part in ("start", "stop", "step"):
+                self.read("{0}." + part, (value,), value.name, getattr(found, part), track=False)
+        elif kind is types.BuiltinFunctionType and is_unbound(found):
+            self.guard("{0} == {1}", (value, found), value.name, "{0}", found)
+        self.register(found, value)
+        return found
+
+    def _adopt_tuple(self, value: Value, found: tuple[Any, ...], track: bool) -> Any:
+        """Python shares equal constant tuples, so a tuple is never known by its own identity."""
+        self.pin_length(value, len(found))
+        items = [
+            self.read("{0}[{1}]", (value, i), f"{value.name}[{i}]", item, track)
+            for i, item in enumerate(found)
+        ]
+        if not track:
+            return found
+        copy = tuple(items)
+        self._copies[id(copy)] = (copy, found, value)
+        return copy
+
+    def pin(self, value: Value, found: Any, typed: bool = False) -> None:
+        """Guard an atomic value. `typed` says that its type is guarded already."""
+        kind = type(found)
+        if kind in (int, str, torch.Size, torch.device) or (kind is float and abs(found) > 0):
+            test = "{0} == {1}" if typed else "type({0}) is {2} and {0} == {1}"
+            self.guard(test, (value, found, kind), value.name, "{0}", found)
+        else:
+            args = (value, Held("constant", found), same)
+            self.guard("{0} is {1} or {2}({0}, {1})", args, value.name, "{0}", found)
+
+    def pin_length(self, ref: Ref, length: int, measure: Any = len) -> None:
+        subject = f"the length of {ref.name}"
+        self.guard("{2}({0}) == {1}", (ref, length, measure), subject, "{2}({0})", length)
+
+    def attribute(self, owner: Any, name: str, found: Any, path: str = "", *more: Any) -> Any:
+        """The same as `read`, for an attribute that C code keeps."""
+        ref = self.ref(owner)
+        if ref is None:
+            return found
+        key = (id(owner), name)
+        if key not in self._attributes:
+            subject = ref.name if name in _UNSPOKEN else f"{ref.name}.{name}"
+            self._attributes[key] = self.read(path or "{0}." + name, (ref, *more), subject, found)
+        return self._attributes[key]
+
+    def has_attribute(self, owner: Any, name: str) -> bool:
+        """Whether the call has read or written this attribute so far."""
+        return (id(owner), name) in self._attributes
+
+    def overwrite(self, owner: Any, name: str, new: Any) -> None:
+        """From now on `attribute` gives what the call itself has stored."""
+        self._attributes[id(owner), name] = new
+        self._overwritten.add(name)
+
+    def is_overwritten(self, name: str) -> bool:
+        return name in self._overwritten
+
+    def probe(self, thing: Any, path: str, found: Any, *more: Any) -> None:
+        """Guard a fact about an outside object, which is `{0}` in the path."""
+        ref = self.ref(thing)
+        key = (id(thing), path, *map(id, more))
+        if ref is not None and key not in self._probed:
+            self._probed.add(key)
+            path = f"({path})" if " is " in path else path
+            self.read(path, (ref, *more), path.format(ref.name, *map(brief, more)), found, False)
+
+    def describe(self, tensor: torch.Tensor) -> Value | None:
+        """Guard the metadata of an outside tensor. None for one that was made inside."""
+        if value := self._described.get(id(tensor)):
+            return value
+        ref = self.ref(tensor)
+        if not isinstance(ref, Value):
+            if self.session.loose.sizes:
+                self.session.loose.need(self.session.recorder.known(tensor))
+            return None
+        if type(tensor) in WRAPPERS:
+            return self.session.distributed.subclasses.describe(tensor, ref)
+        if problem := problem_with(tensor):
+            self.probe(tensor, "{1}({0})", problem, problem_with)
+            raise Unsupported(f"{ref.name} is {problem}")
+        ref.type = kind = TensorType.of(tensor)
+        plain = kind.is_contiguous and all(size > 1 for size in kind.shape)
+        tests = [
+            "{0}.shape == {1}",
+            "{0}.is_contiguous()" if plain else "{0}.stride() == {2} and {0}.layout is {5}",
+            "{0}.dtype is {3}",
+            "{0}.is_cpu" if tensor.is_cpu else "{0}.device == {4}",
+            "{0}.requires_grad" if tensor.requires_grad else "not {0}.requires_grad",
+            "not {0}.is_neg()",
+        ]
+        if tensor.is_complex():
+            tests.append("{0}.is_conj()" if tensor.is_conj() else "not {0}.is_conj()")
+        args = (ref, kind.shape, kind.strides, kind.dtype, kind.device, torch.strided)
+        self.guard(" and ".join(tests), args, ref.name, "{0}", tensor)
+        self._described[id(tensor)] = ref
+        return ref
+
+    def generator(self, generator: torch.Generator) -> Value:
+        """The outside generator behind the new Python object that an operator is given."""
+        for thing, ref in self._refs.values():
+            if type(thing) is torch.Generator and same_generator(thing, generator):
+                self.probe(thing, "{0}.device", thing.device)
+                if isinstance(ref, Value):
+                    return ref
+        raise Unsupported("a random generator came from a place that the capture cannot see")
+
+    def note_identity(self, thing: Any) -> None:
+        """The call depends on this object's being none of the other ones."""
+        if id(thing) in self._refs:
+            self.identities[id(thing)] = thing
+
+    def finish(self) -> None:
+        """Guard that objects which the call told apart, or wrote to, are still distinct."""
+        groups: dict[Any, list[Any]] = {}
+        for thing in self.identities.values():
+            groups.setdefault(type(thing), []).append(thing)
+        for owner, name in self._attributes:
+            if name in self._overwritten and owner in self._refs:
+                groups.setdefault(name, []).append(self._refs[owner][0])
+        if not self._overwritten.isdisjoint(("requires_grad", "data", "shape")):
+            groups["tensors"] = [self._refs[key][0] for key in self._described if key in self._refs]
+        for things in groups.values():
+            self.guard_distinct(things)
+
+    def guard_distinct(self, things: list[Any]) -> None:
+        refs = [ref for thing in things if (ref := self.ref(thing)) is not None]
+        if len(refs) < 2 or all(isinstance(ref, Held) for ref in refs):
+            return
+        subject = f"the number of distinct objects among {refs[0].name}, {refs[1].name}"
+        count = "len(set(map(id, {0})))"
+        more = " and others" if len(refs) > 2 else ""
+        self.guard(count + " == {1}", (tuple(refs), len(refs)), subject + more, count, len(refs))
+
+
+def is_unbound(builtin: Any) -> bool:
+    owner = builtin.__self__
+    return owner is None or is_a(owner, types.ModuleType | type) or _is_capsule(owner)
+
+
+def _is_capsule(owner: Any) -> bool:
+    """pybind11 keeps a function's record where `self` would be."""
+    return type(owner).__name__.startswith(("PyCapsule", "pybind11_detail_function_record"))
+
+
+def _name_of(fixture: Any) -> str:
+    if is_a(fixture, type):
+        return type.__dict__["__name__"].__get__(fixture)
+    if is_a(fixture, types.ModuleType):
+        return str(object.__getattribute__(fixture, "__dict__").get("__name__", "module"))
+    return type(fixture).__name__.lower()

@@ -1,0 +1,81 @@
+"""Tensors whose shape the data decides, and has changed before, as in `x[x > 0]`.
+
+A check on such a shape would fail in most calls. So it is put off, and the value is *loose*: its
+type is only that of the recorded call. Calls that take one stay whole and run on torch. The check
+comes when anything else needs the shape, and for `x[x > 0].mean()` or a result it never does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from thunder_compiler.capture.recording.scalars import Change
+from thunder_compiler.ir import Op, Value, prims
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+# Whether these give a view or a copy depends on sizes or numbers.
+_MAY_ALIAS = ("reshape", "flatten", "ravel", "contiguous", "dropout")
+
+
+def _has_varying_form(part: Op) -> bool:
+    """Whether sizes decide how many axes or results it has, which no check covers."""
+    if part.name == "squeeze":
+        return len(part.args) == 1
+    return part.name == "squeeze_copy" or type(part.result) is list
+
+
+class Loose:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.sizes: dict[Value, set[int]] = {}  # for each loose value, those that seem to vary
+        self._suspended = False
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Around a torch call, which decides afterwards whether it needs the shapes."""
+        before, self._suspended = self._suspended, True
+        try:
+            yield
+        finally:
+            self._suspended = before
+
+    def need(self, value: Value | None) -> None:
+        if value in self.sizes and value and not self._suspended:
+            self.tighten([value])
+
+    def tighten(self, values: Iterable[Value]) -> None:
+        loose = [value for value in values if self.sizes.pop(value, None) is not None]
+        self.session.recorder.check_layouts(loose)
+
+    def takes(self, call: Op, parts: list[Op]) -> bool:
+        """Whether a call that could run whole, and gives new tensors, is to stay whole."""
+        if any(word in call.name for word in _MAY_ALIAS):
+            return False
+        if any(part.is_aten and part.target.namespace != "aten" for part in parts):
+            return False
+        if any(map(_has_varying_form, parts)):
+            return False
+        if any(value in self.sizes for value in call.inputs):
+            return True
+        shapes = tuple(part.args[1] for part in parts if part.target is prims.check)
+        if not shapes or call.origin is None:
+            return False
+        place = f"{call.name} in {[(line.file, line.line) for line in call.origin.stack]}"
+        return self.session.scalars.change_of(place, shapes) is Change.SEEN
+
+    def add(self, call: Op) -> None:
+        """The results are loose, but for those that seem to have lost the sizes that vary."""
+        tensors = [value for value in call.inputs if value.is_tensor]
+        varying = set[int]().union(*(self.sizes.get(value, ()) for value in tensors))
+        fixed = {size for value in tensors for size in value.tensor.shape} - varying
+        for value in call.outputs:
+            shape = set(value.tensor.shape)
+            sizes = (shape - fixed) or (shape & varying if varying else shape)
+            if sizes:
+                self.sizes[value] = sizes
+            else:
+                self.session.recorder.check_layouts([value])

@@ -1,0 +1,286 @@
+"""The epilogue: what the call did to the outside, in order, and the objects that it handed out."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from thunder_compiler.capture.kinds import (
+    ATOMS,
+    DESCRIPTORS,
+    MISSING,
+    builtin_base,
+    class_dict,
+    is_a,
+    mro,
+)
+from thunder_compiler.capture.recording.reads import is_unbound
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Expression, Held, Op, Origin, Trace, Value
+from thunder_compiler.ir.printer import identifier
+from thunder_compiler.torch_private.distributed import WRAPPERS
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+
+
+@dataclass
+class _Effect:
+    name: str
+    template: str
+    args: tuple[Any, ...]
+    origin: Origin
+
+
+def _call_template(callee: str, first: int, count: int, named: bool) -> str:
+    fields = [f"{{{first + i}}}" for i in range(count)]
+    return f"{callee}({', '.join([*fields, *[f'**{{{first + count}}}'] * named])})"
+
+
+class Writes:
+    """Arguments are kept as the real objects, and rebuilt as they are when the call ends."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._effects: list[_Effect] = []
+        self._stores: dict[int, dict[Any, _Effect]] = {}
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _add(self, name: str, template: str, args: tuple[Any, ...]) -> _Effect:
+        self._count += 1
+        self.session.count_operation()
+        self._effects.append(_Effect(name, template, args, Origin(name, self.session.stack())))
+        return self._effects[-1]
+
+    def _store(self, owner: Any, key: Any, template: str, args: tuple[Any, ...]) -> None:
+        """Only the last of several stores to one place is repeated."""
+        stores = self._stores.setdefault(id(owner), {})
+        if key in stores:
+            self._count += 1
+            stores[key].args = args
+        else:
+            stores[key] = self._add("store", template, args)
+
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._stores.clear()  # a stream or a log handler may see what was stored so far
+        template = _call_template("{0}", 1, len(args), bool(kwargs))
+        self._add(fn.__name__, template, (Held(fn.__name__, fn), *args, kwargs))
+
+    def method(self, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._stores.pop(id(owner), None)
+        if type(owner) is not getattr(method, "__objclass__", None) or is_a(owner, type):
+            self.call(method, owner, *args, **kwargs)
+        else:
+            template = _call_template(f"{{0}}.{method.__name__}", 1, len(args), bool(kwargs))
+            self._add(method.__name__, template, (owner, *args, kwargs))
+
+    def item(self, method: Any, mapping: Any, key: Any, new: Any) -> None:
+        template = (
+            "{0}[{1}] = {2}" if type(mapping) is method.__objclass__ else "{3}({0}, {1}, {2})"
+        )
+        self._store(
+            mapping, key if type(key) is str else id(key), template, (mapping, key, new, method)
+        )
+
+    def attribute(self, owner: Any, name: str, new: Any, field: Any = None) -> None:
+        """Store into a field that C keeps."""
+        if self.session.reads.is_outside(owner):
+            self.session.reads.overwrite(owner, name, new)
+            template = f"{{0}}.{name} = {{1}}" if field is None else "{2}.__set__({0}, {1})"
+            self._store(owner, (name,), template, (owner, new, field))
+
+    def finish(self, returned: Any) -> Rebuilder:
+        rebuilder = Rebuilder(self.session)
+        for effect in self._effects:
+            rebuilder.origin = effect.origin
+            args = tuple(map(rebuilder.convert, effect.args))
+            rebuilder.emit(effect.name, effect.template, args)
+        rebuilder.origin = None
+        rebuilder.returned = rebuilder.convert(returned)
+        return rebuilder
+
+
+class Rebuilder:
+    """Writes the operations that make, anew for each call, the objects that the call made.
+
+    `kept` maps the prologue's values that it needs to its own; `results` are the computation's.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.ops: list[Op] = []
+        self.origin: Origin | None = None
+        self.kept: dict[Value, Value] = {}
+        self.results: list[Value] = []
+        self.real_results: list[Any] = []
+        self.returned: Any = None
+        self._made: dict[int, Any] = {}
+
+    def trace(self) -> Trace:
+        inputs = (*self.kept.values(), *self.results)
+        return Trace("epilogue", inputs, tuple(self.ops), self.returned)
+
+    def emit(self, name: str, template: str, args: tuple[Any, ...], result: Any = None) -> Any:
+        self.ops.append(Op(Expression(name, template), args, {}, result, self.origin))
+        return result
+
+    def _keep(self, value: Value) -> Value:
+        if value not in self.kept:
+            self.kept[value] = Value(identifier(value.name), value.type)
+        return self.kept[value]
+
+    def convert(self, thing: Any) -> Any:
+        kind, session = type(thing), self.session
+        if kind is Held:
+            return thing
+        if kind in ATOMS:
+            tracked = session.scalars.tracked.get(id(thing))
+            if tracked is None:
+                return session.scalars.original(thing)
+            if tracked.early:
+                return self._keep(tracked.value)
+        if (ref := session.reads.ref(thing)) is not None:
+            return self._keep(ref) if isinstance(ref, Value) else ref
+        if id(thing) not in self._made:
+            self._made[id(thing)] = MISSING
+            session.keep(thing)
+            self._made[id(thing)] = self._rebuild(thing)
+        elif self._made[id(thing)] is MISSING:
+            raise Unsupported(f"the call hands out a {kind.__name__} that contains itself")
+        return self._made[id(thing)]
+
+    def _new(self, thing: Any, template: str, *parts: Any) -> Value:
+        name = type(thing).__name__
+        return self.emit(name, template, parts, Value(name.lower(), type(thing)))
+
+    def _all(self, things: Any) -> list[Any]:
+        return [self.convert(thing) for thing in things]
+
+    def _pairs(self, mapping: Any, base: Any = dict) -> dict[Any, Any]:
+        return {self.convert(key): self.convert(item) for key, item in base.items(mapping)}
+
+    def _rebuild(self, thing: Any) -> Any:
+        kind = type(thing)
+        if kind in ATOMS:
+            return self.result(thing, self.session.scalars.tracked[id(thing)].value)
+        if kind in WRAPPERS:
+            return self.session.distributed.subclasses.rebuild(self, thing)
+        if is_a(thing, torch.Tensor):
+            return self._tensor(thing)
+        if kind is tuple:
+            return tuple(self._all(thing))
+        if kind is list or kind is dict:
+            return self._new(thing, "{0}", self._all(thing) if kind is list else self._pairs(thing))
+        if kind in (set, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "n_fields")):
+            return self._new(thing, "{0}({1})", kind, self._all(thing))
+        if kind is slice:
+            return slice(*self._all((thing.start, thing.stop, thing.step)))
+        if kind is collections.deque:
+            return self._new(thing, "{0}({1}, {2})", kind, self._all(thing), thing.maxlen)
+        if kind is types.MethodType:
+            template = (
+                "{1}.__get__({2})" if type(thing.__func__) in DESCRIPTORS else "{0}({1}, {2})"
+            )
+            return self._new(thing, template, kind, *self._all((thing.__func__, thing.__self__)))
+        if kind is functools.partial:
+            parts = self._all((thing.func, thing.args, thing.keywords))
+            return self._new(thing, "{0}({1}, *{2}, **{3})", kind, *parts)
+        if kind is numpy.ndarray and thing.base is None and not thing.dtype.hasobject:
+            self.session.use_array(thing)
+            return self._new(thing, "{0}.copy('K')", Held("array", thing.copy("K")))
+        if kind in (torch.finfo, torch.iinfo) or (
+            kind is types.BuiltinFunctionType and is_unbound(thing)
+        ):
+            return Held(kind.__name__, thing)
+        if kind is types.FunctionType:
+            return self._function(thing)
+        if kind is types.CellType:
+            cell = self._made[id(thing)] = self._new(thing, "{0}()", kind)
+            if thing != types.CellType():
+                self.emit(
+                    "store", "{0}.cell_contents = {1}", (cell, self.convert(thing.cell_contents))
+                )
+            return cell
+        return self._instance(thing)
+
+    def result(self, thing: Any, value: Value) -> Value:
+        self.results.append(value)
+        self.real_results.append(thing)
+        return value
+
+    def _tensor(self, tensor: torch.Tensor) -> Value:
+        recorder = self.session.recorder
+        value = recorder.value_of(tensor)
+        if type(tensor) is not torch.Tensor:
+            raise Unsupported(f"the call makes a {type(tensor).__name__}")
+        if value in recorder.input_tensors or value in self.results:
+            value = recorder.alias(tensor, value)  # the same memory, but another Python object
+        self.result(tensor, value)
+        is_data = id(tensor) in self.session.data_aliases
+        if is_data and not tensor.requires_grad and tensor.grad is None:
+            value = self._new(tensor, "{0}.data", value)  # with a version counter of its own
+        self._made[id(tensor)] = value
+        self._attributes(tensor, value)
+        return value
+
+    def _function(self, fn: types.FunctionType) -> Value:
+        namespace = Held("globals", fn.__globals__)
+        parts = (fn.__code__, namespace, *self._all((fn.__name__, fn.__defaults__, fn.__closure__)))
+        value = self._made[id(fn)] = self._new(fn, "{0}({1}, {2}, {3}, {4}, {5})", type(fn), *parts)
+        for name in ("__kwdefaults__", "__qualname__", "__module__", "__doc__"):
+            self.emit("store", f"{{0}}.{name} = {{1}}", (value, self.convert(getattr(fn, name))))
+        self._attributes(fn, value)
+        return value
+
+    def _instance(self, thing: Any) -> Value:
+        kind = type(thing)
+        base = builtin_base(kind)
+        if base is tuple or issubclass(base, BaseException):
+            items = self._all(tuple.__iter__(thing) if base is tuple else thing.args)
+            value = self._new(
+                thing, "{0}.__new__({1}, " + "*" * (base is not tuple) + "{2})", base, kind, items
+            )
+        elif base in (object, list, types.SimpleNamespace, *_DICTS):
+            value = self._new(thing, "{0}.__new__({1})", base, kind)
+        else:
+            raise Unsupported(
+                f"the call hands out a {kind.__name__}, which a trace cannot make again",
+                "Return or store tensors, numbers, containers and plain objects.",
+            )
+        self._made[id(thing)] = value
+        if base is list:
+            self.emit("fill", "list.extend({0}, {1})", (value, self._all(list.__iter__(thing))))
+        elif base in _DICTS:
+            for key, item in self._pairs(thing, base).items():
+                self.emit("fill", "{3}.__setitem__({0}, {1}, {2})", (value, key, item, base))
+        self._attributes(thing, value)
+        for cls in mro(kind):
+            if "__slots__" in class_dict(cls) or cls is collections.defaultdict:
+                self._slots(thing, value, cls)
+        return value
+
+    def _attributes(self, thing: Any, value: Value) -> None:
+        own = object.__getattribute__(thing, "__dict__") if type(thing).__dictoffset__ else None
+        if own:
+            template = "object.__getattribute__({0}, '__dict__').update({1})"
+            self.emit("fill", template, (value, self._pairs(own)))
+
+    def _slots(self, thing: Any, value: Value, cls: type) -> None:
+        for field in class_dict(cls).values():
+            if type(field) is types.MemberDescriptorType:
+                try:
+                    held = field.__get__(thing)
+                except AttributeError:
+                    continue
+                self.emit("fill", "{2}.__set__({0}, {1})", (value, self.convert(held), field))

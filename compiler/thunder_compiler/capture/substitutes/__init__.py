@@ -1,0 +1,1 @@
+"""The functions that a capture runs its own way."""

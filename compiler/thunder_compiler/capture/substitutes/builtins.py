@@ -1,0 +1,262 @@
+"""The builtins that call back into Python, or that only pass things on."""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import collections
+import contextvars
+import functools
+import operator
+import sys
+import threading
+import types
+import typing
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.kinds import ATOMS, MISSING, is_a
+from thunder_compiler.capture.python import attributes, protocols
+from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.executors.gpu.first_run import is_capturing
+from thunder_compiler.torch_private import ambient
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+# Python 3.13 calls the end of a `with` block like any other function.
+substitute(protocols.Manager.__exit__)(lambda session, manager, *error: manager.__exit__(*error))
+substitute(len)(protocols.length)
+substitute(abs, operator.abs)(lambda session, x: protocols.unary(session, x, "abs"))
+substitute(operator.getitem)(protocols.get_item)
+substitute(operator.setitem)(
+    lambda session, owner, key, new: protocols.set_item(session, new, owner, key)
+)
+substitute(operator.contains)(lambda session, owner, item: protocols.contains(session, item, owner))
+substitute(operator.is_)(protocols.same)
+substitute(operator.is_not)(lambda session, a, b: protocols.same(session, a, b, True))
+substitute(operator.truth)(protocols.truth)
+substitute(operator.not_)(lambda session, x: not protocols.truth(session, x))
+substitute(operator.index)(lambda session, x: operator.index(protocols.index(session, x)))
+substitute(operator.call)(lambda session, fn, /, *args, **kwargs: session.call(fn, *args, **kwargs))
+substitute(bool)(lambda session, x=False, /: protocols.truth(session, x))
+substitute(callable)(lambda session, x: callable(x))
+substitute(setattr)(
+    lambda session, owner, name, new: attributes.set_attribute(session, new, owner, name)
+)
+substitute(delattr)(attributes.delete_attribute)
+for _code, _operator in protocols.OPERATORS.items():
+    substitute(_operator.fn)(functools.partial(protocols.binary, code=_code))
+for _name in ("neg", "pos", "invert"):
+    substitute(getattr(operator, _name))(functools.partial(protocols.unary, name=_name))
+
+
+@substitute(getattr)
+def _getattr(session: Session, owner: Any, name: str, default: Any = MISSING) -> Any:
+    inspection.inspect(session, name)
+    if not isinstance(name, str):
+        return getattr(owner, name)
+    try:
+        return attributes.get_attribute(session, owner, name)
+    except AttributeError:
+        if default is MISSING:
+            raise
+        return default
+
+
+@substitute(hasattr)
+def _hasattr(session: Session, owner: Any, name: str) -> bool:
+    return _getattr(session, owner, name, _hasattr) is not _hasattr
+
+
+@substitute(vars)
+def _vars(session: Session, owner: Any = MISSING, /) -> Any:
+    if owner is MISSING:
+        session.give_up("vars reaches variables that the capture cannot follow")
+        return dict(session.caller(1).f_locals)
+    own = attributes.instance_dict(session, owner)
+    return vars(owner) if own is None else own
+
+
+@substitute(type)
+def _type(session: Session, *args: Any, **kwargs: Any) -> type:
+    if len(args) == 3 and type(args[2]) is dict:
+        session.give_up("the call makes a class", "Define the class outside the function.")
+        module = session.caller(1).f_globals.get("__name__")
+        args = (*args[:2], {"__module__": module} | args[2])
+    elif len(args) != 1:
+        raise Unsupported("the call makes a class", "Define the class outside the function.")
+    return type(*args, **kwargs)
+
+
+@substitute(id)
+def _id(session: Session, thing: Any) -> int:
+    ref = session.reads.ref(thing)
+    found = id(session.reads.original(thing))
+    return found if ref is None else session.reads.read("id({0})", (ref,), f"id({ref.name})", found)
+
+
+@substitute(threading.get_ident)
+def _thread(session: Session) -> int:
+    return session.reads.read("{0}()", (threading.get_ident,), "the thread", threading.get_ident())
+
+
+@substitute(hash)
+def _hash(session: Session, thing: Any) -> int:
+    method = session.lookup(type(thing), "__hash__")
+    if method is object.__hash__:
+        session.scalars.pin(_id(session, thing))
+    elif type(method) is types.FunctionType:
+        number = protocols.index(session, session.call(method, thing))
+        return number if number != -1 and abs(number) <= sys.maxsize else hash(number)
+    return hash(inspection.key(session, thing))
+
+
+def _class_test(session: Session, test: Any, method: str, thing: Any, classes: Any) -> bool:
+    if type(classes) is types.UnionType:
+        classes = classes.__args__
+    if type(classes) is tuple:
+        session.containers.expand(classes)
+        return any(_class_test(session, test, method, thing, each) for each in classes)
+    if test is isinstance and type(thing) is classes:
+        return True
+    check = session.lookup(type(classes), method)
+    if type(check) is types.FunctionType and check is not vars(abc.ABCMeta)[method]:
+        return protocols.truth(session, session.call(check, classes, thing))
+    with session.unobserved():  # the thing's type is guarded
+        found = test(thing, classes)
+    if not found and is_a(classes, abc.ABCMeta):  # a class may be registered later
+        kind = type(thing) if test is isinstance else thing
+        session.reads.probe(kind, "issubclass({0}, {1})", issubclass(kind, classes), classes)
+    return found
+
+
+substitute(isinstance)(lambda s, *args: _class_test(s, isinstance, "__instancecheck__", *args))
+substitute(issubclass)(lambda s, *args: _class_test(s, issubclass, "__subclasscheck__", *args))
+
+
+def _register_unobserved(fn: Any) -> None:
+    @substitute(fn)
+    def run(session: Session, /, *args: Any, **kwargs: Any) -> Any:
+        with session.unobserved():
+            return fn(*args, **kwargs)
+
+
+def _register_health_check(fn: Any) -> None:
+    @substitute(fn)
+    def run(session: Session, optimizer: Any) -> None:
+        """Under a CUDA graph's capture, an optimizer raises unless it is `capturable`."""
+        with session.unobserved():
+            fn(optimizer)
+            is_capturable = all(group.get("capturable") for group in optimizer.param_groups)
+        if not is_capturable and torch.cuda.is_initialized():
+            session.ambient.ask(is_capturing)
+
+
+for _fn in ambient.HEALTH_CHECKS:
+    _register_health_check(_fn)
+
+# These look only at types, only keep what they are given, or give nothing.
+for _fn in (
+    *(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__, typing.cast),
+    *(type.__instancecheck__, type.__subclasscheck__, type(torch.LongTensor).__instancecheck__),
+    *(slice, object, functools.partial, types.MethodType, types.SimpleNamespace),
+    *(staticmethod, classmethod, property),
+):
+    _register_unobserved(_fn)
+
+
+def _register_conversion(kind: Any, *methods: str) -> None:
+    @substitute(kind)
+    def convert(session: Session, *args: Any, **kwargs: Any) -> Any:
+        if args and not kwargs and type(args[0]) not in ATOMS and not is_a(args[0], str | bytes):
+            for name in methods:
+                if session.lookup(type(args[0]), name) is not MISSING:
+                    return session.call_method(args[0], name, *args[1:])
+        return inspection.pure(session, kind, *args, **kwargs)
+
+
+_register_conversion(int, "__int__", "__index__")
+_register_conversion(float, "__float__")
+_register_conversion(round, "__round__")
+
+
+@substitute(divmod)
+def _divmod(session: Session, a: Any, b: Any) -> Any:
+    if type(a) is int and type(b) is int:
+        return tuple(
+            protocols.binary(session, a, b, code) for code in ("FLOOR_DIVIDE", "REMAINDER")
+        )
+    return inspection.pure(session, divmod, a, b)
+
+
+@substitute(vars(collections)["_count_elements"])
+def _count_elements(session: Session, counts: Any, items: Any) -> None:
+    for item in protocols.iterable(session, items):
+        count = session.call_method(counts, "get", item, 0)
+        protocols.set_item(session, protocols.binary(session, count, 1, "ADD"), counts, item)
+
+
+@substitute(functools.cached_property.__get__)
+def _cached_property(session: Session, descriptor: Any, owner: Any, cls: Any = None) -> Any:
+    """Python 3.11 takes a lock here, which guards nothing that a trace needs."""
+    own = attributes.instance_dict(session, owner)
+    name = session.get_attribute(descriptor, "attrname")
+    if owner is None or type(own) is not dict or name is None:
+        raise Unsupported("a cached_property is used in an unusual way")
+    found = session.containers.get(own, name)
+    if found is MISSING:
+        found = session.call(session.get_attribute(descriptor, "func"), owner)
+        protocols.set_item(session, found, own, name)
+    return found
+
+
+@substitute(builtins.__build_class__)
+def _class_statement(session: Session, body: Any, name: str, /, *bases: Any, **options: Any) -> Any:
+    raise Unsupported(f"the call defines the class {name}", "Define it outside the function.")
+
+
+@substitute(weakref.ref)
+def _weak_reference(session: Session, target: Any, callback: None = None) -> Any:
+    """Python has one for each object, and `functools.singledispatch` looks classes up by it."""
+    if callback is not None or not is_a(target, type):
+        raise Unsupported("the call makes a weak reference")
+    reference = weakref.ref(target)
+    session.reads.hold(reference, "reference")
+    return reference
+
+
+@substitute(weakref.ref.__call__)
+def _dereference(session: Session, reference: Any) -> Any:
+    return session.reads.attribute(reference, "target", reference(), "{0}()")
+
+
+@substitute(contextvars.ContextVar.get)
+def _get_variable(session: Session, variable: Any, *default: Any) -> Any:
+    if not session.set_variables[variable] and (ref := session.reads.ref(variable)):
+        found = variable.get(MISSING)
+        found = session.reads.read("{0}.get({1})", (ref, MISSING), f"{ref.name}.get()", found)
+        if found is not MISSING:
+            return found
+        if not default:
+            return session.reads.read("{0}.get()", (ref,), f"{ref.name}.get()", variable.get())
+    return variable.get(*default)
+
+
+@substitute(contextvars.ContextVar.set)
+def _set_variable(session: Session, variable: Any, new: Any) -> Any:
+    session.reads.note_identity(variable)
+    session.set_variables[variable] += 1
+    return variable.set(new)
+
+
+@substitute(contextvars.ContextVar.reset)
+def _reset_variable(session: Session, variable: Any, token: Any) -> None:
+    if session.reads.is_outside(token):
+        raise Unsupported(f"the call resets the context variable {variable.name}")
+    variable.reset(token)
+    session.set_variables[variable] -= 1

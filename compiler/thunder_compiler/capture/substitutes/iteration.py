@@ -1,0 +1,214 @@
+"""The builtins that make iterators, or that draw items from them."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import math
+import operator
+from typing import TYPE_CHECKING, Any
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.current import observed
+from thunder_compiler.capture.kinds import ATOMS, MISSING, is_builtin_class
+from thunder_compiler.capture.python import protocols
+from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.errors import Unsupported
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+
+@substitute(iter)
+def _iter(session: Session, thing: Any, *sentinel: Any) -> Any:
+    if sentinel:
+        return iter(inspection.inspected_results(observed(thing)), *sentinel)
+    if session.lookup(type(thing), "__iter__") in (MISSING, None):
+        return iter(protocols.iterable(session, thing))
+    return session.call_method(thing, "__iter__")
+
+
+@substitute(next)
+def _next(session: Session, iterator: Any, *default: Any) -> Any:
+    if session.lookup(type(iterator), "__next__") is MISSING:
+        return next(iterator)
+    try:
+        return session.call_method(iterator, "__next__")
+    except StopIteration:
+        if not default:
+            raise
+        return default[0]
+
+
+_LIST_ITERATOR: Any = type(iter([]))
+
+
+@substitute(_LIST_ITERATOR.__next__)
+def _next_in_list(session: Session, iterator: Any) -> Any:
+    """An iterator from outside is its list and a run-time position, and the epilogue moves it."""
+    if not session.reads.is_outside(iterator):
+        return next(iterator)
+    reads, (_, (items,), *position) = session.reads, iterator.__reduce__()
+    reads.probe(iterator, "({0}.__length_hint__() > 0)", iterator.__length_hint__() > 0)
+    if position and position[0] < len(items):
+        items = reads.attribute(iterator, "items", items, "{0}.__reduce__()[1][0]")
+        index = reads.attribute(iterator, "position", position[0], "{0}.__reduce__()[2]")
+        if (item := session.containers.moving_item(items, index)) is not MISSING:
+            reads.overwrite(iterator, "position", protocols.binary(session, index, 1, "ADD"))
+            session.writes.call(next, iterator)
+            next(iterator)
+            return item
+    raise Unsupported(
+        "the call advances an iterator from outside, whose list is spent or in use",
+        "Take the item outside the function, and pass it in.",
+    )
+
+
+@substitute(reversed)
+def _reversed(session: Session, sequence: Any) -> Any:
+    if session.lookup(type(sequence), "__reversed__") is not MISSING:
+        return session.call_method(sequence, "__reversed__")
+    if is_builtin_class(type(sequence)):
+        session.containers.expand(sequence)
+        session.scalars.pin(sequence)
+        return reversed(sequence)
+    size = protocols.index(session, protocols.length(session, sequence))
+    return map(observed(operator.getitem), itertools.repeat(sequence), range(size - 1, -1, -1))
+
+
+def _register_passing(fn: Any, callback: bool, iterables: slice) -> None:
+    """These draw items from their iterables, and do not look at them."""
+
+    @substitute(fn)
+    def run(session: Session, *args: Any, **kwargs: Any) -> Any:
+        ready, positions = list(args), range(len(args))[iterables]
+        for i, arg in enumerate(args):
+            if i in positions:
+                ready[i] = protocols.iterable(session, arg)
+            elif i == 0 and callback:
+                ready[i] = _predicate(arg) if fn is not map else observed(arg)
+            else:
+                inspection.inspect(session, arg)
+        if "iterable" in kwargs:
+            kwargs["iterable"] = protocols.iterable(session, kwargs["iterable"])
+        inspection.inspect(
+            session, {k: v for k, v in kwargs.items() if k not in ("iterable", "fillvalue")}
+        )
+        return fn(*ready, **kwargs)
+
+
+def _predicate(fn: Any) -> Any:
+    truth = observed(bool)
+    return truth if fn is None else lambda item: truth(observed(fn)(item))
+
+
+_fn: Any
+for _fn in (list, tuple, enumerate, collections.deque, itertools.islice, itertools.cycle):
+    _register_passing(_fn, False, slice(1))
+for _fn in (itertools.pairwise, itertools.combinations, itertools.permutations, itertools.tee):
+    _register_passing(_fn, False, slice(1))
+for _fn in (zip, itertools.chain, itertools.zip_longest, itertools.product):
+    _register_passing(_fn, False, slice(None))
+for _fn in (map, filter, itertools.takewhile, itertools.dropwhile, itertools.filterfalse):
+    _register_passing(_fn, True, slice(1, None))
+
+
+@substitute(itertools.repeat)
+def _repeat(session: Session, item: Any, *times: Any, **kwargs: Any) -> Any:
+    inspection.inspect(session, (times, kwargs))
+    return itertools.repeat(item, *times, **kwargs)
+
+
+@substitute(itertools.starmap)
+def _starmap(session: Session, fn: Any, rows: Any) -> Any:
+    return itertools.starmap(observed(fn), map(observed(tuple), protocols.iterable(session, rows)))
+
+
+@substitute(itertools.accumulate)
+def _accumulate(session: Session, items: Any, func: Any = None, **kwargs: Any) -> Any:
+    return itertools.accumulate(
+        protocols.iterable(session, items), observed(func or operator.add), **kwargs
+    )
+
+
+@substitute(functools.reduce)
+def _reduce(session: Session, fn: Any, items: Any, *initial: Any) -> Any:
+    return functools.reduce(observed(fn), protocols.iterable(session, items), *initial)
+
+
+@substitute(any)
+def _any(session: Session, items: Any) -> bool:
+    return any(map(observed(bool), protocols.iterable(session, items)))
+
+
+@substitute(all)
+def _all(session: Session, items: Any) -> bool:
+    return all(map(observed(bool), protocols.iterable(session, items)))
+
+
+def _register_fold(fn: Any, step: Any, neutral: int) -> None:
+    @substitute(fn)
+    def fold(session: Session, items: Any, *first: Any, **kwargs: Any) -> Any:
+        start = first[0] if first else kwargs.get("start", neutral)
+        remaining, numbers = iter(protocols.iterable(session, items)), list[Any]()
+        for item in remaining:
+            if type(item) not in ATOMS or type(start) not in ATOMS:
+                rest = itertools.chain(numbers, [item], remaining)
+                return functools.reduce(observed(step), rest, start)
+            numbers.append(item)
+        return inspection.pure(session, fn, numbers, start=start) if numbers else start
+
+
+_register_fold(sum, operator.add, 0)
+_register_fold(math.prod, operator.mul, 1)
+
+
+def _register_extreme(fn: Any, beats: str) -> None:
+    @substitute(fn)
+    def extreme(session: Session, *args: Any, key: Any = None, **default: Any) -> Any:
+        items = list(protocols.iterable(session, args[0]) if len(args) == 1 else args)
+        if not items:
+            return fn(items, **default) if args else fn()
+        if key is None and len(set(map(type, items))) == 1 and type(items[0]) in ATOMS:
+            return inspection.pure(session, fn, items)
+        best = best_rank = MISSING
+        for item in items:
+            rank = item if key is None else session.call(key, item)
+            if best is MISSING or protocols.truth(
+                session, protocols.binary(session, rank, best_rank, beats)
+            ):
+                best, best_rank = item, rank
+        return best
+
+
+_register_extreme(min, "LT")
+_register_extreme(max, "GT")
+
+
+@substitute(sorted)
+def _sorted(session: Session, items: Any, **kwargs: Any) -> list[Any]:
+    result = list(protocols.iterable(session, items))
+    session.call(list.sort, result, **kwargs)
+    return result
+
+
+@substitute(set)
+def _set(session: Session, items: Any = ()) -> set[Any]:
+    return set(protocols.keys(session, items))
+
+
+@substitute(frozenset)
+def _frozenset(session: Session, items: Any = ()) -> frozenset[Any]:
+    return frozenset(protocols.keys(session, items))
+
+
+@substitute(str.join)
+def _join(session: Session, separator: str, pieces: Any) -> str:
+    return inspection.pure(session, str.join, separator, list(protocols.iterable(session, pieces)))
+
+
+@substitute(itertools.compress)
+def _compress(session: Session, items: Any, selectors: Any) -> Any:
+    chosen = map(observed(bool), protocols.iterable(session, selectors))
+    return itertools.compress(protocols.iterable(session, items), chosen)

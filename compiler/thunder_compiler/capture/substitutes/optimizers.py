@@ -1,0 +1,72 @@
+"""`zero_grad`, and the C++ helpers of `torch.optim` and of clipping. The rest is observed."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture.python import natives
+from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.torch_private import autograd
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+
+@substitute(autograd.group_by_device_and_dtype)
+def _group(session: Session, rows: Any, with_indices: bool = False) -> Any:
+    """It looks only at the devices and dtypes of the tensors, and hands the same ones back."""
+    session.containers.expand(rows)
+    for row in rows:
+        session.containers.expand(row)
+        for tensor in row:
+            if isinstance(tensor, torch.Tensor):
+                session.reads.describe(tensor)
+    return autograd.group_by_device_and_dtype(rows, with_indices)
+
+
+@substitute(torch.accelerator.current_accelerator)
+def _accelerator(session: Session, check_available: bool = False) -> torch.device | None:
+    """It does not change while the process runs."""
+    with session.unobserved():
+        return torch.accelerator.current_accelerator(check_available)
+
+
+def _clear_optimizer(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def _clear_module(module: Any) -> None:
+    for parameter in module.parameters():
+        parameter.grad = None
+
+
+def _register_zero_grad(original: Any, clear: Any) -> None:
+    @substitute(original)
+    def without_reading(session: Session, owner: Any, set_to_none: Any = True) -> None:
+        """Torch first reads each gradient, which would be guarded and so kept alive."""
+        if set_to_none is True and not session.call(getattr, owner, "_is_replica", False):
+            session.call(clear, owner)
+        else:
+            session.twin(inspect.unwrap(original))(owner, set_to_none)
+
+
+_register_zero_grad(torch.optim.Optimizer.zero_grad, _clear_optimizer)
+_register_zero_grad(torch.nn.Module.zero_grad, _clear_module)
+
+
+def _register_fused(update: Any) -> None:
+    @substitute(update)
+    def with_tensor_rate(session: Session, *args: Any, lr: Any, **options: Any) -> None:
+        """A `float` would be a constant of the trace, and a tensor can follow a schedule."""
+        if not isinstance(lr, torch.Tensor):
+            lr = session.call(torch.full, (), lr, dtype=torch.float64, device="cpu")
+        natives.call(session, update, *args, lr=lr, **options)
+
+
+for _update in autograd.FUSED_UPDATES:
+    _register_fused(_update)

@@ -1,0 +1,152 @@
+"""Seeding, new generators, and Python's and NumPy's draws. Each is an operation of the trace."""
+
+from __future__ import annotations
+
+import functools
+import random
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.kinds import SCALARS, is_atomic
+from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Expression, TorchCall, Value, generators
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+_SEED_ALL = TorchCall("manual_seed", "torch.manual_seed", torch.random.manual_seed)
+_SEED = TorchCall("manual_seed", ".manual_seed", torch.Generator.manual_seed)
+_PICK = Expression("getitem", "{0}[{1}[{2}]]")
+_MAKE = TorchCall("Generator", "torch.Generator", torch.Generator)
+
+
+def _operand(session: Session, seed: Any) -> Any:
+    if type(seed) is not int:
+        raise Unsupported(f"a seed is a {type(seed).__name__}", "Pass an int.")
+    return session.scalars.operand(seed)
+
+
+@substitute(torch.random.manual_seed)
+def _seed_all(session: Session, seed: Any) -> torch.Generator:
+    operand = _operand(session, seed)
+    with session.unobserved():
+        generator = torch.random.manual_seed(seed)
+    session.recorder.emit(_SEED_ALL, (operand,))
+    session.recorder.random_devices.add(generator.device)
+    return session.get_attribute(torch, "default_generator")
+
+
+@substitute(torch.Generator.manual_seed)
+def _seed(session: Session, generator: torch.Generator, seed: Any) -> torch.Generator:
+    operands = (session.recorder.convert(generator), _operand(session, seed))
+    generator.manual_seed(seed)
+    session.recorder.emit(_SEED, operands)
+    return generator
+
+
+@substitute(torch.Generator)
+def _make(session: Session, device: Any = "cpu") -> torch.Generator:
+    inspection.inspect(session, device)
+    generator, recorder = torch.Generator(device), session.recorder
+    value = recorder.emit(_MAKE, (device,), recorder.new_value(torch.Generator, "generator"))
+    recorder.own_generators.append((generator, value))
+    return generator
+
+
+@substitute(torch.Generator.get_state)
+def _get_state(session: Session, generator: torch.Generator) -> torch.Tensor:
+    recorder, source = session.recorder, session.recorder.convert(generator)
+    with recorder.paused():
+        state = generator.get_state()
+    recorder.emit(_method(torch.Generator.get_state), (source,), recorder.define(state, "state"))
+    return state
+
+
+@substitute(torch.Generator.set_state)
+def _set_state(session: Session, generator: torch.Generator, state: Any) -> torch.Generator:
+    operands = session.recorder.convert((generator, state))
+    with session.recorder.paused():
+        generator.set_state(state)
+    session.recorder.emit(_method(torch.Generator.set_state), operands)
+    return generator
+
+
+@substitute(torch.Generator.initial_seed)
+def _initial_seed(session: Session, generator: torch.Generator) -> int:
+    recorder, method = session.recorder, torch.Generator.initial_seed
+    value = recorder.emit(_method(method), (recorder.convert(generator),), recorder.new_value(int))
+    return session.scalars.track(value, method(generator), early=False)
+
+
+def _method(fn: Any) -> TorchCall:
+    return TorchCall(fn.__name__, "", fn)
+
+
+def _draw(method: Any, session: Session, source: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method of one of Python's or NumPy's generators, as an operation."""
+    ref, recorder, scalars = session.reads.ref(source), session.recorder, session.scalars
+    if type(source) not in generators.KINDS or not isinstance(ref, Value):
+        raise Unsupported("the call draws from a generator of its own", "Make it outside.")
+    if not is_atomic((args, tuple(kwargs.values()))):
+        raise Unsupported(f"{method.__name__} takes more than numbers")
+    session.reads.hold(method, method.__name__)
+    operands = (recorder.pass_generator(ref), *map(scalars.operand, args))
+    named = {key: scalars.operand(arg) for key, arg in kwargs.items()}
+    inspection.inspect(session, [x for x in (*args, *kwargs.values()) if type(x) not in SCALARS])
+    try:
+        with session.unobserved():
+            found = method(source, *args, **kwargs)
+    except Exception:
+        session.give_up(f"{method.__name__} raised", lasting=False)
+        raise
+    value = None if found is None else recorder.new_value(type(found))
+    recorder.emit(_method(method), operands, value, **named)
+    if value is None:
+        return None
+    if type(found) is numpy.ndarray:
+        session.drawn_arrays[id(found)] = (found, value)
+        return found
+    if not is_atomic(found):
+        session.give_up(f"{method.__name__} gives a {type(found).__name__}")
+        return found
+    return scalars.track(value, found, early=False)
+
+
+def _order(source: random.Random, size: int) -> list[int]:
+    order = list(range(size))
+    source.shuffle(order)
+    return order
+
+
+@substitute(random.Random.shuffle)
+def _shuffle(session: Session, source: Any, items: Any) -> None:
+    """A list of numbers is shuffled by one draw. In any other, each order has its own trace."""
+    ref, recorder, scalars = session.reads.ref(source), session.recorder, session.scalars
+    is_plain = type(source) is random.Random and isinstance(ref, Value) and type(items) is list
+    if (
+        not is_plain
+        or scalars.among([items]) is None
+        or {*map(type, items)} not in ({int}, {float})
+    ):
+        return session.twin(random.Random.shuffle)(source, items)
+    assert isinstance(ref, Value)
+    before, positions = list(map(scalars.operand, items)), _order(source, len(items))
+    drawn = (recorder.pass_generator(ref), len(items))
+    order = recorder.emit(_method(_order), drawn, recorder.new_value(list, "order"))
+    for i, item in enumerate([items[position] for position in positions]):
+        value = recorder.emit(_PICK, (before, order, i), recorder.new_value(type(item)))
+        items[i] = scalars.track(value, item, early=False)
+
+
+# The `random` module builds its functions on the first three.
+_DRAWS = [random.Random.random, random.Random.getrandbits, vars(random.Random)["_randbelow"]]
+_DRAWS += [random.Random.seed, random.Random.gauss, random.Random.normalvariate]
+_DRAWS += [random.Random.betavariate, random.Random.gammavariate]
+for _kind in (numpy.random.RandomState, numpy.random.Generator):
+    _DRAWS += [fn for name, fn in vars(_kind).items() if callable(fn) and name[0] != "_"]
+for _fn in _DRAWS:
+    substitute(_fn)(functools.partial(_draw, _fn))

@@ -1,0 +1,172 @@
+"""A tensor's C attributes, and the methods that bring its data into Python."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.dispatch import torch_calls
+from thunder_compiler.capture.recording.recorder import root_of
+from thunder_compiler.capture.substitution import find_attribute, substitute
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Expression, TorchCall
+from thunder_compiler.torch_private.dispatch import TensorBase, tensor_text
+
+if TYPE_CHECKING:
+    from thunder_compiler.capture.session import Session
+
+Tensor = torch.Tensor
+
+_METADATA = frozenset(
+    [
+        *("shape", "dtype", "device", "ndim", "layout", "itemsize", "nbytes", "requires_grad"),
+        *("is_cpu", "is_cuda", "is_xpu", "is_mps", "is_xla", "is_meta", "is_mtia", "is_ipu"),
+        *("is_sparse", "is_sparse_csr", "is_mkldnn", "is_quantized", "is_nested", "is_vulkan"),
+    ]
+)
+_VIEWS = ("T", "mT", "H", "mH", "real", "imag")
+_LONGEST_LIST = 1024
+_REPR = Expression("repr", "{0}({1}, {2}, {3})")
+_TOLIST = Expression("tolist", "{0}.tolist()")
+_ELEMENT = Expression("getitem", "{0}[{1}]")
+
+
+def get_field(session: Session, descriptor: Any, tensor: Tensor, name: str) -> Any:
+    if name in _VIEWS:
+        target = TorchCall(name, "{0}." + name, operator.attrgetter(name))
+        return torch_calls.call(session, target, tensor)
+    with session.guarded():
+        if getter := find_attribute(name):
+            found = getter(session, tensor, name)
+            if name == "data":
+                session.data_aliases[id(found)] = found
+            return found
+        if name not in _METADATA:
+            raise Unsupported(f"the call reads a tensor's {name}")
+        if name in ("shape", "nbytes") or session.reads.is_outside(tensor):
+            session.reads.describe(tensor)
+    return descriptor.__get__(tensor)
+
+
+def set_field(session: Session, descriptor: Any, tensor: Tensor, name: str, new: Any) -> None:
+    with session.guarded():
+        if setter := find_attribute(name, write=True):
+            setter(session, tensor, name, new)
+            return
+        raise Unsupported(f"the call assigns to a tensor's {name}")
+    descriptor.__set__(tensor, new)
+
+
+@substitute(TensorBase.item)
+def _item(session: Session, tensor: Tensor) -> Any:
+    recorder = session.recorder
+    outer = recorder.items, recorder.origin
+    recorder.items, recorder.origin = [], recorder.new_origin("item")
+    try:
+        number, items = TensorBase.item(tensor), recorder.items
+    finally:
+        recorder.items, recorder.origin = outer
+    if len(items) != 1:
+        session.give_up("the capture cannot see where `item` reads")
+        return number
+    return session.scalars.track(items[0][0], number, early=False)
+
+
+def _register_conversion(method: Any, kind: Any) -> None:
+    @substitute(method)
+    def convert(session: Session, tensor: Tensor) -> Any:
+        is_index = method is TensorBase.__index__
+        if tensor.numel() != 1 or tensor.is_complex() or (is_index and tensor.is_floating_point()):
+            raise Unsupported(f"{method.__name__} is used on a tensor that is not one real number")
+        if kind is not bool and tensor.requires_grad and torch.is_grad_enabled():
+            with session.recorder.paused():
+                method(tensor)  # for its warning
+        number = _item(session, tensor)
+        return session.scalars.compute(kind.__name__, kind.__name__ + "({0})", kind, (number,))
+
+
+for _method, _kind in (
+    (TensorBase.__bool__, bool),
+    (TensorBase.__float__, float),
+    (TensorBase.__int__, int),
+    (TensorBase.__index__, int),
+):
+    _register_conversion(_method, _kind)
+
+
+@substitute(TensorBase.tolist)
+def _tolist(session: Session, tensor: Tensor) -> Any:
+    if tensor.numel() > _LONGEST_LIST:
+        raise Unsupported(
+            f"`tolist` brings more than {_LONGEST_LIST} numbers into Python",
+            "Return the tensor, and convert it outside the function.",
+        )
+    recorder = session.recorder
+    source = recorder.value_of(tensor)
+    with recorder.paused():
+        contents = TensorBase.tolist(tensor)
+
+    def track(value: Any, found: Any) -> Any:
+        if type(found) is not list:
+            return session.scalars.track(value, found, early=False)
+        values = [
+            recorder.emit(_ELEMENT, (value, i), recorder.new_value(type(x)))
+            for i, x in enumerate(found)
+        ]
+        return list(map(track, values, found))
+
+    return track(recorder.emit(_TOLIST, (source,), recorder.new_value(type(contents))), contents)
+
+
+@substitute(Tensor.__repr__)
+def _repr(session: Session, tensor: Tensor, **options: Any) -> str:
+    if options:
+        raise Unsupported("a tensor's text is asked for with other contents")
+    recorder = session.recorder
+    source = recorder.value_of(tensor)
+    if tensor.requires_grad:
+        session.reads.probe(tensor, "type({0}.grad_fn)", type(tensor.grad_fn))
+    node = None if tensor.grad_fn is None else type(tensor.grad_fn).__name__
+    with recorder.paused():
+        text = Tensor.__repr__(tensor)
+        if text != tensor_text(tensor, tensor.requires_grad, node):
+            raise Unsupported("the text of a tensor cannot be made again", "Print `x.detach()`.")
+    value = recorder.new_value(str)
+    recorder.emit(_REPR, (tensor_text, source, tensor.requires_grad, node), value)
+    return session.scalars.track(value, text, early=False)
+
+
+@substitute(Tensor.__hash__)
+def _hash(session: Session, tensor: Tensor) -> int:
+    return session.call(id, tensor)
+
+
+@substitute(TensorBase.storage_offset)
+def _storage_offset(session: Session, tensor: Tensor) -> int:
+    session.recorder.guard_offset(session.recorder.value_of(tensor))
+    return int(TensorBase.storage_offset(tensor))
+
+
+@substitute(TensorBase.is_inference, torch.is_inference)
+def _is_inference(session: Session, tensor: Tensor) -> bool:
+    root = session.recorder.input_tensors.get(root_of(session.recorder.value_of(tensor)))
+    if root is not None:
+        session.reads.probe(root, "{0}.is_inference()", root.is_inference())
+    return TensorBase.is_inference(tensor)
+
+
+@substitute(TensorBase.numpy, TensorBase.data_ptr, TensorBase.untyped_storage)
+def _raw_memory(session: Session, *args: Any, **kwargs: Any) -> None:
+    raise Unsupported(
+        "the call reaches for a tensor's memory (`numpy`, `data_ptr` or its storage)",
+        "Return the tensor, and convert it outside the function.",
+    )
+
+
+def construct(session: Session, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.Tensor([1, 2])` and `torch.LongTensor([1, 2])`."""
+    inspection.inspect(session, [arg for arg in args if type(arg) is int])
+    return torch_calls.call(session, TorchCall("Tensor", "", cls), *args, **kwargs)
