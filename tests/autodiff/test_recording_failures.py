@@ -32,7 +32,7 @@ def jitted(request, monkeypatch):
     if request.param == "seed":
         monkeypatch.setattr(Taping, "_zeros", failing_first(Taping._zeros))
     else:
-        record = failing_first(operators._record, lambda recorder, *_: recorder.dry)
+        record = failing_first(operators._record, lambda session, *_: session.status.dry)
         monkeypatch.setattr(operators, "_record", record)
     monkeypatch.setattr(replay, "gradients", lambda *_: pytest.fail("the forward runs twice"))
     return thunder.jit(lambda x: x.sin().sum())

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import enum
-import os
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import torch
 
+from thunder_compiler.capture.bytecode.frames import CAPTURE
 from thunder_compiler.capture.bytecode.rewrite import is_rewritten
 from thunder_compiler.capture.collector import collector_paused
-from thunder_compiler.capture.current import current
 from thunder_compiler.capture.kinds import (
     ATOMS,
     CONTAINERS,
@@ -27,12 +26,9 @@ from thunder_compiler.capture.kinds import (
     is_a,
     is_builtin_class,
 )
+from thunder_compiler.capture.session import Session, current
 from thunder_compiler.torch_private.dispatch import DISPATCH_FRAMES
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
-
-_HERE = os.path.dirname(__file__)
 # Python that C may call unobserved, because its result is fixed for an object.
 _HARMLESS = frozenset([torch.Tensor.__hash__.__code__, enum.Enum.__hash__.__code__])
 # C code learns nothing from these but which object they are, unless it calls their Python.
@@ -59,7 +55,7 @@ def inspect(session: Session, thing: Any, seen: set[int] | None = None) -> bool:
             return False
         session.containers.expand(session.containers.behind(thing))
         items = [*base.__iter__(thing), *(base.values(thing) if issubclass(kind, MAPPINGS) else ())]
-        session.keep(items)
+        session.reads.keep(items)
         return any([inspect(session, item, seen) for item in items]) or base is not kind
     return _inspect_object(session, thing, seen)
 
@@ -76,9 +72,9 @@ def _inspect_object(session: Session, thing: Any, seen: set[int] | None) -> bool
             session.reads.describe(thing)
         return True
     if is_a(thing, numpy.ndarray):
-        session.use_array(thing)
+        session.arrays.use(thing)
     elif kind is types.SimpleNamespace:
-        inspect(session, session.get_attribute(thing, "__dict__"), seen)
+        inspect(session, session.call(getattr, thing, "__dict__"), seen)
         return True
     elif is_a(thing, BaseException) and not session.reads.is_outside(thing):
         inspect(session, thing.args)
@@ -176,7 +172,7 @@ def watched(session: Session, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any
     def notice(frame: types.FrameType, event: str, _: Any) -> None:
         if event == "call" and id(frame.f_back) == here:
             code = frame.f_code
-            ours = code.co_filename.startswith(_HERE) or code.co_name in DISPATCH_FRAMES
+            ours = code.co_filename.startswith(CAPTURE) or code.co_name in DISPATCH_FRAMES
             if not (ours or is_rewritten(code) or code in _HARMLESS):
                 session.give_up(f"{fn.__name__} calls {code.co_qualname}, which is not observed")
 

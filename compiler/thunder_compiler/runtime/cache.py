@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_compiler.autodiff import Escaped
-from thunder_compiler.capture.current import current
+from thunder_compiler.capture.finish import Capture
 from thunder_compiler.capture.kinds import brief, same
 from thunder_compiler.capture.recording.global_state import obstacle
-from thunder_compiler.capture.run import Capture, capture
+from thunder_compiler.capture.run import capture
+from thunder_compiler.capture.session import current
 from thunder_compiler.errors import CheckFailed, FallbackError, is_out_of_memory
 from thunder_compiler.executors.gpu.first_run import is_capturing
 from thunder_compiler.options import Options

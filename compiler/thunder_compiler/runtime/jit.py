@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.capture.current import CACHE, cache_of
+from thunder_compiler.capture.jitted import CACHE, cache_of
 from thunder_compiler.options import Options
 from thunder_compiler.runtime import modules
 from thunder_compiler.runtime.cache import Cache, Call, switch

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.capture.current import cache_of
+from thunder_compiler.capture.jitted import cache_of
 from thunder_compiler.executors.registry import known, resolve
 from thunder_compiler.options import Options
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.capture.current import cache_of, current
+from thunder_compiler.capture.bytecode.frames import is_torch, is_users
+from thunder_compiler.capture.jitted import cache_of
 from thunder_compiler.capture.kinds import find_in_class, is_a
 from thunder_compiler.capture.python import hooks
+from thunder_compiler.capture.session import current
 from thunder_compiler.options import Options
 from thunder_compiler.runtime.record import Record
 from thunder_compiler.torch_private.distributed import ddp_codes
@@ -90,10 +92,10 @@ class Router:
 
     def _follow(self, fn: types.FunctionType) -> Any:
         code = fn.__code__
-        is_followed = self._is_on_the_way(code) or fn is call_module or hooks.is_users(code)
+        is_followed = self._is_on_the_way(code) or fn is call_module or is_users(code)
         if cache_of(fn) or not is_followed:
             return fn
-        self.only_torch &= fn is call_module or hooks.is_torch(code)
+        self.only_torch &= fn is call_module or is_torch(code)
         try:
             return hooks.with_hooks(fn, calls_only=True)
         except Exception:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.autodiff import Escaped
-from thunder_compiler.capture.run import Setting
+from thunder_compiler.capture.finish import Setting
 from thunder_compiler.ir import generators
 from thunder_compiler.runtime.reruns import journaled
 from thunder_compiler.torch_private import ambient

@@ -2,7 +2,7 @@
 
 from types import TracebackType
 
-from thunder_compiler.capture.python.hooks import PACKAGE
+from thunder_compiler.capture.bytecode.frames import PACKAGE
 from thunder_compiler.torch_private.operators import OpOverload
 
 _OPERATOR_CALL = OpOverload.__call__.__code__

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.capture.recording.recorder import Recorder, problem_with, root_of, tensors_in
+from thunder_compiler.capture.session import Session
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, TensorType, Value, effects, prims
 from thunder_compiler.torch_private import autograd, dispatch
@@ -26,33 +27,33 @@ _ATTENTION = "_scaled_dot_product_"  # these return the lengths of the sequences
 _MATERIALIZED = {dispatch.ZEROS_WITHOUT_MEMORY: aten.zeros.default}
 
 
-def handle(recorder: Recorder, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if recorder.is_paused or not recorder.session.active or operator.namespace == "profiler":
+def handle(session: Session, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    status = session.status
+    if session.recorder.is_paused or not status.active or operator.namespace == "profiler":
         return dispatch.run_unrecorded(operator, args, kwargs)
-    if recorder.session.distributed.concerns(operator, args, kwargs):
-        return recorder.session.distributed.handle(operator, args, kwargs)
+    if session.collectives.concerns(operator, args, kwargs):
+        return session.collectives.handle(operator, args, kwargs)
     finish = None
-    with recorder.session.guarded(recorder.dry):
-        finish = _prepare(recorder, operator, args, kwargs)
+    with session.guarded(status.dry):
+        finish = _prepare(session, operator, args, kwargs)
     try:
         out = dispatch.run_keeping_versions(operator, args, kwargs)
     except Exception as error:
         # Whether a view can be taken follows from the guards, so the same happens every time.
-        if not recorder.dry and not operator.is_view:
+        if not status.dry and not operator.is_view:
             reason = f"{operator_name(operator)} raised {type(error).__name__}"
-            recorder.session.give_up(reason, lasting=False)
+            session.give_up(reason, lasting=False)
         raise
     if finish:
-        with recorder.session.guarded(recorder.dry):
+        with session.guarded(status.dry):
             finish(out)
     dispatch.advance_versions(operator, args)
     return out
 
 
-def _prepare(
-    recorder: Recorder, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _prepare(session: Session, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Note what the operator may change, and return what records it once it has run."""
+    recorder = session.recorder
     recorder.dispatched += 1
     recorder.version_counts()  # torch advances a version after the operator has returned
     if _is_about_shapes(args, kwargs):
@@ -64,7 +65,7 @@ def _prepare(
     ):
         source = recorder.value_of(args[0])  # autograd's own bookkeeping
         return lambda out: recorder.bind(out, source)
-    recorder.session.count_operation()
+    session.status.count_operation()
     converted = recorder.convert((args, kwargs))
     if operator.namespace == "aten" and operator_name(operator) in _SHAPE_QUERIES:
         return None
@@ -74,9 +75,9 @@ def _prepare(
         written = tensors_in([bound[name] for name in names])
     before = [(t, recorder.value_of(t), _whereabouts(t)) for t in written]
     for tensor, value, _ in before:
-        if not _is_repeated(recorder, tensor, operator_name(operator)):
+        if not _is_repeated(session, tensor, operator_name(operator)):
             recorder.watch_version(root_of(value))
-    return functools.partial(_record, recorder, operator, (args, kwargs), converted, before)
+    return functools.partial(_record, session, operator, (args, kwargs), converted, before)
 
 
 def _constant(recorder: Recorder, tensor: Tensor) -> None:
@@ -89,22 +90,23 @@ def _constant(recorder: Recorder, tensor: Tensor) -> None:
 
 
 def _record(
-    recorder: Recorder, operator: Any, real: Any, converted: Any, before: list[Any], out: Any
+    session: Session, operator: Any, real: Any, converted: Any, before: list[Any], out: Any
 ) -> None:
+    recorder = session.recorder
     name = operator_name(operator)
     only_metadata = torch.Tag.inplace_view in operator.tags or name in ("resize_as_", "set_")
     for tensor, value, whereabouts in before:
         if _whereabouts(tensor) != whereabouts:
-            _reshape(recorder, tensor, value, whereabouts, name, only_metadata)
+            _reshape(session, tensor, value, whereabouts, name, only_metadata)
             converted = recorder.convert(real)
         if not only_metadata:
             recorder.write_count += 1
             recorder.written.add(root_of(recorder.value_of(tensor)))
     if only_metadata:
-        if before and _is_repeated(recorder, before[0][0], name):
-            recorder.session.reshape_input(operator, *real[0])
+        if before and _is_repeated(session, before[0][0], name):
+            session.writes.reshape_input(operator, *real[0])
         elif before:
-            recorder.session.training.note_reshape(operator, before[0][1], *real)
+            session.training.note_reshape(operator, before[0][1], *real)
         return
     operands = tensors_in(real)
     if name.startswith("as_strided") or name == "_reshape_alias":
@@ -116,14 +118,14 @@ def _record(
     if (
         node := recorder.node if recorder.node is not None else dispatch.running_node()
     ) is not None:
-        _note_node(recorder, node, op, operands)
+        _note_node(session, node, op, operands)
     op.origin = op.origin or recorder.new_origin(name)
     recorder.ops.append(op)
     latest = autograd.next_sequence_number() - 1
     recorder.origins_by_node.setdefault(latest, op.origin)
-    recorder.session.training.note(op, operands)
-    if op in recorder.session.training.links:
-        recorder.session.saved_numbers.nodes[op] = latest
+    session.training.note(op, operands)
+    if op in session.training.links:
+        session.saved_numbers.nodes[op] = latest
     if effects.is_random(op):
         recorder.random_devices.update(t.device for t in tensors_in((operands, out)))
     if name == "_local_scalar_dense" and recorder.items is not None:
@@ -165,17 +167,17 @@ def _results(
     return recorder.define(out)
 
 
-def _is_repeated(recorder: Recorder, tensor: Tensor, name: str) -> bool:
+def _is_repeated(session: Session, tensor: Tensor, name: str) -> bool:
     """Whether the epilogue can change the shape of this input in the same way."""
-    if name not in _REORDERING or not recorder.session.reads.is_outside(tensor):
+    if name not in _REORDERING or not session.reads.is_outside(tensor):
         return False
-    same_mode = torch.is_inference_mode_enabled() == recorder.session.ambient.inference
+    same_mode = torch.is_inference_mode_enabled() == session.ambient.inference
     return same_mode and not tensor.requires_grad
 
 
-def _fill_empty_input(recorder: Recorder, tensor: Tensor, new: Value) -> None:
+def _fill_empty_input(session: Session, tensor: Tensor, new: Value) -> None:
     """An `out` that had no memory is given that of the result."""
-    session, version = recorder.session, dispatch.version(tensor)
+    recorder, version = session.recorder, dispatch.version(tensor)
     session.reads.probe(tensor, "{0}.untyped_storage().nbytes()", 0)
     with recorder.paused():
         recorder.bind(data := tensor.data, new)
@@ -189,12 +191,13 @@ def _fill_empty_input(recorder: Recorder, tensor: Tensor, new: Value) -> None:
 
 
 def _reshape(
-    recorder: Recorder, tensor: Tensor, old: Value, was: Any, name: str, only_metadata: bool
+    session: Session, tensor: Tensor, old: Value, was: Any, name: str, only_metadata: bool
 ) -> None:
     """The tensor object stays, but from now on it stands for another value."""
-    is_input = recorder.session.reads.is_outside(tensor)
+    recorder = session.recorder
+    is_input = session.reads.is_outside(tensor)
     is_filled = is_input and not (only_metadata or was[-1]) and not tensor.is_inference()
-    if is_input and not is_filled and not _is_repeated(recorder, tensor, name):
+    if is_input and not is_filled and not _is_repeated(session, tensor, name):
         raise Unsupported(
             f"{name} changes the shape or the memory of {old.name} in place",
             "Use the form of the operation that returns a new tensor.",
@@ -210,7 +213,7 @@ def _reshape(
             aten.empty_strided.default, layout, new, dtype=tensor.dtype, device=tensor.device
         )
         if is_filled:
-            _fill_empty_input(recorder, tensor, new)
+            _fill_empty_input(session, tensor, new)
     elif dispatch.storage_address(tensor) == was[0]:
         recorder.window(tensor, old)
     else:
@@ -225,13 +228,14 @@ def _depend_on_offset(recorder: Recorder, source: Value, name: str) -> None:
         recorder.guard_offset(source)
 
 
-def _note_node(recorder: Recorder, node: Any, op: Op, operands: list[Tensor]) -> None:
+def _note_node(session: Session, node: Any, op: Op, operands: list[Tensor]) -> None:
     """The operation runs in an autograd node, which may have saved run-time numbers."""
+    recorder = session.recorder
     number = autograd.sequence_number(node)
-    recorder.session.positions.by_windows |= node.name().endswith(_WINDOW_NODES)
+    session.positions.by_windows |= node.name().endswith(_WINDOW_NODES)
     if recorder.items is None:  # and not in a torch call, as a hook makes one
         has_node = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-        bind_saved = recorder.session.saved_numbers.bind
+        bind_saved = session.saved_numbers.bind
         op.args, op.kwargs = bind_saved(number, op.target, op.args, op.kwargs, has_node)
     op.origin = op.origin or recorder.origins_by_node.get(number)
 

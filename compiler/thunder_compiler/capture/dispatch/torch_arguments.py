@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import torch
 
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.kinds import ATOMS, NUMBERS, builtin_base, is_a
+from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.symbolic import positions
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op
+from thunder_compiler.torch_private.ambient import in_functorch
 from thunder_compiler.torch_private.functorch import physical
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 Tensor = torch.Tensor
 FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "Tensor", "new"])
 _SHORT_LIST = 64
+_INTEGERS = (torch.int64, torch.int32)
 
 
 def prepared(session: Session, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -30,8 +30,39 @@ def prepared(session: Session, name: str, args: Any, kwargs: dict[str, Any]) -> 
         args = tuple(map(session.scalars.plain, args))
         kwargs = {key: session.scalars.plain(arg) for key, arg in kwargs.items()}
     if name in positions.CALLS:
-        args = positions.with_integers(session, name, args)
+        args = _with_integers(session, name, args)
     return args, kwargs
+
+
+def _with_integers(session: Session, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments of an indexing call, with a number for each tensor that torch takes as one."""
+
+    def convert(index: Any) -> Any:
+        if type(index) is slice:
+            return slice(convert(index.start), convert(index.stop), index.step)
+        if type(index) is tuple:
+            session.containers.expand(index)
+            return tuple(map(convert, index))
+        if (
+            type(index) is list
+            and position == 1
+            and session.scalars.among([index])
+            and {*map(type, index)} == {int}
+        ):
+            return session.call(torch.tensor, index, device="cpu")
+        if (
+            type(index) is numpy.ndarray
+            and position == 1
+            and index.ndim
+            and index.dtype.char in "l?"
+        ):
+            return session.call(torch.as_tensor, index) if session.arrays.may_vary(index) else index
+        index = session.scalars.plain(index)
+        is_number = type(index) is Tensor and not index.ndim and index.dtype in _INTEGERS
+        return session.call_method(index, "item") if is_number and not in_functorch() else index
+
+    position = 2 if name in ("select", "narrow") else 1
+    return tuple([convert(arg) if i == position else arg for i, arg in enumerate(args)])
 
 
 def _item_by_item(session: Session, data: Any) -> Any:
@@ -75,7 +106,7 @@ class Arguments:
             inspection.inspect(session, thing)
             if kind is numpy.ndarray:
                 self.literal = False
-                session.shared_arrays.append(thing)
+                session.arrays.shared.append(thing)
             return thing
         if hasattr(kind, "__torch_function__"):
             raise Unsupported(f"a torch call takes a {kind.__name__}")

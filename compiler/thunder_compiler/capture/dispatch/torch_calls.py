@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.capture import inspection
+from thunder_compiler.capture.bytecode.operators import OPERATORS
 from thunder_compiler.capture.dispatch.torch_arguments import (
     FROM_DATA,
     Arguments,
@@ -17,8 +18,8 @@ from thunder_compiler.capture.dispatch.torch_arguments import (
     with_numbers,
 )
 from thunder_compiler.capture.kinds import NUMBERS, is_a
-from thunder_compiler.capture.python.protocols import OPERATORS
 from thunder_compiler.capture.recording.recorder import root_of, tensors_in
+from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.symbolic import positions
 from thunder_compiler.capture.symbolic.numbers import bind_numbers, stays_whole
 from thunder_compiler.decompositions.numbers import has_opaque_number
@@ -28,9 +29,6 @@ from thunder_compiler.torch_private import dispatch
 from thunder_compiler.torch_private.ambient import in_functorch, with_default_device
 from thunder_compiler.torch_private.functorch import physical
 from thunder_compiler.torch_private.operators import OpOverload, OpOverloadPacket
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 Tensor = torch.Tensor
 _CONTENTS = Expression("tolist", "{0}.tolist()")
@@ -115,7 +113,7 @@ def _run(session: Session, target: TorchCall, args: Any, kwargs: dict[str, Any])
         literal = tuple([arguments.convert(arg) for arg in args])
         named = {key: arguments.convert(arg) for key, arg in kwargs.items()}
         _guard_hidden_reads(session, target.name, args, kwargs)
-    if not session.active:
+    if not session.status.active:
         return target.fn(*args, **kwargs)
     outer, start = (recorder.origin, recorder.items), len(recorder.ops)
     counts = recorder.dispatched, recorder.reshaped, recorder.write_count
@@ -133,10 +131,14 @@ def _run(session: Session, target: TorchCall, args: Any, kwargs: dict[str, Any])
         raise
     finally:
         recorder.origin, recorder.items = outer
-    if session.active and kwargs.get("out") is not None and recorder.write_count == counts[2]:
+    if (
+        session.status.active
+        and kwargs.get("out") is not None
+        and recorder.write_count == counts[2]
+    ):
         session.give_up(f"under a dispatch mode, torch leaves the `out` of {target.name} unwritten")
         return target.fn(*args, **kwargs)
-    if session.active:
+    if session.status.active:
         with session.guarded():
             if arguments.foreign and out is not NotImplemented:
                 raise Unsupported(f"{target.name} takes a {arguments.foreign}")
@@ -191,7 +193,7 @@ def _finish(
     op = op.replace(result=_result(session, out, set(made)))
 
     hidden = _hidden(op, parts, arguments)
-    if not hidden and stays_whole(session, op, parts, arguments.numbers):
+    if not hidden and stays_whole(session.numbers, op, parts, arguments.numbers):
         hidden = "numbers"
     is_fresh = replayable and bool(values) and all(v in made and not v.place for v in values)
     if is_fresh and (session.loose.sizes or checks):
@@ -201,7 +203,11 @@ def _finish(
             session.loose.add(op)
             return
     session.loose.tighten(op.inputs)
-    bound = None if hidden else bind_numbers(session, op, parts, arguments.numbers, items, results)
+    bound = (
+        None
+        if hidden
+        else bind_numbers(session.numbers, op, parts, arguments.numbers, items, results)
+    )
     if hidden or (bound is None and items):
         if is_fresh and not checks and _is_separable(parts, made, results):
             recorder.ops.append(with_numbers(session, op, arguments.numbers))

@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from thunder_compiler.capture.session import Session
 from thunder_compiler.ir import Op, TorchCall, Value, effects
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
@@ -29,7 +27,7 @@ def keeping_whole(session: Session, fn: Callable[..., Any], observed: Any) -> An
 def _call(session: Session, fn: Any, observed: Any, /, *args: Any, **kwargs: Any) -> Any:
     start = len(session.recorder.ops)
     out = observed(*args, **kwargs)
-    if session.active and session.ambient.is_plain():
+    if session.status.active and session.ambient.is_plain():
         with session.guarded():
             if op := _operation(session, fn, session.recorder.ops[start:], args, kwargs, out):
                 session.recorder.ops[start:] = [op]

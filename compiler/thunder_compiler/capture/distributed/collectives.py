@@ -2,80 +2,143 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from thunder_compiler.capture.recording.recorder import root_of
+from thunder_compiler.capture.distributed.state import Distributed
+from thunder_compiler.capture.distributed.subclasses import Subclasses
+from thunder_compiler.capture.recording.recorder import Recorder, root_of, tensors_in
+from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.executors.torch.collectives import JOURNAL_BYTES, WAIT, Start, Work, leaves
 from thunder_compiler.ir import Op, Origin, Value, prims
 from thunder_compiler.torch_private import distributed
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+
+class Collectives:
+    """Takes the operators that communicate, or that are given a wrapper, from the recorder."""
+
+    def __init__(
+        self, status: Status, recorder: Recorder, distributed: Distributed, subclasses: Subclasses
+    ) -> None:
+        self.status = status
+        self.recorder = recorder
+        self.distributed = distributed
+        self.subclasses = subclasses
+        self.started = 0  # how many collectives have been recorded
+        self.after_start: Callable[[], object] | None = None
+
+    def concerns(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether `handle` is to run this operator, in place of the recorder."""
+        if operator.namespace in distributed.NAMESPACES:
+            return True
+        if self.distributed.is_used and distributed.is_planning(self.status.frames.root):
+            return True
+        return bool(distributed.WRAPPERS and _wrappers_in(args, kwargs))
+
+    def handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        if distributed.is_planning(self.status.frames.root):
+            return operator(*args, **kwargs)
+        recorder.dispatched += 1
+        recorder.reshaped += 1  # the torch call around it cannot be made again as it was written
+        wrappers = _wrappers_in(args, kwargs)
+        if not wrappers:
+            return self._run(operator, args, kwargs)
+        with self.status.guarded(self.status.dry):
+            for tensor in wrappers:
+                self.subclasses.note_operand(operator, tensor)
+        return NotImplemented  # the subclass unwraps, and what it runs comes to the recorder
+
+    def finish(self) -> None:
+        if self.started:
+            _refuse_late_checks(self.recorder.ops)
+
+    def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run and record one of torch.distributed's operators, on plain tensors."""
+        if operator.name() in (distributed.WAIT, distributed.WRAP):
+            with self.status.guarded(self.status.dry):
+                self._expect_arrival(args[0])
+            return operator(*args, **kwargs)
+        prepared = None
+        with self.status.guarded(self.status.dry):
+            prepared = self._prepare(operator, args, kwargs)
+        if self.status.dry:  # the backward that is being recorded has not begun, on any rank
+            out = _made_up(operator, args, kwargs)
+        else:
+            try:
+                out = operator(*args, **kwargs)
+            except Exception as error:
+                self.status.give_up(
+                    f"{operator.name()} raised {type(error).__name__}", lasting=False
+                )
+                raise
+        if prepared:
+            with self.status.guarded(self.status.dry):
+                self._record(*prepared, out)
+        return out
+
+    def _expect_arrival(self, tensor: torch.Tensor) -> None:
+        """The trace has waited for its own collectives, and the prologue for a wrapper's."""
+        recorder = self.recorder
+        root = root_of(recorder.value_of(tensor))
+        if root in recorder.input_tensors and root not in self.subclasses.inputs:
+            raise Unsupported(
+                f"the call waits for {root.name}, whose collective was started outside",
+                "Wait for it before the call.",
+            )
+
+    def _prepare(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Start, list[Value]]:
+        if operator.name() not in distributed.COLLECTIVES:
+            raise Unsupported(
+                f"{operator.name()} is not among the collectives that a trace can hold",
+                "Call it outside the function.",
+            )
+        self.distributed.use()
+        self.distributed.refuse_checkpoint()
+        self.status.count_operation()
+        start, recorder = Start(operator, args, kwargs), self.recorder
+        operands = []
+        for tensor in leaves(args):
+            if start.kind.name == "barrier":  # its tensor only names a device
+                layout = {"dtype": tensor.dtype, "device": tensor.device}
+                empty = torch.ops.aten.empty.memory_format
+                recorder.emit(empty, (list(tensor.shape),), recorder.define(tensor), **layout)
+            operands.append(recorder.value_of(tensor))
+        if start.kind.in_place and not all(value.tensor.is_dense for value in operands):
+            raise Unsupported(
+                f"{start.kind.name} is given a tensor that has gaps in memory",
+                "Make it contiguous.",
+            )
+        return start, operands
+
+    def _record(self, start: Start, operands: list[Value], out: Any) -> None:
+        recorder, name = self.recorder, start.kind.name
+        around = recorder.origin or recorder.new_origin(name)
+        # A backward is told apart by its origins. Elsewhere the claims name the collective.
+        origin = around if self.status.dry else Origin(name, around.stack, around.grad_enabled)
+        work = recorder.new_value(Work, f"{name}_work")
+        written = operands[: start.outputs]
+        if start.kind.in_place:
+            results = tuple(recorder.new_value(value.type) for value in written)
+        else:
+            results = (recorder.define(out),)
+        recorder.ops.append(Op(start.target(), tuple(operands), {}, work, origin))
+        recorder.ops.append(Op(WAIT, (work,), {}, results, origin))
+        for value, result in zip(written, results, strict=False):
+            recorder.emit(torch.ops.aten.copy_.default, (value, result))
+            recorder.written.add(root_of(value))
+        self.started += 1
+        if self.after_start:
+            self.after_start()
 
 
-def run(session: Session, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run and record one of torch.distributed's operators, on plain tensors."""
-    recorder = session.recorder
-    if operator.name() in (distributed.WAIT, distributed.WRAP):
-        with session.guarded(recorder.dry):
-            _expect_arrival(session, args[0])
-        return operator(*args, **kwargs)
-    prepared = None
-    with session.guarded(recorder.dry):
-        prepared = _prepare(session, operator, args, kwargs)
-    if recorder.dry:  # the backward that is being recorded has not begun, on any rank
-        out = _made_up(operator, args, kwargs)
-    else:
-        try:
-            out = operator(*args, **kwargs)
-        except Exception as error:
-            session.give_up(f"{operator.name()} raised {type(error).__name__}", lasting=False)
-            raise
-    if prepared:
-        with session.guarded(recorder.dry):
-            _record(session, *prepared, out)
-    return out
-
-
-def _expect_arrival(session: Session, tensor: torch.Tensor) -> None:
-    """The trace has waited already for its own collectives, and the prologue for a wrapper's."""
-    recorder = session.recorder
-    root = root_of(recorder.value_of(tensor))
-    if root in recorder.input_tensors and root not in session.distributed.subclasses.inputs:
-        raise Unsupported(
-            f"the call waits for {root.name}, whose collective was started outside",
-            "Wait for it before the call.",
-        )
-
-
-def _prepare(
-    session: Session, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Start, list[Value]]:
-    if operator.name() not in distributed.COLLECTIVES:
-        raise Unsupported(
-            f"{operator.name()} is not among the collectives that a trace can hold",
-            "Call it outside the function.",
-        )
-    session.distributed.use()
-    session.distributed.refuse_checkpoint()
-    session.count_operation()
-    start, recorder = Start(operator, args, kwargs), session.recorder
-    operands = []
-    for tensor in leaves(args):
-        if start.kind.name == "barrier":  # its tensor only names a device
-            layout = {"dtype": tensor.dtype, "device": tensor.device}
-            empty = torch.ops.aten.empty.memory_format
-            recorder.emit(empty, (list(tensor.shape),), recorder.define(tensor), **layout)
-        operands.append(recorder.value_of(tensor))
-    if start.kind.in_place and not all(value.tensor.is_dense for value in operands):
-        raise Unsupported(
-            f"{start.kind.name} is given a tensor that has gaps in memory", "Make it contiguous."
-        )
-    return start, operands
+def _wrappers_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return [x for x in tensors_in((args, kwargs)) if type(x) in distributed.WRAPPERS]
 
 
 def _made_up(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
@@ -86,28 +149,7 @@ def _made_up(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> to
     return args[0].new_empty_strided(like.shape, like.stride()).zero_()
 
 
-def _record(session: Session, start: Start, operands: list[Value], out: Any) -> None:
-    recorder, name = session.recorder, start.kind.name
-    around = recorder.origin or recorder.new_origin(name)
-    # A backward is told apart by its origins. Elsewhere the claims name the collective.
-    origin = around if recorder.dry else Origin(name, around.stack, around.grad_enabled)
-    work = recorder.new_value(Work, f"{name}_work")
-    written = operands[: start.outputs]
-    if start.kind.in_place:
-        results = tuple(recorder.new_value(value.type) for value in written)
-    else:
-        results = (recorder.define(out),)
-    recorder.ops.append(Op(start.target(), tuple(operands), {}, work, origin))
-    recorder.ops.append(Op(WAIT, (work,), {}, results, origin))
-    for value, result in zip(written, results, strict=False):
-        recorder.emit(torch.ops.aten.copy_.default, (value, result))
-        recorder.written.add(root_of(value))
-    session.distributed.started += 1
-    if session.distributed.after_start:
-        session.distributed.after_start()
-
-
-def refuse_late_checks(ops: Sequence[Op]) -> None:
+def _refuse_late_checks(ops: Sequence[Op]) -> None:
     """A check may only follow collectives whose results a second run can be given."""
     received = 0
     for op in ops:

@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.autodiff.graph import INPUT, Graph, Port
 from thunder_compiler.autodiff.tape import Tape, View
 from thunder_compiler.capture.distributed.boundary import Carry, carrier_type
+from thunder_compiler.capture.distributed.subclasses import Subclasses
+from thunder_compiler.capture.recording.reads import Reads
+from thunder_compiler.capture.recording.recorder import Recorder
+from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Held, Value
 from thunder_compiler.torch_private import autograd, distributed
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 Tensor = torch.Tensor
 
@@ -45,8 +46,19 @@ _uses: weakref.WeakValueDictionary[int, _Use] = weakref.WeakValueDictionary()
 
 
 class Gradients:
-    def __init__(self, session: Session, graph: Graph, results: Mapping[Port, Any]) -> None:
-        self.session, self.subclasses = session, session.distributed.subclasses
+    def __init__(
+        self,
+        status: Status,
+        reads: Reads,
+        recorder: Recorder,
+        subclasses: Subclasses,
+        graph: Graph,
+        results: Mapping[Port, Any],
+    ) -> None:
+        self.status = status
+        self.reads = reads
+        self.recorder = recorder
+        self.subclasses = subclasses
         self._roots = {graph.nodes[port.node] for port in results if port.node != INPUT}
         self._formulas = {node for node in graph.nodes if distributed.is_own_node(node)}
         self._examples: dict[Port, Tensor] = {}  # of the gradient at each port of a wrapper
@@ -56,7 +68,7 @@ class Gradients:
             if wrap is None:
                 raise Unsupported("autograd records a write into a DTensor, or views of one")
             if wrap.gradient:
-                with session.recorder.paused():
+                with self.recorder.paused():
                     shape = distributed.local_shape(wrap.gradient)
                     local = distributed.local_of(results[port]).detach().new_zeros(shape)
                     self._examples[port] = distributed.wrap(local, wrap.gradient)
@@ -65,12 +77,12 @@ class Gradients:
         """Zeros for a port at which a DTensor arrives."""
         if (example := self._examples.get(port)) is None:
             return None
-        with self.session.recorder.paused():
+        with self.recorder.paused():
             local = torch.zeros_like(distributed.local_of(example))
             return distributed.wrap(local, distributed.spec_of(example))
 
     def formula(self, node: autograd.Node) -> Callable[..., Any]:
-        if not self.session.active:  # nothing would keep its collectives from running
+        if not self.status.active:  # nothing would keep its collectives from running
             raise Unsupported("the capture has ended")
         return (lambda *grads: _first(node.apply(*grads))) if node in self._formulas else node
 
@@ -86,7 +98,7 @@ class Gradients:
                 )
 
     def _is_wrapped_input(self, port: Port) -> bool:
-        inputs = self.session.recorder.inputs
+        inputs = self.recorder.inputs
         return port.node == INPUT and inputs[port.slot] in self.subclasses.inputs
 
     def finish(self, tape: Tape) -> None:
@@ -108,10 +120,10 @@ class Gradients:
 
     def _refuse_second_derivatives(self) -> None:
         """Only eager's graph has them. The real backward of this call shows if they are wanted."""
-        origins = (op.origin for op in self.session.recorder.ops if op.origin)
+        origins = (op.origin for op in self.recorder.ops if op.origin)
         use = _uses.setdefault(hash(tuple((each.name, each.stack) for each in origins)), _Use())
         subject = "whether the backward has create_graph=True"
-        if self.session.reads.read("{0}.is_twice", (Held("use", use),), subject, use.is_twice):
+        if self.reads.read("{0}.is_twice", (Held("use", use),), subject, use.is_twice):
             raise Unsupported(
                 "a backward with create_graph=True goes through DTensors or collectives",
                 "Jit only the parts that are differentiated once.",
@@ -121,7 +133,7 @@ class Gradients:
 
     def _carrier(self, port: Port) -> Port:
         """A new input of the computation, which only autograd looks at."""
-        recorder, reads = self.session.recorder, self.session.reads
+        recorder, reads = self.recorder, self.reads
         value = recorder.inputs[port.slot]
         wrapper = recorder.input_tensors[value]
         grad = self._examples.get(port, wrapper)

@@ -6,19 +6,20 @@ A trace holds only the plain ones. The prologue unwraps, and the epilogue wraps 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.capture.distributed.boundary import Wrap, carrier_type
+from thunder_compiler.capture.distributed.state import Distributed
+from thunder_compiler.capture.recording.reads import Reads
+from thunder_compiler.capture.recording.recorder import Recorder
+from thunder_compiler.capture.recording.training import Training
+from thunder_compiler.capture.recording.writes import Rebuilder
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Held, Value
 from thunder_compiler.ir.values import dense_strides
 from thunder_compiler.torch_private import distributed
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.recording.writes import Rebuilder
-    from thunder_compiler.capture.session import Session
 
 Tensor = torch.Tensor
 _UNWRAP = Expression("unwrap", "{0}({1}, {2})")
@@ -29,8 +30,13 @@ _gradients_seen: dict[Hashable, tuple[Any, ...]] = {}
 
 
 class Subclasses:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(
+        self, reads: Reads, recorder: Recorder, training: Training, distributed: Distributed
+    ) -> None:
+        self.reads = reads
+        self.recorder = recorder
+        self.training = training
+        self.distributed = distributed
         self.inputs: set[Value] = set()
         self.results: dict[int, Wrap] = {}  # the differentiable ones, by their wrapper's id
         self.has_dtensors = False
@@ -40,8 +46,8 @@ class Subclasses:
         """Guard the metadata of a wrapper from outside."""
         if id(wrapper) not in self._described:
             self._described.add(id(wrapper))
-            reads = self.session.reads
-            self.session.distributed.use()
+            reads = self.reads
+            self.distributed.use()
             reads.probe(wrapper, "{0}.requires_grad", wrapper.requires_grad)
             if spec := distributed.spec_of(wrapper):
                 subject, show = f"the sharding of {ref.name}", "str({0}._spec)"
@@ -52,14 +58,14 @@ class Subclasses:
         return ref
 
     def _read_local(self, wrapper: Tensor, ref: Value) -> Tensor:
-        with self.session.recorder.paused():
+        with self.recorder.paused():
             local = distributed.arrived(wrapper)
         args = (ref, distributed.arrived)
-        return self.session.reads.read("{1}({0})", args, f"{ref.name}.local", local)
+        return self.reads.read("{1}({0})", args, f"{ref.name}.local", local)
 
     def value_of(self, wrapper: Tensor) -> Value:
         """The value of the plain tensor inside. To autograd, an input is still its wrapper."""
-        reads, recorder = self.session.reads, self.session.recorder
+        reads, recorder = self.reads, self.recorder
         ref, local = reads.ref(wrapper), distributed.local_of(wrapper)
         if not isinstance(ref, Value):
             return recorder.value_of(local)
@@ -72,14 +78,13 @@ class Subclasses:
         recorder.arguments[-1] = reads.emit(_UNWRAP, args, Value(value.name, value.type))
         recorder.input_tensors[value] = wrapper
         edge = None if wrapper.grad_fn is None else (wrapper.grad_fn, wrapper.output_nr)
-        self.session.training.first_edges[value] = edge
+        self.training.first_edges[value] = edge
         return recorder.bind(wrapper, value)
 
     def note_operand(self, operator: Any, wrapper: Tensor) -> None:
-        session = self.session
-        session.distributed.use()
-        session.distributed.refuse_checkpoint()
-        session.recorder.value_of(wrapper)
+        self.distributed.use()
+        self.distributed.refuse_checkpoint()
+        self.recorder.value_of(wrapper)
         self.has_dtensors |= distributed.spec_of(wrapper) is not None
         if distributed.draws_by_shard(operator, wrapper):
             raise Unsupported(f"{operator.name()} draws random numbers for a DTensor on a GPU")
@@ -88,7 +93,7 @@ class Subclasses:
 
     def rebuild(self, rebuilder: Rebuilder, wrapper: Tensor) -> Value:
         """The value of the epilogue for a wrapper that the call has made."""
-        recorder, wrap = self.session.recorder, Wrap(distributed.spec_of(wrapper))
+        recorder, wrap = self.recorder, Wrap(distributed.spec_of(wrapper))
         if wrap.spec:
             _refuse_stateful(wrap.spec, "a result")
         if vars(wrapper):
@@ -116,7 +121,7 @@ class Subclasses:
 
         The first call's real backward tests the guess. If it is wrong, the next call is recorded.
         """
-        recorder, spec = self.session.recorder, wrap.spec
+        recorder, spec = self.recorder, wrap.spec
         value = recorder.value_of(result)
         origin = next((op.origin for op in reversed(recorder.ops) if value in op.outputs), None)
         key = (origin.stack if origin else (), spec)
@@ -130,7 +135,7 @@ class Subclasses:
 
         args = (Held("gradients_seen", _gradients_seen), Held("result", key), placements)
         subject, found = f"the sharding of {value.name}'s gradient", "str({0}[{1}])"
-        self.session.reads.guard("{0}[{1}] == {2}", args, subject, found, str(placements))
+        self.reads.guard("{0}[{1}] == {2}", args, subject, found, str(placements))
         wrap.gradient = distributed.respec(spec, placements, dense_strides(result.shape))
         _refuse_stateful(wrap.gradient, "a result's gradient")
         wrap.notice = notice

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import threading
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.capture import inspection
+from thunder_compiler.capture.dispatch import fields
 from thunder_compiler.capture.kinds import (
     ATOMS,
     DESCRIPTORS,
     FIXTURES,
     MISSING,
-    brief,
     class_dict,
     find_in_class,
     is_a,
@@ -22,65 +22,11 @@ from thunder_compiler.capture.kinds import (
     mro,
 )
 from thunder_compiler.capture.python import container_methods
-from thunder_compiler.capture.substitutes import tensors
-from thunder_compiler.ir import Held
+from thunder_compiler.capture.session import Session
+from thunder_compiler.torch_private.dispatch import TensorBase
 from thunder_compiler.torch_private.operators import LAZY_NAMESPACES
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
-
 _C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-
-
-class Classes:
-    """Finds attributes in classes, and guards each dict that was searched."""
-
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self._namespaces: dict[int, Any] = {}
-        self._orders: dict[int, tuple[type, ...]] = {}
-        self._found: dict[tuple[int, str], Any] = {}
-
-    def namespace(self, cls: type) -> Any:
-        if id(cls) not in self._namespaces:
-            self._namespaces[id(cls)] = proxy = class_dict(cls)
-            ref = self.session.reads.ref(cls)
-            self.session.reads.hold(proxy, f"{ref.name if ref else 'class'}.__dict__")
-            self.session.keep(cls)
-        return self._namespaces[id(cls)]
-
-    def lookup(self, cls: type, name: str) -> Any:
-        key = (id(cls), name)
-        if key not in self._found:
-            self._found[key] = self.search(self.bases(cls), name)
-        return self._found[key]
-
-    def bases(self, cls: type) -> tuple[type, ...]:
-        """Torch's classes are taken to keep theirs."""
-        bases = mro(cls)
-        module = class_dict(cls).get("__module__")
-        is_torchs = (type(module) is str and module.startswith("torch.")) or cls is torch.Tensor
-        if len(bases) > 2 and id(bases) not in self._orders:
-            self._orders[id(bases)] = bases
-            if not (is_torchs or is_builtin_class(cls)):
-                args = (self.session.reads.ref(cls), Held("bases", bases), mro)
-                subject = f"the bases of {brief(cls)}"
-                self.session.reads.guard("{2}({0}) is {1}", args, subject, "{2}({0})", bases)
-        return bases
-
-    def search(self, bases: tuple[type, ...], name: str) -> Any:
-        for base in bases:
-            if is_builtin_class(base) or base is tensors.TensorBase:
-                found = class_dict(base).get(name, MISSING)
-            else:
-                found = self.session.containers.get(self.namespace(base), name)
-            if found is not MISSING:
-                return found
-        return MISSING
-
-    def will_write(self, cls: type, name: str) -> None:
-        self.session.containers.will_write(self.namespace(cls), name)
-        self._found.clear()
 
 
 def get_attribute(session: Session, owner: Any, name: str) -> Any:
@@ -238,10 +184,10 @@ def _is_c_property(fget: Any) -> bool:
 
 def _field(session: Session, descriptor: Any, owner: Any, name: str) -> Any:
     """A slot, or a field that C keeps."""
-    if getattr(descriptor, "__objclass__", None) is tensors.TensorBase:
-        return tensors.get_field(session, descriptor, owner, name)
-    if id(owner) in session.drawn_arrays:
-        session.use_array(owner)
+    if getattr(descriptor, "__objclass__", None) is TensorBase:
+        return fields.get_field(session, descriptor, owner, name)
+    if id(owner) in session.arrays.drawn:
+        session.arrays.use(owner)
     try:
         found = descriptor.__get__(owner)
     except AttributeError:
@@ -305,8 +251,8 @@ def _change_field(
         if (fn := session.reads.attribute(field, part, getattr(field, part))) is not None:
             session.call(fn, owner, *new)
             return
-    elif getattr(field, "__objclass__", None) is tensors.TensorBase and new:
-        tensors.set_field(session, field, owner, name, new[0])
+    elif getattr(field, "__objclass__", None) is TensorBase and new:
+        fields.set_field(session, field, owner, name, new[0])
         return
     elif session.reads.is_outside(owner):
         if type(field) is types.MemberDescriptorType and new:

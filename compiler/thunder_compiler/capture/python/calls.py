@@ -2,58 +2,40 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import operator
 import sys
 import types
 from collections.abc import Callable
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from thunder_compiler.capture import substitution
-from thunder_compiler.capture.current import CACHE, cache_of
-from thunder_compiler.capture.dispatch import torch_calls, whole_calls
+from thunder_compiler.capture.dispatch import fields, torch_calls, whole_calls
+from thunder_compiler.capture.jitted import CACHE, cache_of
 from thunder_compiler.capture.kinds import (
     DESCRIPTORS,
-    MISSING,
     class_dict,
     find_in_class,
     is_a,
-    is_builtin_class,
     mro,
 )
-from thunder_compiler.capture.python import attributes, memoized, natives, protocols
+from thunder_compiler.capture.python import attributes, hooks, memoized, natives, protocols
 from thunder_compiler.capture.recording.reads import is_unbound
-from thunder_compiler.capture.substitutes import (
-    arrays,  # noqa: F401
-    builtins,  # noqa: F401
-    copying,  # noqa: F401
-    devices,  # noqa: F401
-    func_transforms,  # noqa: F401
-    iteration,  # noqa: F401
-    output,  # noqa: F401
-    seeds,  # noqa: F401
-    tensors,
-)
+from thunder_compiler.capture.session import Session
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Held, Value
 from thunder_compiler.torch_private.ambient import is_dynamo_bookkeeping, without_dynamo_wrapper
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
-
 _CACHE = type(functools.cache(len))
 _LEGACY_TENSOR = type(torch.LongTensor)
 _NEEDS_FRAME = (locals, globals, eval, exec, dir, breakpoint, sys._getframe)
-_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
 def callee(session: Session, fn: Any) -> Any:
     kind = type(fn)
-    if replacement := substitution.find(fn):
+    if replacement := session.substitutes.find(fn):
         return functools.partial(_substituted, session, replacement, fn)
     if kind is types.FunctionType:
         return whole_calls.keeping_whole(session, fn, _function(session, fn))
@@ -75,7 +57,7 @@ def callee(session: Session, fn: Any) -> Any:
         return fn
     if kind is types.BuiltinFunctionType and is_a(fn.__self__, type):
         method = find_in_class(fn.__self__, fn.__name__)
-        if type(method) is types.ClassMethodDescriptorType and substitution.find(method):
+        if type(method) is types.ClassMethodDescriptorType and session.substitutes.find(method):
             return functools.partial(session.callee(method), fn.__self__)
     if kind in DESCRIPTORS or kind is types.BuiltinFunctionType:
         return functools.partial(natives.call, session, fn)
@@ -93,13 +75,13 @@ def _object(session: Session, thing: Any) -> Any:
     if not callable(thing):
         return thing
     if is_a(thing, torch_calls.OpOverload | torch_calls.OpOverloadPacket):
-        return functools.partial(session.native, thing)  # the profiler's markers
+        return thing  # the profiler's markers
     method = session.lookup(kind, "__call__")
     if thing is torch.Tensor or kind is _LEGACY_TENSOR:
-        return functools.partial(tensors.construct, session, thing)
+        return functools.partial(fields.construct, session, thing)
     if is_a(thing, type) and type(method) in DESCRIPTORS:
-        return functools.partial(instantiate, session, thing)
-    if type(method) in DESCRIPTORS and not substitution.find(method):
+        return functools.partial(natives.instantiate, session, thing)
+    if type(method) in DESCRIPTORS and not session.substitutes.find(method):
         return functools.partial(natives.call, session, thing)
     return session.callee(attributes.bind(session, method, thing, kind, "__call__"))
 
@@ -108,7 +90,7 @@ def _substituted(session: Session, replacement: Any, fn: Any, /, *args: Any, **k
     try:
         return replacement(session, *args, **kwargs)
     except Unsupported as error:
-        if session.recorder.dry:
+        if session.status.dry:
             raise
         session.give_up(error.reason, error.remedy)
     except TypeError as error:
@@ -134,7 +116,7 @@ def _function(session: Session, fn: types.FunctionType) -> Any:
     ref = session.reads.ref(fn)
     if ref is not None:
         _guard_function(session, fn, ref)
-    twin = session.twin(fn)
+    twin = hooks.instrument(session, fn)
     if ref is not None:
         session.twins[id(fn)] = (fn, twin)
     return twin
@@ -171,7 +153,7 @@ def _inline(session: Session, jitted: Any, original: Any, /, *args: Any, **kwarg
     if ref is None:
         session.give_up("the call makes a jitted function", "Jit it once, outside.")
     session.count_jitted_call(jitted, args)
-    return session.call(original if session.active else jitted, *args, **kwargs)
+    return session.call(original if session.status.active else jitted, *args, **kwargs)
 
 
 def _bound_builtin(session: Session, fn: Any) -> Any:
@@ -182,20 +164,6 @@ def _bound_builtin(session: Session, fn: Any) -> Any:
         if type(method) in DESCRIPTORS:
             return functools.partial(session.callee(method), owner)
     return functools.partial(natives.call, session, fn)
-
-
-def instantiate(session: Session, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_builtin_class(cls) and cls not in _DICTS:
-        return natives.call(session, cls, *args, **kwargs)
-    if session.lookup(cls, "__del__") is not MISSING:
-        session.give_up(f"the call makes a {cls.__name__}, whose `__del__` a trace would not run")
-    new = attributes.bind(session, session.lookup(cls, "__new__"), MISSING, cls, "__new__")
-    made = session.call(new, cls, *args, **kwargs)
-    if type.__instancecheck__(cls, made):
-        result = session.call_method(made, "__init__", *args, **kwargs)
-        if result is not None:
-            raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
-    return made
 
 
 def _partial(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:

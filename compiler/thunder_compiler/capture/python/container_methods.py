@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import collections
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.current import observed
 from thunder_compiler.capture.kinds import MAPPINGS, MISSING, SETS, find_in_class, is_a
 from thunder_compiler.capture.python import protocols
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.session import Session, observed
 
 # These hand on a container's items without looking at them.
 _SHALLOW_READS = frozenset(

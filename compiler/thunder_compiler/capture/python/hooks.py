@@ -3,36 +3,20 @@
 from __future__ import annotations
 
 import operator
-import os
 import sys
-import sysconfig
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.bytecode import rewrite
-from thunder_compiler.capture.current import current
+from thunder_compiler.capture.bytecode.frames import is_torch
+from thunder_compiler.capture.bytecode.operators import OPERATORS
 from thunder_compiler.capture.kinds import ATOMS, SEQUENCES, is_a
 from thunder_compiler.capture.python import attributes, protocols, text, variables
-from thunder_compiler.capture.python.protocols import OPERATORS
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
-
-PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
-
-
-def is_torch(code: types.CodeType) -> bool:
-    return code.co_filename.startswith(_TORCH)
-
-
-def is_users(code: types.CodeType) -> bool:
-    return not code.co_filename.startswith((*_LIBRARIES, _TORCH, PACKAGE, "<frozen"))
+from thunder_compiler.capture.session import Session, current
 
 
 def with_hooks(fn: types.FunctionType, calls_only: bool = False) -> types.FunctionType:
@@ -41,6 +25,13 @@ def with_hooks(fn: types.FunctionType, calls_only: bool = False) -> types.Functi
     twin = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     twin.__kwdefaults__, twin.__qualname__ = fn.__kwdefaults__, fn.__qualname__
     return twin
+
+
+def instrument(session: Session, fn: Any) -> types.FunctionType:
+    """The function with hooks. If it cannot be rewritten, the capture gives up."""
+    with session.guarded():
+        return with_hooks(fn)
+    return fn
 
 
 class _Hook:
@@ -54,7 +45,7 @@ class _Hook:
     def __getitem__(self, operands: Any) -> Any:
         if (session := current.session) is None:
             return self.plain(*operands, *self.constants)
-        session.step()
+        session.status.step()
         return self.observed(session, *operands, *self.constants)
 
 

@@ -9,17 +9,15 @@ import gc
 import operator
 import sys
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.kinds import is_a, is_atomic, is_builtin_class
+from thunder_compiler.capture.session import Session
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Held
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 _MEMOIZED = type(functools.cache(len))
 _HOLDERS = dict | list | set | collections.deque | types.CellType

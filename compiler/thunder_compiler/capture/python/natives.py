@@ -13,20 +13,17 @@ import re
 import sys
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import torch
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.current import observed
 from thunder_compiler.capture.dispatch import torch_calls
-from thunder_compiler.capture.kinds import ATOMS, CONTAINERS, VIEWS, is_a
+from thunder_compiler.capture.kinds import ATOMS, CONTAINERS, MISSING, VIEWS, is_a, is_builtin_class
 from thunder_compiler.capture.python import attributes, container_methods, protocols
+from thunder_compiler.capture.session import Session, observed
 from thunder_compiler.torch_private import ambient
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 # Making one of these, or calling a method of one, has no effect outside the object.
 _PURE_CLASSES = frozenset(
@@ -72,6 +69,7 @@ _PURE_FUNCTIONS = frozenset(
 )
 _NUMPY_FUNCTION = type(numpy.sum)
 _SETTING = re.compile(r"_?((cuda|accelerator|mps|xpu)_)?(is|get|has|are)[_A-Z]")
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _CONTAINERS = frozenset([*CONTAINERS, collections.OrderedDict, collections.defaultdict])
 
 
@@ -104,6 +102,20 @@ def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _unknown(session, fn, args, kwargs)
 
 
+def instantiate(session: Session, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_builtin_class(cls) and cls not in _DICTS:
+        return call(session, cls, *args, **kwargs)
+    if session.lookup(cls, "__del__") is not MISSING:
+        session.give_up(f"the call makes a {cls.__name__}, whose `__del__` a trace would not run")
+    new = attributes.bind(session, session.lookup(cls, "__new__"), MISSING, cls, "__new__")
+    made = session.call(new, cls, *args, **kwargs)
+    if type.__instancecheck__(cls, made):
+        result = session.call_method(made, "__init__", *args, **kwargs)
+        if result is not None:
+            raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
+    return made
+
+
 def _number(session: Session, thing: Any) -> Any:
     """C would take a tensor's one number through `__float__` or `__index__`."""
     if type(thing) is torch.Tensor and not thing.ndim and not thing.is_complex():
@@ -131,7 +143,7 @@ def _method(session: Session, method: Any, owner: type, args: Any, kwargs: Any) 
         return attributes.change(session, method, *args)
     if name == "__get__" and args[1:]:
         instance, cls = args[1], args[2] if args[2:] else type(args[1])
-        bound_to = attributes.MISSING if instance is None else instance
+        bound_to = MISSING if instance is None else instance
         return attributes.bind(session, args[0], bound_to, cls, getattr(args[0], "__name__", ""))
     if owner in _CONTAINERS and name not in ("__eq__", "__ne__", "__hash__", "__repr__"):
         return container_methods.call(session, method, *args, **kwargs)
@@ -140,7 +152,7 @@ def _method(session: Session, method: Any, owner: type, args: Any, kwargs: Any) 
     if owner is object and name in ("__init__", "__eq__", "__ne__"):
         return _of_object(session, method, name, args, kwargs)
     if owner is type and name == "__call__":
-        return session.instantiate(*args, **kwargs)
+        return instantiate(session, *args, **kwargs)
     if owner in ambient.CONTEXTS or owner is slice:
         inspection.inspect(session, args[0] if owner is slice else ())
         return (

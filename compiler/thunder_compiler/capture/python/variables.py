@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import builtins
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from thunder_compiler.capture.kinds import MISSING, is_a
 from thunder_compiler.capture.python import attributes, container_methods
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.session import Session
 
 
 def _undefined(name: str) -> NameError:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
+from thunder_compiler.capture.recording.reads import Reads
+from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Held, Op, Place, TensorType, Value, prims
 from thunder_compiler.torch_private.dispatch import storage_address
 from thunder_compiler.torch_private.distributed import local_of
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 Tensor = torch.Tensor
 _WINDOW = Expression("window", "{0}.detach().as_strided(({1},), (1,))")
@@ -46,8 +44,7 @@ def _size(value: Value) -> int:
     return value.tensor.extent * value.tensor.dtype.itemsize
 
 
-def finish(session: Session) -> None:
-    recorder = session.recorder
+def finish(recorder: Recorder, reads: Reads) -> None:
     for view, owner in recorder.reinterpreted.items():
         if view in recorder.written or owner in recorder.written:
             raise Unsupported(
@@ -60,25 +57,22 @@ def finish(session: Session) -> None:
         return
     for value in written:
         tensor = recorder.input_tensors[value]
-        session.reads.probe(tensor, "{0}.is_inference()", tensor.is_inference())
+        reads.probe(tensor, "{0}.is_inference()", tensor.is_inference())
     arguments = dict(zip(recorder.inputs, recorder.arguments, strict=True))
     spans = {value: value in recorder.written for value in recorder.input_tensors if _size(value)}
-    for group in written_groups(session):
+    for group in written_groups(recorder):
         for value in group:
             del spans[value]
-        spans[_join(session, group, arguments)] = True
+        spans[_join(recorder, reads, group, arguments)] = True
     if len(spans) > 1:
         apart = Held("apart", Apart([_size(value) for value in spans], list(spans.values())))
         call = f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(spans)))})"
         subject = "whether the tensors that are written have their memory to themselves"
-        session.reads.guard(
-            call, (apart, *(arguments[value] for value in spans)), subject, call, True
-        )
+        reads.guard(call, (apart, *(arguments[value] for value in spans)), subject, call, True)
 
 
-def written_groups(session: Session) -> list[list[Value]]:
+def written_groups(recorder: Recorder) -> list[list[Value]]:
     """The groups of inputs that overlap, and of which one is written."""
-    recorder = session.recorder
     tensors = {value: local_of(x) for value, x in recorder.input_tensors.items() if _size(value)}
     groups: list[list[Value]] = []
     end = 0
@@ -91,9 +85,10 @@ def written_groups(session: Session) -> list[list[Value]]:
     return [group for group in groups if len(group) > 1 and not recorder.written.isdisjoint(group)]
 
 
-def _join(session: Session, group: list[Value], arguments: dict[Value, Value]) -> Value:
+def _join(
+    recorder: Recorder, reads: Reads, group: list[Value], arguments: dict[Value, Value]
+) -> Value:
     """Make the inputs views of one new input that spans them all."""
-    recorder, reads = session.recorder, session.reads
     tensors = [recorder.input_tensors[value] for value in group]
     first = tensors[0]
     alike = len({(storage_address(x), x.dtype) for x in tensors}) == 1

@@ -10,7 +10,7 @@ import collections
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -22,11 +22,9 @@ from thunder_compiler.capture.kinds import (
     is_a,
     is_atomic,
 )
+from thunder_compiler.capture.recording.reads import Reads, Ref
+from thunder_compiler.capture.recording.scalars import Scalars
 from thunder_compiler.ir import Expression, Guard, Held, Value
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.recording.reads import Ref
-    from thunder_compiler.capture.session import Session
 
 # These dicts hold what their owner shows as its attributes.
 _ATTRIBUTE_DICTS = (".__dict__", "._modules", "._parameters", "._buffers")
@@ -70,12 +68,11 @@ class _State:
 
 
 class Containers:
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.reads = session.reads
-        self.viewed: dict[
-            int, tuple[Any, Any]
-        ] = {}  # id -> a view, and the outlined dict behind it
+    def __init__(self, reads: Reads, scalars: Scalars) -> None:
+        self.reads = reads
+        self.scalars = scalars
+        # By its id, each view of an outlined dict, with that dict.
+        self.viewed: dict[int, tuple[Any, Any]] = {}
         self._states: dict[int, _State] = {}
 
     def _state(self, thing: Any) -> _State | None:
@@ -89,7 +86,7 @@ class Containers:
     def _key(self, key: Any) -> tuple[Any, Any]:
         """A token that equal keys share, and the key for the prologue: MISSING if made inside."""
         if type(key) is str or is_atomic(key):
-            return key, self.session.scalars.original(key)
+            return key, self.scalars.original(key)
         if type(key) is tuple:
             tokens, refs = zip(*map(self._key, key), strict=True)
             return tokens, MISSING if any(ref is MISSING for ref in refs) else refs
@@ -123,7 +120,7 @@ class Containers:
 
     def has_number(self, container: Any, number: Any) -> bool | None:
         """Whether it holds a run-time number, guarded by the answer alone. None if not possible."""
-        state, tracked = self._state(container), self.session.scalars.tracked.get(id(number))
+        state, tracked = self._state(container), self.scalars.tracked.get(id(number))
         if state is None or state.before is not None or tracked is None or not tracked.early:
             return None
         state.seen[MISSING] = True
@@ -173,7 +170,7 @@ class Containers:
 
     def moving_item(self, sequence: Any, index: Any) -> Any:
         """The item of a list at a run-time index, or MISSING if the index must be pinned."""
-        state, tracked = self._state(sequence), self.session.scalars.tracked.get(id(index))
+        state, tracked = self._state(sequence), self.scalars.tracked.get(id(index))
         if not (state and tracked and tracked.early and type(sequence) is list):
             return MISSING
         if state.before is not None or state.expanded or type(index) is not int:

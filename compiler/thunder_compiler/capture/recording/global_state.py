@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from thunder_compiler.capture import inspection
 from thunder_compiler.capture.kinds import is_atomic
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.recording.reads import Reads
+from thunder_compiler.capture.recording.recorder import Recorder
+from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import ambient
-from thunder_compiler.torch_private.distributed import WRAPPERS
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 _DEVICE_TYPES = ("cpu", "cuda", "xpu", "mps")
 
@@ -53,8 +49,10 @@ def _state() -> dict[str, Any]:
 
 
 class Ambient:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, status: Status, reads: Reads, recorder: Recorder) -> None:
+        self.status = status
+        self.reads = reads
+        self.recorder = recorder
         self.start = _state()
         self.autocast_changed = self.attention_changed = self.cudnn_changed = False
         self._asked: set[Any] = set()
@@ -64,7 +62,7 @@ class Ambient:
         self.default_device = bool(self.start["the default device"])
 
     def guard(self) -> None:
-        guard, read = self.session.reads.guard, self.session.reads.read
+        guard, read = self.reads.guard, self.reads.read
         read("{0}()", (torch.is_grad_enabled,), "grad mode", self.grad_enabled)
         read("{0}()", (torch.is_inference_mode_enabled,), "inference mode", self.inference)
         read("{0}()", (torch.get_default_dtype,), "the default dtype", torch.get_default_dtype())
@@ -118,12 +116,12 @@ class Ambient:
             return found
         self._asked.add((getter, args))
         if not is_atomic(found):
-            self.session.give_up(f"the call reads torch's state through {getter.__name__}")
+            self.status.give_up(f"the call reads torch's state through {getter.__name__}")
         call = f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(args)))})"
-        return self.session.reads.read(call, (getter, *args), f"{getter.__name__}()", found, False)
+        return self.reads.read(call, (getter, *args), f"{getter.__name__}()", found, False)
 
     def finish(self) -> None:
-        values = (value for op in self.session.recorder.ops for value in op.inputs + op.outputs)
+        values = (value for op in self.recorder.ops for value in op.inputs + op.outputs)
         if torch.cuda.is_initialized():
             if any(value.is_tensor and value.tensor.device.type == "cuda" for value in values):
                 self.ask(ambient.current_cuda_device)  # a replayed `device="cuda"` means that one
@@ -135,60 +133,3 @@ class Ambient:
                     f"the call changes {subject} and does not change it back",
                     "Change it outside the function, or use a `with` block.",
                 )
-
-
-def _register(fn: Any, changes_autocast: bool) -> None:
-    @substitute(fn)
-    def run(session: Session, *args: Any, **kwargs: Any) -> Any:
-        session.ambient.autocast_changed |= changes_autocast
-        return fn(*args, **kwargs)
-
-
-for _fn in (*ambient.GETTERS, *ambient.GRAD_SETTERS, *ambient.AUTOCAST_SETTERS):
-    _register(_fn, _fn in ambient.AUTOCAST_SETTERS)
-
-
-def _register_attention(fn: Any) -> None:
-    @substitute(fn)
-    def run(session: Session, *args: Any) -> Any:
-        session.ambient.guard_attention()
-        session.ambient.attention_changed |= bool(args)
-        inspection.inspect(session, args)
-        return fn(*args)
-
-
-for _switch in ambient.ATTENTION_SWITCHES:
-    _register_attention(_switch)
-
-
-def _set_cudnn_flag(fn: Any, session: Session, *args: Any) -> None:
-    if fn is ambient.SET_PRECISION and args[:1] != ("cuda",):
-        raise Unsupported("the call changes the precision of float32", "Set it outside.")
-    inspection.inspect(session, args)
-    fn(*args)
-    session.ambient.cudnn_changed = True
-    session.writes.call(fn, *args)
-
-
-for _setter in (*ambient.CUDNN_SETTERS, ambient.SET_PRECISION):
-    substitute(_setter)(functools.partial(_set_cudnn_flag, _setter))
-
-
-@substitute(ambient.dispatch_modes)
-def _dispatch_modes(session: Session) -> int:
-    return ambient.dispatch_modes() - 1  # less the capture's own
-
-
-@substitute(*ambient.OVERRIDE_TESTS)
-def _has_torch_function(session: Session, *args: Any) -> bool:
-    """A default device is a mode too. It hands a call straight back, so that detour is skipped."""
-    things = args[0] if len(args) == 1 and type(args[0]) in (tuple, list) else args
-    session.containers.expand(things)
-    if None in ambient.default_devices() or _overridden(things):
-        raise Unsupported("a torch function is overridden by a mode or by an argument's class")
-    return bool(ambient.function_modes()) and not ambient.defers_to_modes(session.caller(1).f_code)
-
-
-def _overridden(things: Any) -> bool:
-    plain = (torch.Tensor, torch.nn.Parameter, *WRAPPERS)
-    return any(type(x) not in plain and hasattr(type(x), "__torch_function__") for x in things)

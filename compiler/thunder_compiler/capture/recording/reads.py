@@ -8,7 +8,8 @@ the call, so only what the call has not yet written is read through it.
 from __future__ import annotations
 
 import types
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -22,15 +23,14 @@ from thunder_compiler.capture.kinds import (
     is_atomic,
     same,
 )
-from thunder_compiler.capture.recording.recorder import problem_with
-from thunder_compiler.capture.recording.scalars import Change
+from thunder_compiler.capture.recording.history import Change, History
+from thunder_compiler.capture.recording.recorder import Recorder, problem_with
+from thunder_compiler.capture.recording.scalars import Scalars
+from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Guard, Held, Op, Origin, TensorType, Value
 from thunder_compiler.torch_private.dispatch import same_generator
 from thunder_compiler.torch_private.distributed import WRAPPERS
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 Ref = Value | Held
 _UNSPOKEN = ("cell_contents", "__wrapped__", "__self__")  # no user would write these in a path
@@ -39,9 +39,21 @@ _READS_PER_OPERATION = 10
 
 
 class Reads:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    """The prologue of one call. It makes `recorder` and `scalars`, since the three need each other.
+
+    A number that is read becomes a run-time value, specializing it adds a guard or a check, and a
+    tensor that the computation takes from outside is guarded here.
+    """
+
+    describe_wrapper: Callable[[torch.Tensor, Value], Value]  # `describe` for a DTensor
+
+    def __init__(self, status: Status, history: History) -> None:
+        self.status = status
+        self.history = history
+        self.recorder: Recorder = Recorder(status, self, history)
+        self.scalars: Scalars = Scalars(self, self.recorder)
         self.ops: list[Op] = []
+        self._kept: list[Any] = []
         self.identities: dict[int, Any] = {}  # outside objects that were hashed or compared
         self._refs: dict[int, tuple[Any, Ref]] = {}
         self._copies: dict[int, tuple[Any, Any, Value]] = {}  # id -> copy, original, value
@@ -50,15 +62,15 @@ class Reads:
         self._overwritten: set[str] = set()
         self._probed: set[tuple[Any, ...]] = set()
         self._origins: dict[Any, Origin] = {}
-        self._limit = session.options.max_operations * _READS_PER_OPERATION
+        self._limit = status.options.max_operations * _READS_PER_OPERATION
 
     def emit(self, target: Expression | Guard, args: tuple[Any, ...], result: Any = None) -> Any:
         if len(self.ops) == self._limit:
-            self.session.give_up(
+            self.status.give_up(
                 f"the call reads more than {self._limit} things from outside",
                 "Pass large data as tensors, or raise `max_operations`.",
             )
-        source = self.session.source()
+        source = self.status.frames.source()
         if source not in self._origins:
             self._origins[source] = Origin("read", (source,) if source else ())
         self.ops.append(Op(target, args, {}, result, self._origins[source]))
@@ -99,6 +111,10 @@ class Reads:
             self._refs[id(thing)] = (thing, ref := held)
         return ref
 
+    def keep(self, thing: Any) -> None:
+        """Keep an object alive, so that its id stays its own."""
+        self._kept.append(thing)
+
     def register(self, thing: Any, value: Value) -> None:
         self._refs[id(thing)] = (thing, value)
 
@@ -135,7 +151,7 @@ class Reads:
 
     def _adopt(self, value: Value, found: Any, track: bool) -> Any:
         kind = type(found)
-        change = self.session.scalars.change_of(value.name, found) if kind in SCALARS else None
+        change = self.history.change_of(value.name, found) if kind in SCALARS else None
         if kind is tuple:  # sizes are guarded in one step
             track &= not is_atomic(found) or float in map(type, found)
         elif is_atomic(found):
@@ -147,7 +163,7 @@ class Reads:
             "type({0}) is {1}", (value, kind), f"the type of {value.name}", "type({0})", kind
         )
         if change is not None:
-            return self.session.scalars.track(value, found, True, change)
+            return self.scalars.track(value, found, True, change)
         if kind is tuple and (len(found) <= _SMALL_TUPLE or not track):
             return self._adopt_tuple(value, found, track)
         if kind is slice:
@@ -223,11 +239,11 @@ class Reads:
             return value
         ref = self.ref(tensor)
         if not isinstance(ref, Value):
-            if self.session.loose.sizes:
-                self.session.loose.need(self.session.recorder.known(tensor))
+            if self.recorder.loose.sizes:
+                self.recorder.loose.need(self.recorder.known(tensor))
             return None
         if type(tensor) in WRAPPERS:
-            return self.session.distributed.subclasses.describe(tensor, ref)
+            return self.describe_wrapper(tensor, ref)
         if problem := problem_with(tensor):
             self.probe(tensor, "{1}({0})", problem, problem_with)
             raise Unsupported(f"{ref.name} is {problem}")

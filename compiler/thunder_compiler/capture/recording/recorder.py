@@ -6,11 +6,14 @@ import contextlib
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_compiler.capture.recording.history import History
+from thunder_compiler.capture.recording.shapes import Loose
+from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Op, Origin, Place, TensorType, Value, prims
 from thunder_compiler.ir.printer import identifier
@@ -20,7 +23,8 @@ from thunder_compiler.torch_private.functorch import is_wrapped
 from thunder_compiler.torch_private.operators import operator_name
 
 if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+    from thunder_compiler.capture.recording.reads import Reads
+
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -66,21 +70,26 @@ class Recorder:
     `arguments` has, for each of `inputs`, the prologue's value that is passed for it.
     """
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    unwrap: Callable[[Tensor], Value]  # `value_of` for a DTensor
+
+    def __init__(self, status: Status, reads: Reads, history: History) -> None:
+        self.status = status
+        self.reads = reads
+        self.loose = Loose(history, self.check_layouts)
         self.ops: list[Op] = []
         self.inputs: list[Value] = []
         self.arguments: list[Value] = []
         self.input_tensors: dict[Value, Tensor] = {}
         self.written: set[Value] = set()  # roots
         self.reinterpreted: dict[Value, Value] = {}  # root -> the root that owns its memory
+        self.fixed_roots: set[Value] = set()  # something has relied on an offset in these
+        self.data_aliases = weakref.WeakValueDictionary[int, Tensor]()  # from `.data`, by id
         self.checks: list[Any] = []  # what each `prims.check` expects
         self.generators: list[Value] = []  # inputs
         self.own_generators: list[tuple[torch.Generator, Value]] = []
         self.random_devices: set[torch.device] = set()
         self.origin: Origin | None = None  # of the operations that come now
         self.node: Any = None  # the autograd node that is being called by hand
-        self.dry = False  # raise `Unsupported` from an operator, instead of giving up and going on
         self.recompute = False
         self.origins_by_node: dict[int, Origin] = {}
         self.items: list[tuple[Value, Any]] | None = None  # unchecked `.item()`s of this torch call
@@ -124,7 +133,7 @@ class Recorder:
         return result
 
     def new_origin(self, name: str) -> Origin:
-        return Origin(name, self.session.stack(), torch.is_grad_enabled(), self.recompute)
+        return Origin(name, self.status.frames.stack(), torch.is_grad_enabled(), self.recompute)
 
     def check(self, value: Value, expected: Any) -> None:
         self.emit(prims.check, (value, expected, len(self.checks)))
@@ -137,7 +146,7 @@ class Recorder:
         entry = self._values.get(id(tensor))
         if entry and entry[0]() is tensor:
             return entry[1]
-        is_inner = type(tensor) in WRAPPERS and not self.session.reads.is_outside(tensor)
+        is_inner = type(tensor) in WRAPPERS and not self.reads.is_outside(tensor)
         return self.known(local_of(tensor)) if is_inner else None
 
     def bind(self, tensor: Tensor, value: Value) -> Value:
@@ -184,11 +193,11 @@ class Recorder:
     def value_of(self, tensor: Tensor) -> Value:
         """The tensor's value. One from outside becomes an input."""
         if value := self.known(tensor):
-            self.session.loose.need(value)
+            self.loose.need(value)
             return value
         if type(tensor) in WRAPPERS:
-            return self.session.distributed.subclasses.value_of(tensor)
-        if argument := self.session.reads.describe(tensor):
+            return self.unwrap(tensor)
+        if argument := self.reads.describe(tensor):
             value = self.define(tensor, identifier(argument.name))
             self.inputs.append(value)
             self.arguments.append(argument)
@@ -198,7 +207,7 @@ class Recorder:
         if problem := problem_with(tensor):
             raise Unsupported(f"the computation holds {problem}")
         neighbours = self._memory.get(dispatch.storage_address(tensor), [])
-        self.session.positions.fixed_roots.update(map(root_of, neighbours[:1]))
+        self.fixed_roots.update(map(root_of, neighbours[:1]))
         wanted = (TensorType.of(tensor), tensor.storage_offset())
         for value in neighbours:
             offset = self._offsets[root_of(value)] + (value.place.offset if value.place else 0)
@@ -245,7 +254,7 @@ class Recorder:
             for generator, value in self.own_generators:
                 if dispatch.same_generator(generator, tree):
                     return value
-            return self.pass_generator(self.session.reads.generator(tree))
+            return self.pass_generator(self.reads.generator(tree))
         if isinstance(tree, torch.ScriptObject | torch.UntypedStorage):
             raise Unsupported(f"an operator takes a {kind.__name__}")
         return tree
@@ -266,10 +275,10 @@ class Recorder:
         """The call depends on where in its storage this tensor starts."""
         root = root_of(value)
         root = self.reinterpreted.get(root, root)
-        self.session.positions.fixed_roots.add(root)
+        self.fixed_roots.add(root)
         tensor = self.input_tensors.get(root)
         if tensor is not None:
-            self.session.reads.probe(tensor, "{0}.storage_offset()", tensor.storage_offset())
+            self.reads.probe(tensor, "{0}.storage_offset()", tensor.storage_offset())
 
     def check_layouts(self, values: list[Value], only_shapes: bool = False) -> None:
         for value in values:

@@ -8,28 +8,22 @@ the trace then holds for that one value.
 from __future__ import annotations
 
 import ctypes
-import enum
 import marshal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
 
-from thunder_compiler.capture.kinds import ATOMS, NUMPY_NUMBERS, SCALARS, same
+from thunder_compiler.capture.kinds import ATOMS, NUMPY_NUMBERS, SCALARS
+from thunder_compiler.capture.recording.history import Change
+from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.ir import Expression, Value
 
 if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+    from thunder_compiler.capture.recording.reads import Reads
+
 
 _ZERO = 0
-
-
-class Change(enum.IntEnum):
-    """How likely a scalar is to be another in the next call."""
-
-    UNLIKELY = 0
-    LIKELY = 1  # it is an argument
-    SEEN = 2  # it has changed before, or comes from the data
 
 
 class Tracked(NamedTuple):
@@ -60,28 +54,11 @@ def _fresh(scalar: Any) -> Any:
 
 
 class Scalars:
-    def __init__(self, session: Session, history: dict[str, Any]) -> None:
-        self.session = session
-        self._history = history  # what earlier recordings have read, by name; None if it changed
-        self._changed_before = self._count_changed()
-        self.in_arguments = True  # until the function itself begins
+    def __init__(self, reads: Reads, recorder: Recorder) -> None:
+        self.reads = reads
+        self.recorder = recorder
         self.tracked: dict[int, Tracked] = {}
         self._originals: dict[int, tuple[Any, Any]] = {}
-
-    def change_of(self, name: str, scalar: Any) -> Change:
-        """Notes what has been read from outside under this name."""
-        if not same(self._history.setdefault(name, scalar), scalar):
-            self._history[name] = None
-        if self._history[name] is None:
-            return Change.SEEN
-        return Change.LIKELY if self.in_arguments else Change.UNLIKELY
-
-    def _count_changed(self) -> int:
-        return sum(scalar is None for scalar in list(self._history.values()))
-
-    def era(self) -> tuple[int, int]:
-        """How much was known to change, before this recording and after it."""
-        return self._changed_before, self._count_changed()
 
     def is_restless(self, number: Any, at_least: Change = Change.LIKELY) -> bool:
         return id(number) in self.tracked and self.tracked[id(number)].change >= at_least
@@ -107,9 +84,9 @@ class Scalars:
     def _pin(self, tracked: Tracked) -> None:
         scalar = self.original(tracked.copy)
         if tracked.early:
-            self.session.reads.pin(tracked.value, scalar, typed=type(scalar) in SCALARS)
+            self.reads.pin(tracked.value, scalar, typed=type(scalar) in SCALARS)
         else:
-            self.session.recorder.check(tracked.value, scalar)
+            self.recorder.check(tracked.value, scalar)
 
     def plain(self, thing: Any) -> Any:
         """The Python number that torch takes a run-time NumPy number for, or else the thing."""
@@ -122,13 +99,13 @@ class Scalars:
         tracked = self.tracked.get(id(thing))
         if tracked is None:
             return thing
-        return self.session.recorder.pass_in(tracked.value) if tracked.early else tracked.value
+        return self.recorder.pass_in(tracked.value) if tracked.early else tracked.value
 
     def among(self, things: Any) -> list[Tracked] | None:
         """The tracked ones, or None unless all are atoms or flat lists and tuples of atoms."""
         found = []
         for thing in things:
-            is_flat = type(thing) in (tuple, list) and not self.session.reads.is_outside(thing)
+            is_flat = type(thing) in (tuple, list) and not self.reads.is_outside(thing)
             for item in thing if is_flat else (thing,):
                 if type(item) not in ATOMS:
                     return None
@@ -158,11 +135,11 @@ class Scalars:
             return result
         early = all(tracked.early for tracked in used)
         operands = (*self._operands(args, early), *extra)
-        recorder = self.session.recorder
+        recorder = self.recorder
         if early:
             words = [tracked.value.name for tracked in used]
             value = Value(self._words(template, args, name, words), type(result))
-            self.session.reads.emit(Expression(name, template), operands, value)
+            self.reads.emit(Expression(name, template), operands, value)
         else:
             value = recorder.emit(
                 Expression(name, template), operands, recorder.new_value(type(result))
@@ -190,7 +167,7 @@ class Scalars:
     def _pin_type(self, value: Value, kind: type, early: bool) -> None:
         if early:
             subject = f"the type of {value.name}"
-            self.session.reads.guard("type({0}) is {1}", (value, kind), subject, "type({0})", kind)
+            self.reads.guard("type({0}) is {1}", (value, kind), subject, "type({0})", kind)
         else:
             expression = Expression("type", "type({0}).__name__")
-            self.session.recorder.check_expression(expression, (value,), kind.__name__)
+            self.recorder.check_expression(expression, (value,), kind.__name__)

@@ -8,14 +8,10 @@ comes when anything else needs the shape, and for `x[x > 0].mean()` or a result 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
 
-from thunder_compiler.capture.recording.scalars import Change
+from thunder_compiler.capture.recording.history import Change, History
 from thunder_compiler.ir import Op, Value, prims
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 # Whether these give a view or a copy depends on sizes or numbers.
 _MAY_ALIAS = ("reshape", "flatten", "ravel", "contiguous", "dropout")
@@ -29,8 +25,9 @@ def _has_varying_form(part: Op) -> bool:
 
 
 class Loose:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, history: History, check_layouts: Callable[[list[Value]], None]) -> None:
+        self.history = history
+        self._check_layouts = check_layouts
         self.sizes: dict[Value, set[int]] = {}  # for each loose value, those that seem to vary
         self._suspended = False
 
@@ -49,7 +46,7 @@ class Loose:
 
     def tighten(self, values: Iterable[Value]) -> None:
         loose = [value for value in values if self.sizes.pop(value, None) is not None]
-        self.session.recorder.check_layouts(loose)
+        self._check_layouts(loose)
 
     def takes(self, call: Op, parts: list[Op]) -> bool:
         """Whether a call that could run whole, and gives new tensors, is to stay whole."""
@@ -65,7 +62,7 @@ class Loose:
         if not shapes or call.origin is None:
             return False
         place = f"{call.name} in {[(line.file, line.line) for line in call.origin.stack]}"
-        return self.session.scalars.change_of(place, shapes) is Change.SEEN
+        return self.history.change_of(place, shapes) is Change.SEEN
 
     def add(self, call: Op) -> None:
         """The results are loose, but for those that seem to have lost the sizes that vary."""
@@ -78,4 +75,4 @@ class Loose:
             if sizes:
                 self.sizes[value] = sizes
             else:
-                self.session.recorder.check_layouts([value])
+                self._check_layouts([value])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,14 +13,14 @@ from thunder_compiler.autodiff import hooks
 from thunder_compiler.autodiff.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
 from thunder_compiler.autodiff.split import copy_with_gaps
 from thunder_compiler.autodiff.tape import Applied, Link, Noted
+from thunder_compiler.capture.recording.reads import Reads
+from thunder_compiler.capture.recording.recorder import Recorder
+from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Op, Origin, Value, effects
 from thunder_compiler.torch_private import autograd
 from thunder_compiler.torch_private.distributed import is_own_node
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 Tensor = torch.Tensor
 
@@ -47,9 +47,11 @@ def link_of(tensor: Tensor) -> Link:
 class Training(contextlib.ExitStack):
     """A context around one recorded call."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, status: Status, reads: Reads, recorder: Recorder) -> None:
         super().__init__()
-        self.session = session
+        self.status = status
+        self.reads = reads
+        self.recorder = recorder
         self.first_node = autograd.next_sequence_number()
         self.links: dict[Op, tuple[Link, ...]] = {}
         self.applied: dict[autograd.Node, tuple[int, Applied]] = {}  # with how many ops came before
@@ -70,7 +72,7 @@ class Training(contextlib.ExitStack):
         self.under_hooks = autograd.saved_tensor_hooks() is not None
         self.with_gradients = [
             executor
-            for executor in session.options.executors
+            for executor in self.status.options.executors
             if type(executor).gradient is not Executor.gradient
         ]
         self.values_by_edge: dict[Edge, Value] = {}  # only for `with_gradients`
@@ -83,7 +85,7 @@ class Training(contextlib.ExitStack):
         """An ATen operation has been recorded."""
         if self.by_hand:
             return
-        recorder = self.session.recorder
+        recorder = self.recorder
         for tensor in operands:
             value = recorder.known(tensor)
             if value in recorder.input_tensors and value not in self.first_edges:
@@ -122,7 +124,7 @@ class Training(contextlib.ExitStack):
 
     def note_reshape(self, operator: Any, old: Value, args: Any, kwargs: Any) -> None:
         """An operator such as `squeeze_` has made a tensor, which was `old`, a new value."""
-        recorder, tensor = self.session.recorder, args[0]
+        recorder, tensor = self.recorder, args[0]
         if torch.is_grad_enabled() and tensor.requires_grad:
             new = recorder.value_of(tensor)
             if new is old:  # it has changed nothing, but autograd makes a node all the same
@@ -133,18 +135,18 @@ class Training(contextlib.ExitStack):
     def value_at(self, edge: Edge) -> Value | None:
         """The value whose gradient arrives there, if that has been noted."""
         if autograd.is_accumulator(edge[0]):
-            return self.session.recorder.known(edge[0].variable)
+            return self.recorder.known(edge[0].variable)
         return self.values_by_edge.get(edge)
 
     def input_edges(self) -> dict[Edge, int]:
         """Where the gradient of each input went when the call began, with the input's position."""
-        recorder, edges = self.session.recorder, {}
+        recorder, edges = self.recorder, {}
         for position, value in enumerate(recorder.inputs):
             tensor = recorder.input_tensors.get(value)
             if tensor is not None and tensor.requires_grad:
                 edge = edge_of(tensor)
                 if edge[0] is None:  # the formulas leave out its gradient
-                    self.session.reads.probe(tensor, "{1}({0})", True, has_no_edge)
+                    self.reads.probe(tensor, "{1}({0})", True, has_no_edge)
                 else:
                     edges[edge if tensor.is_leaf else self.first_edges.get(value, edge)] = position
         return {edge: position for edge, position in edges.items() if edge}
@@ -154,7 +156,7 @@ class Training(contextlib.ExitStack):
 
         Until something can fail, a call that runs again takes the recorded path.
         """
-        recorder = self.session.recorder
+        recorder = self.recorder
         if not self.discarded_grads:
             return ()
         early = recorder.ops[: self.discarded_grads[-1][0]]
@@ -165,7 +167,7 @@ class Training(contextlib.ExitStack):
 
     def rebased_inputs(self) -> dict[Value, Tensor]:
         """The inputs that have a new history, because autograd has recorded a write into them."""
-        tensors = self.session.recorder.input_tensors
+        tensors = self.recorder.input_tensors
         found = {
             value: tensors[value]
             for value, edge in self.first_edges.items()
@@ -173,8 +175,8 @@ class Training(contextlib.ExitStack):
         }
         for value, tensor in found.items():
             is_view = autograd.base_of(tensor) is not None
-            self.session.reads.probe(tensor, autograd.IS_VIEW, is_view)
-            self.session.reads.probe(tensor, "{0}.is_leaf", self.first_edges[value] is None)
+            self.reads.probe(tensor, autograd.IS_VIEW, is_view)
+            self.reads.probe(tensor, "{0}.is_leaf", self.first_edges[value] is None)
             if is_view:
                 raise Unsupported(
                     f"autograd records a write into {value.name}, which is a view",
@@ -185,8 +187,8 @@ class Training(contextlib.ExitStack):
     def refuse_unknown_nodes(self, graph: Graph, others: Collection[autograd.Node] = ()) -> None:
         for node in graph.nodes:
             if autograd.is_accumulator(node):
-                known = not self.session.reads.is_outside(node.variable)
-                known = known and self.session.recorder.known(node.variable) is not None
+                known = not self.reads.is_outside(node.variable)
+                known = known and self.recorder.known(node.variable) is not None
             else:
                 known = autograd.sequence_number(node) >= self.first_node
                 is_noted = node in self.applied or node in others or is_own_node(node)
@@ -200,16 +202,16 @@ class Training(contextlib.ExitStack):
 
     def _before_pack(self, tensor: Tensor) -> _Saved | None:
         # The `checkpoint` of torch 2.10 saves an empty tensor of its own.
-        if self.session.active and (tensor.numel() or not self.session.recorder.is_paused):
-            with self.session.guarded(False):
+        if self.status.active and (tensor.numel() or not self.recorder.is_paused):
+            with self.status.guarded(False):
                 data = None if tensor.is_floating_point() or tensor.is_complex() else tensor
-                return _Saved(self.session.recorder.value_of(tensor), data)
+                return _Saved(self.recorder.value_of(tensor), data)
         return None
 
     def _unpack(self, packed: hooks.Packed, outer: Callable[[Any], Tensor]) -> Tensor:
-        if not self.session.active or packed.note is None:
+        if not self.status.active or packed.note is None:
             return outer(packed.inner)
-        recorder, (value, data) = self.session.recorder, packed.note
+        recorder, (value, data) = self.recorder, packed.note
         type = value.tensor
         with recorder.paused(), torch.no_grad():
             if self.by_hand and data is None:  # the outer hook may run the forward again
@@ -218,6 +220,6 @@ class Training(contextlib.ExitStack):
             else:
                 data = outer(packed.inner) if data is None else data
                 data = copy_with_gaps(data)
-        with self.session.guarded(self.by_hand):
+        with self.status.guarded(self.by_hand):
             recorder.emit(torch.ops.aten.alias.default, (value,), recorder.define(data, value.name))
         return data

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import functools
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import torch
@@ -20,14 +21,15 @@ from thunder_compiler.capture.kinds import (
     is_a,
     mro,
 )
-from thunder_compiler.capture.recording.reads import is_unbound
+from thunder_compiler.capture.recording.arrays import Arrays
+from thunder_compiler.capture.recording.reads import Reads, is_unbound
+from thunder_compiler.capture.recording.recorder import Recorder
+from thunder_compiler.capture.recording.scalars import Scalars
+from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Held, Op, Origin, Trace, Value
 from thunder_compiler.ir.printer import identifier
 from thunder_compiler.torch_private.distributed import WRAPPERS
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
@@ -48,8 +50,9 @@ def _call_template(callee: str, first: int, count: int, named: bool) -> str:
 class Writes:
     """Arguments are kept as the real objects, and rebuilt as they are when the call ends."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, status: Status, reads: Reads) -> None:
+        self.status = status
+        self.reads = reads
         self._effects: list[_Effect] = []
         self._stores: dict[int, dict[Any, _Effect]] = {}
         self._count = 0
@@ -59,8 +62,10 @@ class Writes:
 
     def _add(self, name: str, template: str, args: tuple[Any, ...]) -> _Effect:
         self._count += 1
-        self.session.count_operation()
-        self._effects.append(_Effect(name, template, args, Origin(name, self.session.stack())))
+        self.status.count_operation()
+        self._effects.append(
+            _Effect(name, template, args, Origin(name, self.status.frames.stack()))
+        )
         return self._effects[-1]
 
     def _store(self, owner: Any, key: Any, template: str, args: tuple[Any, ...]) -> None:
@@ -95,20 +100,22 @@ class Writes:
 
     def attribute(self, owner: Any, name: str, new: Any, field: Any = None) -> None:
         """Store into a field that C keeps."""
-        if self.session.reads.is_outside(owner):
-            self.session.reads.overwrite(owner, name, new)
+        if self.reads.is_outside(owner):
+            self.reads.overwrite(owner, name, new)
             template = f"{{0}}.{name} = {{1}}" if field is None else "{2}.__set__({0}, {1})"
             self._store(owner, (name,), template, (owner, new, field))
 
-    def finish(self, returned: Any) -> Rebuilder:
-        rebuilder = Rebuilder(self.session)
+    def reshape_input(self, operator: Any, tensor: torch.Tensor, *axes: Any) -> None:
+        self.reads.overwrite(tensor, "shape", None)
+        self.call(operator, tensor, *axes)
+
+    def finish(self, rebuilder: Rebuilder, returned: Any) -> None:
         for effect in self._effects:
             rebuilder.origin = effect.origin
             args = tuple(map(rebuilder.convert, effect.args))
             rebuilder.emit(effect.name, effect.template, args)
         rebuilder.origin = None
         rebuilder.returned = rebuilder.convert(returned)
-        return rebuilder
 
 
 class Rebuilder:
@@ -117,14 +124,25 @@ class Rebuilder:
     `kept` maps the prologue's values that it needs to its own; `results` are the computation's.
     """
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(
+        self,
+        reads: Reads,
+        recorder: Recorder,
+        scalars: Scalars,
+        arrays: Arrays,
+        rebuild_wrapper: Callable[[Rebuilder, torch.Tensor], Value],
+    ) -> None:
+        self.reads = reads
+        self.recorder = recorder
+        self.scalars = scalars
+        self.arrays = arrays
         self.ops: list[Op] = []
         self.origin: Origin | None = None
         self.kept: dict[Value, Value] = {}
         self.results: list[Value] = []
         self.real_results: list[Any] = []
         self.returned: Any = None
+        self._rebuild_wrapper = rebuild_wrapper
         self._made: dict[int, Any] = {}
 
     def trace(self) -> Trace:
@@ -141,20 +159,20 @@ class Rebuilder:
         return self.kept[value]
 
     def convert(self, thing: Any) -> Any:
-        kind, session = type(thing), self.session
+        kind = type(thing)
         if kind is Held:
             return thing
         if kind in ATOMS:
-            tracked = session.scalars.tracked.get(id(thing))
+            tracked = self.scalars.tracked.get(id(thing))
             if tracked is None:
-                return session.scalars.original(thing)
+                return self.scalars.original(thing)
             if tracked.early:
                 return self._keep(tracked.value)
-        if (ref := session.reads.ref(thing)) is not None:
+        if (ref := self.reads.ref(thing)) is not None:
             return self._keep(ref) if isinstance(ref, Value) else ref
         if id(thing) not in self._made:
             self._made[id(thing)] = MISSING
-            session.keep(thing)
+            self.reads.keep(thing)
             self._made[id(thing)] = self._rebuild(thing)
         elif self._made[id(thing)] is MISSING:
             raise Unsupported(f"the call hands out a {kind.__name__} that contains itself")
@@ -173,9 +191,9 @@ class Rebuilder:
     def _rebuild(self, thing: Any) -> Any:
         kind = type(thing)
         if kind in ATOMS:
-            return self.result(thing, self.session.scalars.tracked[id(thing)].value)
+            return self.result(thing, self.scalars.tracked[id(thing)].value)
         if kind in WRAPPERS:
-            return self.session.distributed.subclasses.rebuild(self, thing)
+            return self._rebuild_wrapper(self, thing)
         if is_a(thing, torch.Tensor):
             return self._tensor(thing)
         if kind is tuple:
@@ -197,7 +215,7 @@ class Rebuilder:
             parts = self._all((thing.func, thing.args, thing.keywords))
             return self._new(thing, "{0}({1}, *{2}, **{3})", kind, *parts)
         if kind is numpy.ndarray and thing.base is None and not thing.dtype.hasobject:
-            self.session.use_array(thing)
+            self.arrays.use(thing)
             return self._new(thing, "{0}.copy('K')", Held("array", thing.copy("K")))
         if kind in (torch.finfo, torch.iinfo) or (
             kind is types.BuiltinFunctionType and is_unbound(thing)
@@ -220,14 +238,14 @@ class Rebuilder:
         return value
 
     def _tensor(self, tensor: torch.Tensor) -> Value:
-        recorder = self.session.recorder
+        recorder = self.recorder
         value = recorder.value_of(tensor)
         if type(tensor) is not torch.Tensor:
             raise Unsupported(f"the call makes a {type(tensor).__name__}")
         if value in recorder.input_tensors or value in self.results:
             value = recorder.alias(tensor, value)  # the same memory, but another Python object
         self.result(tensor, value)
-        is_data = id(tensor) in self.session.data_aliases
+        is_data = id(tensor) in self.recorder.data_aliases
         if is_data and not tensor.requires_grad and tensor.grad is None:
             value = self._new(tensor, "{0}.data", value)  # with a version counter of its own
         self._made[id(tensor)] = value

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import torch
 
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.python import natives
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import TorchCall
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 _FROM_NUMPY = TorchCall("from_numpy", "torch.from_numpy", torch.from_numpy)
 
 
 def _as_tensor(session: Session, array: numpy.ndarray) -> torch.Tensor:
-    if id(array) not in session.drawn_arrays:
+    if id(array) not in session.arrays.drawn:
         return _as_input(session, array)
-    recorder, (_, drawn) = session.recorder, session.drawn_arrays[id(array)]
+    recorder, (_, drawn) = session.recorder, session.arrays.drawn[id(array)]
     if any(op.target is _FROM_NUMPY and op.args[0] is drawn for op in recorder.ops):
         raise Unsupported("a random NumPy array becomes a tensor twice")
     with recorder.paused():
@@ -46,7 +47,7 @@ def _as_input(session: Session, array: numpy.ndarray) -> torch.Tensor:
 def _register_conversion(fn: Any, copies: bool) -> None:
     @substitute(fn)
     def convert(session: Session, *args: Any, **options: Any) -> Any:
-        if len(args) != 1 or not session.may_vary(args[0]):
+        if len(args) != 1 or not session.arrays.may_vary(args[0]):
             return natives.call(session, fn, *args, **options)
         if options.keys() - {"dtype", "device"} or session.ambient.default_device:
             raise Unsupported(f"{fn.__name__} takes a NumPy array together with unusual options")
@@ -62,8 +63,8 @@ _register_conversion(torch.tensor, copies=True)
 
 @substitute(numpy.ndarray.__len__)
 def _length(session: Session, array: numpy.ndarray) -> int:
-    if id(array) in session.drawn_arrays:
-        session.use_array(array)
+    if id(array) in session.arrays.drawn:
+        session.arrays.use(array)
     session.reads.probe(array, "{0}.shape", array.shape)
     return len(array)
 

@@ -13,20 +13,22 @@ import threading
 import types
 import typing
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.capture import inspection
+from thunder_compiler.capture.bytecode.operators import OPERATORS
 from thunder_compiler.capture.kinds import ATOMS, MISSING, is_a
 from thunder_compiler.capture.python import attributes, protocols
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.executors.gpu.first_run import is_capturing
 from thunder_compiler.torch_private import ambient
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 # Python 3.13 calls the end of a `with` block like any other function.
 substitute(protocols.Manager.__exit__)(lambda session, manager, *error: manager.__exit__(*error))
@@ -49,7 +51,7 @@ substitute(setattr)(
     lambda session, owner, name, new: attributes.set_attribute(session, new, owner, name)
 )
 substitute(delattr)(attributes.delete_attribute)
-for _code, _operator in protocols.OPERATORS.items():
+for _code, _operator in OPERATORS.items():
     substitute(_operator.fn)(functools.partial(protocols.binary, code=_code))
 for _name in ("neg", "pos", "invert"):
     substitute(getattr(operator, _name))(functools.partial(protocols.unary, name=_name))
@@ -77,7 +79,7 @@ def _hasattr(session: Session, owner: Any, name: str) -> bool:
 def _vars(session: Session, owner: Any = MISSING, /) -> Any:
     if owner is MISSING:
         session.give_up("vars reaches variables that the capture cannot follow")
-        return dict(session.caller(1).f_locals)
+        return dict(session.frames.caller(1).f_locals)
     own = attributes.instance_dict(session, owner)
     return vars(owner) if own is None else own
 
@@ -86,7 +88,7 @@ def _vars(session: Session, owner: Any = MISSING, /) -> Any:
 def _type(session: Session, *args: Any, **kwargs: Any) -> type:
     if len(args) == 3 and type(args[2]) is dict:
         session.give_up("the call makes a class", "Define the class outside the function.")
-        module = session.caller(1).f_globals.get("__name__")
+        module = session.frames.caller(1).f_globals.get("__name__")
         args = (*args[:2], {"__module__": module} | args[2])
     elif len(args) != 1:
         raise Unsupported("the call makes a class", "Define the class outside the function.")
@@ -205,12 +207,12 @@ def _count_elements(session: Session, counts: Any, items: Any) -> None:
 def _cached_property(session: Session, descriptor: Any, owner: Any, cls: Any = None) -> Any:
     """Python 3.11 takes a lock here, which guards nothing that a trace needs."""
     own = attributes.instance_dict(session, owner)
-    name = session.get_attribute(descriptor, "attrname")
+    name = attributes.get_attribute(session, descriptor, "attrname")
     if owner is None or type(own) is not dict or name is None:
         raise Unsupported("a cached_property is used in an unusual way")
     found = session.containers.get(own, name)
     if found is MISSING:
-        found = session.call(session.get_attribute(descriptor, "func"), owner)
+        found = session.call(attributes.get_attribute(session, descriptor, "func"), owner)
         protocols.set_item(session, found, own, name)
     return found
 

@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from thunder_compiler.autodiff.hooks import repeating_first_call
 from thunder_compiler.capture.recording.recorder import root_of
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import effects
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 
 @substitute(checkpoint)

@@ -6,18 +6,19 @@ import collections
 import copy
 import copyreg
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.capture.kinds import MISSING, builtin_base, class_dict, is_a, mro
-from thunder_compiler.capture.python import attributes, protocols
+from thunder_compiler.capture.python import attributes, hooks, protocols
 from thunder_compiler.capture.recording.recorder import root_of
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 
 @substitute(object.__getstate__)
@@ -42,7 +43,7 @@ def _reduce(session: Session, thing: Any, protocol: int) -> Any:
     state = session.call_method(thing, "__getstate__")
     items = iter(protocols.iterable(session, thing)) if base is list else None
     pairs = iter(session.call_method(thing, "items")) if base is dict else None
-    new = session.get_attribute(copyreg, "__newobj__")
+    new = attributes.get_attribute(session, copyreg, "__newobj__")
     return new, (kind, *arguments), state, items, pairs
 
 
@@ -54,7 +55,7 @@ def _reduce_ordered(session: Session, thing: Any) -> Any:
 
 def _expect_plain(session: Session, tensor: torch.Tensor) -> None:
     session.recorder.value_of(tensor)
-    has_more = session.get_attribute(tensor, "grad") is not None or tensor.requires_grad
+    has_more = attributes.get_attribute(session, tensor, "grad") is not None or tensor.requires_grad
     if has_more or type(tensor) is not torch.Tensor or _state(session, tensor):
         raise Unsupported("the call copies a tensor with a gradient or attributes", "Use `clone`.")
 
@@ -70,7 +71,7 @@ def _reduce_tensor(session: Session, tensor: torch.Tensor, protocol: int) -> Any
 def _deepcopy(session: Session, thing: Any, memo: Any = None, **more: Any) -> Any:
     """Torch copies a tensor's whole storage, once. Where the tensor fills it, that is a clone."""
     if not is_a(thing, torch.Tensor):
-        return session.twin(copy.deepcopy)(thing, memo, **more)
+        return hooks.instrument(session, copy.deepcopy)(thing, memo, **more)
     _expect_plain(session, thing)
     recorder, reads = session.recorder, session.reads
     source, size = recorder.value_of(thing), thing.untyped_storage().nbytes()

@@ -6,18 +6,19 @@ A trace runs on the device and stream that it is called on, so a change of eithe
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import TorchCall
 from thunder_compiler.torch_private import devices
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 _STREAM_USES = (
     *(torch.cuda.Stream, torch.cuda.ExternalStream, torch.cuda.Event, torch.Stream, torch.Event),

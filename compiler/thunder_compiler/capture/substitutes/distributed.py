@@ -8,18 +8,16 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.capture.kinds import ATOMS, builtin_base, is_a
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import distributed
 from thunder_compiler.torch_private.distributed import functions
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 _COLLECTIVES = """
     all_reduce broadcast reduce barrier gather scatter all_to_all all_to_all_single all_gather
@@ -63,12 +61,12 @@ def _call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
 
 def _communicate(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
     """The function ends with a wait, in which a backend may run operators of its own."""
-    before = session.distributed.started
+    before = session.collectives.started
     with contextlib.ExitStack() as rest:
-        session.distributed.after_start = lambda: rest.enter_context(session.recorder.paused())
-        rest.callback(setattr, session.distributed, "after_start", None)
+        session.collectives.after_start = lambda: rest.enter_context(session.recorder.paused())
+        rest.callback(setattr, session.collectives, "after_start", None)
         result = _call(fn, session, *args, **kwargs)
-    if session.distributed.started == before:
+    if session.collectives.started == before:
         session.give_up(
             f"the capture cannot see what {fn.__name__} does",
             "Call it only on the ranks of its group, and with a backend of torch's own.",
@@ -122,46 +120,46 @@ def _step_aside(reason: str, fn: Any, session: Session, /, *args: Any, **kwargs:
     return session.call(fn, *args, **kwargs)
 
 
-def _run_as(way: Callable[..., Any], originals: Iterable[Any]) -> None:
+def _run_as(table: Substitutes, way: Callable[..., Any], originals: Iterable[Any]) -> None:
     for fn in originals:
-        substitute(fn)(functools.partial(way, fn))
+        table.add(fn)(functools.partial(way, fn))
 
 
-def _register_c10d(c10d: Any) -> None:
-    _run_as(_communicate, functions(c10d, _COLLECTIVES))
-    _run_as(_ask, functions(c10d, _QUESTIONS))
-    _run_as(_ask, functions(c10d.ProcessGroup, "rank size"))
-    _run_as(_wait, functions(c10d.Work, "wait"))
+def _register_c10d(table: Substitutes, c10d: Any) -> None:
+    _run_as(table, _communicate, functions(c10d, _COLLECTIVES))
+    _run_as(table, _ask, functions(c10d, _QUESTIONS))
+    _run_as(table, _ask, functions(c10d.ProcessGroup, "rank size"))
+    _run_as(table, _wait, functions(c10d.Work, "wait"))
     reason = "DistributedDataParallel prepares the exchange of gradients"
     forward = torch.nn.parallel.DistributedDataParallel.forward
-    _run_as(functools.partial(_step_aside, reason), [forward])
+    _run_as(table, functools.partial(_step_aside, reason), [forward])
 
 
-def _register_functional(module: Any) -> None:
-    _run_as(_call, functions(module, _FUNCTIONAL))
-    _run_as(_call, functions(module.AsyncCollectiveTensor, "wait trigger_wait"))
+def _register_functional(table: Substitutes, module: Any) -> None:
+    _run_as(table, _call, functions(module, _FUNCTIONAL))
+    _run_as(table, _call, functions(module.AsyncCollectiveTensor, "wait trigger_wait"))
 
 
-def _register_mesh(module: Any) -> None:
-    _run_as(_ask, functions(module.DeviceMesh, _OF_MESH))
+def _register_mesh(table: Substitutes, module: Any) -> None:
+    _run_as(table, _ask, functions(module.DeviceMesh, _OF_MESH))
 
 
-def _register_dtensor(module: Any) -> None:
-    _run_as(_from_local, functions(module.DTensor, "from_local"))
-    _run_as(_call, functions(module.DTensor, "to_local redistribute full_tensor"))
-    _run_as(_ask_dtensor, functions(module.DTensor, "placements device_mesh"))
+def _register_dtensor(table: Substitutes, module: Any) -> None:
+    _run_as(table, _from_local, functions(module.DTensor, "from_local"))
+    _run_as(table, _call, functions(module.DTensor, "to_local redistribute full_tensor"))
+    _run_as(table, _ask_dtensor, functions(module.DTensor, "placements device_mesh"))
     for cls in distributed.placement_classes():
         ATOMS.update([cls, *filter(_is_torchs, cls.__subclasses__())])
-        _run_as(_ask, [cls, *functions(cls, "is_shard is_replicate is_partial")])
+        _run_as(table, _ask, [cls, *functions(cls, "is_shard is_replicate is_partial")])
 
 
 def _is_torchs(cls: type) -> bool:
     return cls.__module__.startswith("torch.")
 
 
-def _register_fsdp(module: Any) -> None:
+def _register_fsdp(table: Substitutes, module: Any) -> None:
     reason = "FSDP gathers and frees the weights of a module"
-    _run_as(functools.partial(_step_aside, reason), distributed.fsdp_hooks())
+    _run_as(table, functools.partial(_step_aside, reason), distributed.fsdp_hooks())
 
 
 _unregistered = {
@@ -173,10 +171,10 @@ _unregistered = {
 }
 
 
-def register() -> None:
+def register(table: Substitutes) -> None:
     """Take up the parts of torch.distributed that have been imported since the last capture."""
     for name in list(_unregistered) if torch.distributed.is_available() else ():
         module = sys.modules.get(name)
         if module and not distributed.is_loading(module) and (add := _unregistered.pop(name, None)):
             distributed.find_wrappers()
-            add(module)
+            add(table, module)

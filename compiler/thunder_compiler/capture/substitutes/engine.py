@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.autodiff.graph import INPUT, Edge, Graph, edge_of
 from thunder_compiler.capture.recording.recorder import tensors_in
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitutes.functions import observing
 from thunder_compiler.capture.substitutes.gradients import get_grad, note_grad
-from thunder_compiler.capture.substitution import substitute
-from thunder_compiler.capture.training.functions import library_nodes, observing
+from thunder_compiler.capture.substitution import Substitutes
+from thunder_compiler.capture.training.functions import library_nodes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Origin
 from thunder_compiler.torch_private import autograd
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 Tensor = torch.Tensor
 
@@ -41,7 +43,7 @@ def _run_engine(
     with session.recorder.paused():
         edges = [edge_of(root) for root in roots if root.requires_grad]
         graph = Graph(edges, session.training.input_edges())
-    library = library_nodes(session, graph)
+    library = library_nodes(session.training, graph)
     session.training.refuse_unknown_nodes(graph, library)
     reached = _leaves_reached(session, graph, edges, wanted, accumulates)
     leaves = [x for x in reached if not wanted or any(x is y for y in wanted)]
@@ -50,7 +52,7 @@ def _run_engine(
     one_thread = torch.autograd.set_multithreading_enabled(False)
     with one_thread, _as_backward(session), observing(session, library):
         found = autograd.run_engine(roots, grads, keep_graph, *more, **options)
-    if session.active:
+    if session.status.active:
         session.training.freed |= not keep_graph
         for tensor, old in before:
             if tensor.grad is not old:

@@ -7,18 +7,18 @@ beneath both, so the trace holds the batched operations and the derivatives as p
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from thunder_compiler.capture.current import observed
 from thunder_compiler.capture.kinds import ATOMS, builtin_base, is_a
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.session import Session, observed
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import functorch
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 
 def _guard_tree(session: Session, tree: Any) -> None:
@@ -54,7 +54,7 @@ def _run(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _transform(transform: Any, session: Session, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     def body(*args: Any, **kwargs: Any) -> Any:
         result = observed(func)(*args, **kwargs)
-        if session.active:
+        if session.status.active:
             with session.guarded():
                 _guard_tree(session, result)
         return result

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.autodiff.graph import leads_nowhere
-from thunder_compiler.capture.current import observed
 from thunder_compiler.capture.recording.recorder import root_of
-from thunder_compiler.capture.substitution import substitute, tensor_attribute
+from thunder_compiler.capture.session import Session, observed
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import autograd
 from thunder_compiler.torch_private.distributed import spec_of
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
+tensor_attribute = TABLE.add_attribute
 
 Tensor = torch.Tensor
 

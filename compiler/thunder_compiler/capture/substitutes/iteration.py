@@ -7,17 +7,17 @@ import functools
 import itertools
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.current import observed
 from thunder_compiler.capture.kinds import ATOMS, MISSING, is_builtin_class
 from thunder_compiler.capture.python import protocols
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.session import Session, observed
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 
 @substitute(iter)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from thunder_compiler.capture.python import natives
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.python import hooks, natives
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.torch_private import autograd
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 
 @substitute(autograd.group_by_device_and_dtype)
@@ -52,7 +53,7 @@ def _register_zero_grad(original: Any, clear: Any) -> None:
         if set_to_none is True and not session.call(getattr, owner, "_is_replica", False):
             session.call(clear, owner)
         else:
-            session.twin(inspect.unwrap(original))(owner, set_to_none)
+            hooks.instrument(session, inspect.unwrap(original))(owner, set_to_none)
 
 
 _register_zero_grad(torch.optim.Optimizer.zero_grad, _clear_optimizer)

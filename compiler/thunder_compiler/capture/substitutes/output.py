@@ -9,16 +9,17 @@ import sys
 import traceback
 import warnings
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.kinds import is_a, is_atomic
 from thunder_compiler.capture.python.text import to_text
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 
 @substitute(print)
@@ -64,7 +65,7 @@ def _logged(
     session: Session, logger: Any, level: int, message: Any, args: Any, **more: Any
 ) -> None:
     """The level is known to be enabled. Handlers get the record when the computation has ended."""
-    frames = map(session.caller, itertools.count(1))
+    frames = map(session.frames.caller, itertools.count(1))
     frame = next(each for each in frames if each.f_globals is not vars(logging))
     if more or not session.reads.is_outside(logger) or not is_atomic((message, args)):
         session.give_up("a logger is given more than text and numbers", "Use an f-string.")
@@ -117,10 +118,10 @@ def _warn(
 ) -> None:
     if source is not None or more or not (type(message) is str or is_a(message, Warning)):
         session.give_up("the call gives a warning with unusual arguments")
-        depth = len(_frames_below(session.caller(max(stacklevel, 1)))) + 1
+        depth = len(_frames_below(session.frames.caller(max(stacklevel, 1)))) + 1
         warnings.warn(message, category, depth, source, **more)
         return
-    frame = session.caller(max(stacklevel, 1))
+    frame = session.frames.caller(max(stacklevel, 1))
     place = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>"))
     registry = frame.f_globals.setdefault("__warningregistry__", {})
     session.reads.hold(registry, "warning_registry")

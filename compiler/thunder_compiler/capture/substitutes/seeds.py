@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import torch
 
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.kinds import SCALARS, is_atomic
-from thunder_compiler.capture.substitution import substitute
+from thunder_compiler.capture.python import attributes, hooks
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, TorchCall, Value, generators
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 _SEED_ALL = TorchCall("manual_seed", "torch.manual_seed", torch.random.manual_seed)
 _SEED = TorchCall("manual_seed", ".manual_seed", torch.Generator.manual_seed)
@@ -37,7 +39,7 @@ def _seed_all(session: Session, seed: Any) -> torch.Generator:
         generator = torch.random.manual_seed(seed)
     session.recorder.emit(_SEED_ALL, (operand,))
     session.recorder.random_devices.add(generator.device)
-    return session.get_attribute(torch, "default_generator")
+    return attributes.get_attribute(session, torch, "default_generator")
 
 
 @substitute(torch.Generator.manual_seed)
@@ -108,7 +110,7 @@ def _draw(method: Any, session: Session, source: Any, /, *args: Any, **kwargs: A
     if value is None:
         return None
     if type(found) is numpy.ndarray:
-        session.drawn_arrays[id(found)] = (found, value)
+        session.arrays.drawn[id(found)] = (found, value)
         return found
     if not is_atomic(found):
         session.give_up(f"{method.__name__} gives a {type(found).__name__}")
@@ -132,7 +134,7 @@ def _shuffle(session: Session, source: Any, items: Any) -> None:
         or scalars.among([items]) is None
         or {*map(type, items)} not in ({int}, {float})
     ):
-        return session.twin(random.Random.shuffle)(source, items)
+        return hooks.instrument(session, random.Random.shuffle)(source, items)
     assert isinstance(ref, Value)
     before, positions = list(map(scalars.operand, items)), _order(source, len(items))
     drawn = (recorder.pass_generator(ref), len(items))

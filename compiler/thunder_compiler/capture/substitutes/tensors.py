@@ -1,63 +1,27 @@
-"""A tensor's C attributes, and the methods that bring its data into Python."""
+"""The methods that bring a tensor's data into Python."""
 
 from __future__ import annotations
 
-import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from thunder_compiler.capture import inspection
-from thunder_compiler.capture.dispatch import torch_calls
 from thunder_compiler.capture.recording.recorder import root_of
-from thunder_compiler.capture.substitution import find_attribute, substitute
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Expression, TorchCall
+from thunder_compiler.ir import Expression
 from thunder_compiler.torch_private.dispatch import TensorBase, tensor_text
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
+TABLE = Substitutes()
+substitute = TABLE.add
 
 Tensor = torch.Tensor
 
-_METADATA = frozenset(
-    [
-        *("shape", "dtype", "device", "ndim", "layout", "itemsize", "nbytes", "requires_grad"),
-        *("is_cpu", "is_cuda", "is_xpu", "is_mps", "is_xla", "is_meta", "is_mtia", "is_ipu"),
-        *("is_sparse", "is_sparse_csr", "is_mkldnn", "is_quantized", "is_nested", "is_vulkan"),
-    ]
-)
-_VIEWS = ("T", "mT", "H", "mH", "real", "imag")
 _LONGEST_LIST = 1024
 _REPR = Expression("repr", "{0}({1}, {2}, {3})")
 _TOLIST = Expression("tolist", "{0}.tolist()")
 _ELEMENT = Expression("getitem", "{0}[{1}]")
-
-
-def get_field(session: Session, descriptor: Any, tensor: Tensor, name: str) -> Any:
-    if name in _VIEWS:
-        target = TorchCall(name, "{0}." + name, operator.attrgetter(name))
-        return torch_calls.call(session, target, tensor)
-    with session.guarded():
-        if getter := find_attribute(name):
-            found = getter(session, tensor, name)
-            if name == "data":
-                session.data_aliases[id(found)] = found
-            return found
-        if name not in _METADATA:
-            raise Unsupported(f"the call reads a tensor's {name}")
-        if name in ("shape", "nbytes") or session.reads.is_outside(tensor):
-            session.reads.describe(tensor)
-    return descriptor.__get__(tensor)
-
-
-def set_field(session: Session, descriptor: Any, tensor: Tensor, name: str, new: Any) -> None:
-    with session.guarded():
-        if setter := find_attribute(name, write=True):
-            setter(session, tensor, name, new)
-            return
-        raise Unsupported(f"the call assigns to a tensor's {name}")
-    descriptor.__set__(tensor, new)
 
 
 @substitute(TensorBase.item)
@@ -164,9 +128,3 @@ def _raw_memory(session: Session, *args: Any, **kwargs: Any) -> None:
         "the call reaches for a tensor's memory (`numpy`, `data_ptr` or its storage)",
         "Return the tensor, and convert it outside the function.",
     )
-
-
-def construct(session: Session, cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """`torch.Tensor([1, 2])` and `torch.LongTensor([1, 2])`."""
-    inspection.inspect(session, [arg for arg in args if type(arg) is int])
-    return torch_calls.call(session, TorchCall("Tensor", "", cls), *args, **kwargs)

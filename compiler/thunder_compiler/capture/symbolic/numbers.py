@@ -10,22 +10,22 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from thunder_compiler.capture import inspection
 from thunder_compiler.capture.kinds import NUMBERS, same
-from thunder_compiler.capture.recording.scalars import Change
+from thunder_compiler.capture.recording.history import Change
+from thunder_compiler.capture.recording.scalars import Scalars
+from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.capture.symbolic import positions, saved_numbers
+from thunder_compiler.capture.symbolic.positions import Positions
+from thunder_compiler.capture.symbolic.saved_numbers import SavedNumbers
 from thunder_compiler.decompositions.expansion import find_rule
 from thunder_compiler.decompositions.numbers import FILLS, OTHERS, is_operand
 from thunder_compiler.ir import Op, Value, prims
 from thunder_compiler.torch_private.ambient import in_functorch
 from thunder_compiler.torch_private.operators import schema
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 aten = torch.ops.aten
 Changes = dict[Op, Op]  # the parts that take run-time numbers, and what they become
@@ -44,6 +44,15 @@ _FREE_INTEGERS = frozenset(["roll", "tril", "triu", "randint"])  # these decide 
 _SPECIAL_POWERS = (0, 1, 2, 3, -1, -2, 0.5, -0.5)  # torch computes these in other ways
 
 
+class Numbers(NamedTuple):
+    """The parts of a capture that follow its run-time numbers."""
+
+    scalars: Scalars
+    training: Training
+    saved_numbers: SavedNumbers
+    positions: Positions
+
+
 class Given(NamedTuple):
     """A number among a call's arguments. `item` is its value if torch took it out of a tensor."""
 
@@ -52,7 +61,7 @@ class Given(NamedTuple):
 
 
 def bind_numbers(
-    session: Session, call: Op, parts: list[Op], numbers: list[Any], items: Any, results: Any
+    state: Numbers, call: Op, parts: list[Op], numbers: list[Any], items: Any, results: Any
 ) -> list[Op] | None:
     """The parts with values for the numbers and `.item()`s, or None if all must be pinned."""
     if not numbers and not items:
@@ -60,26 +69,28 @@ def bind_numbers(
     if in_functorch():  # its rules may put a number anywhere
         return None
     if special := _SPECIAL_CALLS.get(call.name.removesuffix("_")):
-        changes = None if items else special(session, call, parts)
+        changes = None if items else special(state, call, parts)
     else:
-        changes = _bind_arguments(session, call, parts, items, results)
+        changes = _bind_arguments(state, call, parts, items, results)
     if changes is None:
         return None
-    links = session.training.links
+    links = state.training.links
     links.update({new: links[old] for old, new in changes.items() if old in links})
     return [changes.get(part, part) for part in parts]
 
 
-def stays_whole(session: Session, call: Op, parts: list[Op], numbers: list[Any]) -> bool:
+def stays_whole(state: Numbers, call: Op, parts: list[Op], numbers: list[Any]) -> bool:
     """Whether a float that keeps changing is lost among the parts, so that torch needs the call."""
     name = _operator_of(call, parts)
-    if not any(type(x) is float and session.scalars.is_restless(x, Change.SEEN) for x in numbers):
+    if not any(type(x) is float and state.scalars.is_restless(x, Change.SEEN) for x in numbers):
         return False
     if name.removesuffix("_") in _SPECIAL_CALLS or any(part.name == name for part in parts):
         return False
     if "dropout" in name or "upsample" in name:  # the float decides the aliasing, or the shape
         return False
-    inspection.inspect(session, [number for number in numbers if type(number) is not float])
+    for number in numbers:
+        if type(number) is not float:
+            state.scalars.pin(number)
     return True
 
 
@@ -90,7 +101,7 @@ def _operator_of(call: Op, parts: list[Op]) -> str:
 
 
 def _bind_arguments(
-    session: Session, call: Op, parts: list[Op], items: Any, results: list[torch.Tensor]
+    state: Numbers, call: Op, parts: list[Op], items: Any, results: list[torch.Tensor]
 ) -> Changes | None:
     name = _operator_of(call, parts)
     targets = [part for part in parts if part.is_aten and part.name == name]
@@ -108,12 +119,12 @@ def _bind_arguments(
     named = {key: _numbers_in([arg], taken) for key, arg in call.kwargs.items()}
     if name.removesuffix("_") in FILLS:  # any number before the last is a size
         for size in given[:-1]:
-            session.scalars.pin(size.number)
+            state.scalars.pin(size.number)
         given = given[-1:]
-    has_formula = target in session.training.links and (
+    has_formula = target in state.training.links and (
         not results or any(x.requires_grad for x in results)
     )
-    binding = _Binding(session, target, has_formula)
+    binding = _Binding(state, target, has_formula)
     new = binding.apply(given, named)
     return {target: new} if new and binding.items == len(items) else None
 
@@ -130,13 +141,13 @@ def _numbers_in(args: Any, taken: dict[Value, Given]) -> list[Given]:
     return found
 
 
-def _guard_range(session: Session, number: Any, dtypes: set[torch.dtype]) -> bool:
+def _guard_range(scalars: Scalars, number: Any, dtypes: set[torch.dtype]) -> bool:
     """Torch refuses a number that the dtype cannot hold, and a kernel would not."""
-    if not session.scalars.tracked[id(number)].early:
+    if not scalars.tracked[id(number)].early:
         return True
     limits = [torch.finfo(dtype).max for dtype in dtypes if dtype.is_floating_point]
     limit = min(limits or [torch.iinfo(torch.int32 if torch.int32 in dtypes else torch.int64).max])
-    return session.scalars.compute("fits", "abs({0}) <= {1}", _fits, (number, limit))
+    return scalars.compute("fits", "abs({0}) <= {1}", _fits, (number, limit))
 
 
 def _fits(number: float, limit: float) -> bool:
@@ -146,8 +157,8 @@ def _fits(number: float, limit: float) -> bool:
 class _Binding:
     """Pairs the numbers that a call was given with those of its operator, in their order."""
 
-    def __init__(self, session: Session, target: Op, has_formula: bool = False) -> None:
-        self.session, self.target, self.has_formula = session, target, has_formula
+    def __init__(self, state: Numbers, target: Op, has_formula: bool = False) -> None:
+        self.state, self.target, self.has_formula = state, target, has_formula
         self.stem = target.name.removesuffix("_")
         self.items = 0
         self.types = {spec.name: str(spec.type) for spec in schema(target.target).arguments}
@@ -189,7 +200,7 @@ class _Binding:
         return arg
 
     def _value(self, given: Given, name: str) -> Any:
-        scalars, (number, item) = self.session.scalars, given
+        scalars, (number, item) = self.state.scalars, given
         if item is None and id(number) not in scalars.tracked:
             return number
         if not (math.isfinite(number) and self._may_vary(given, name)):
@@ -199,12 +210,12 @@ class _Binding:
         return item or scalars.operand(number)
 
     def _may_vary(self, given: Given, name: str) -> bool:
-        session, kind, (number, item) = self.session, self.types[name], given
+        state, kind, (number, item) = self.state, self.types[name], given
         is_opaque = not is_operand(self.target.target, kind)
         costs_fusion = is_opaque and self.stem not in OTHERS and find_rule(self.target.target)
         is_whole_power = name == "exponent" and type(number) is int  # a product, if it is fixed
         needed = Change.SEEN if costs_fusion or is_whole_power else Change.LIKELY
-        restless = item is not None or session.scalars.is_restless(number, needed)
+        restless = item is not None or state.scalars.is_restless(number, needed)
         if is_opaque:
             is_free = self.target.target.namespace != "aten" or type(number) is float
             is_free |= "number" in kind or (self.stem in _FREE_INTEGERS and name != "size")
@@ -213,17 +224,17 @@ class _Binding:
         if self.stem == "pow" and (item or not self._is_general_power(number, name, restless)):
             return False
         if item is None:
-            if "number" in kind and not _guard_range(session, number, self.dtypes):
+            if "number" in kind and not _guard_range(state.scalars, number, self.dtypes):
                 return False
-            if type(number) is int and not _guard_range(session, number, {torch.int64}):
+            if type(number) is int and not _guard_range(state.scalars, number, {torch.int64}):
                 return False
         if not self.has_formula or saved_numbers.is_unused(self.stem, name):
             return True
-        return item is None and session.saved_numbers.follow(self.target, number)
+        return item is None and state.saved_numbers.follow(self.target, number)
 
     def _is_general_power(self, number: Any, name: str, restless: bool) -> bool:
         """Guards that torch will not take one of its other ways."""
-        compute = self.session.scalars.compute
+        compute = self.state.scalars.compute
         if not all(dtype.is_floating_point for dtype in self.dtypes):
             return False
         if name != "exponent":
@@ -233,7 +244,7 @@ class _Binding:
         return not compute("special", "{1} in {0}", operator.contains, (_SPECIAL_POWERS, number))
 
 
-def _bind_where(session: Session, call: Op, parts: list[Op]) -> Changes | None:
+def _bind_where(state: Numbers, call: Op, parts: list[Op]) -> Changes | None:
     """Torch first makes a tensor of each number, in an order that only their values tell."""
     targets = [part for part in parts if part.name == "scalar_tensor"]
     given = _numbers_in([*call.args, *call.kwargs.values()], {})
@@ -243,13 +254,13 @@ def _bind_where(session: Session, call: Op, parts: list[Op]) -> Changes | None:
     changes = {}
     for target in targets:
         each = by_text.get(repr(target.args[0]))
-        if not each or not (new := _Binding(session, target).apply([each], {})):
+        if not each or not (new := _Binding(state, target).apply([each], {})):
             return None
         changes[target] = new
     return changes
 
 
-def _bind_assigned(session: Session, number: Any, parts: list[Op]) -> Changes | None:
+def _bind_assigned(state: Numbers, number: Any, parts: list[Op]) -> Changes | None:
     """`x[index] = number` makes a tensor of the number."""
     made = [p for p in parts if p.target is prims.constant and not p.result.tensor.ndim]
     if len(made) != 1:
@@ -257,29 +268,29 @@ def _bind_assigned(session: Session, number: Any, parts: list[Op]) -> Changes | 
     kind = made[0].result.tensor
     if not (kind.dtype.is_floating_point or kind.dtype in (torch.int32, torch.int64)):
         return None
-    if not _guard_range(session, number, {kind.dtype}):
+    if not _guard_range(state.scalars, number, {kind.dtype}):
         return None
     options = {"dtype": kind.dtype, "device": kind.device}
-    args = (session.scalars.operand(number),)
+    args = (state.scalars.operand(number),)
     return {made[0]: made[0].replace(target=aten.scalar_tensor.default, args=args, kwargs=options)}
 
 
-def _bind_indexing(session: Session, call: Op, parts: list[Op]) -> Changes | None:
-    changes = session.positions.bind(call, parts)
+def _bind_indexing(state: Numbers, call: Op, parts: list[Op]) -> Changes | None:
+    changes = state.positions.bind(call, parts)
     if changes is not None and call.name == "setitem":
         number = call.args[2]
-        if id(number) in session.scalars.tracked and type(number) in NUMBERS:
-            is_plain = bool not in map(type, session.positions.entries(call))
-            assigned = _bind_assigned(session, number, parts) if is_plain else None
+        if id(number) in state.scalars.tracked and type(number) in NUMBERS:
+            is_plain = bool not in map(type, state.positions.entries(call))
+            assigned = _bind_assigned(state, number, parts) if is_plain else None
             changes |= assigned or {}
             if assigned is None:
-                session.scalars.pin(number)
+                state.scalars.pin(number)
     return changes
 
 
-def _bind_dropout(session: Session, call: Op, parts: list[Op]) -> Changes | None:
+def _bind_dropout(state: Numbers, call: Op, parts: list[Op]) -> Changes | None:
     """Torch draws with the chance to keep an element, and then divides by that."""
-    scalars, rate = session.scalars, call.args[1] if len(call.args) == 3 else None
+    scalars, rate = state.scalars, call.args[1] if len(call.args) == 3 else None
     targets = [part for part in parts if part.name in ("bernoulli_", "div_")]
     if type(rate) is not float or not scalars.is_restless(rate) or len(targets) != 2:
         return None
@@ -289,18 +300,18 @@ def _bind_dropout(session: Session, call: Op, parts: list[Op]) -> Changes | None
     return {part: part.replace(args=(part.args[0], scalars.operand(chance))) for part in targets}
 
 
-def _bind_arange(session: Session, call: Op, parts: list[Op]) -> Changes | None:
+def _bind_arange(state: Numbers, call: Op, parts: list[Op]) -> Changes | None:
     """Whole numbers from a run-time start, as long as there are equally many."""
-    scalars, bounds = session.scalars, call.args
+    scalars, bounds = state.scalars, call.args
     is_whole = len(parts) == 1 and len(bounds) > 1 and all(type(x) is int for x in bounds)
     if not is_whole or _numbers_in(call.kwargs.values(), {}) or parts[0].args != bounds:
         return None
     kind = parts[0].result.tensor
     if not all(id(x) in scalars.tracked for x in bounds[:2]) or kind.dtype.itemsize < 4:
         return None
-    if not all(_guard_range(session, x, {torch.int32}) for x in bounds[:2]):
+    if not all(_guard_range(state.scalars, x, {torch.int32}) for x in bounds[:2]):
         return None
-    session.scalars.pin(step := (*bounds, 1)[2])
+    state.scalars.pin(step := (*bounds, 1)[2])
     test = "len(range({0}, {1}, {2})) == {3}"
     scalars.compute("same_length", test, lambda *_: True, (*bounds[:2], step, kind.numel))
     return {parts[0]: parts[0].replace(args=tuple(map(scalars.operand, bounds)))}

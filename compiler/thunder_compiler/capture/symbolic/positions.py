@@ -6,23 +6,20 @@ eager's. When the call has ended, each index is pinned after all if anything dep
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy
 import torch
 
 from thunder_compiler.capture.recording import aliasing
-from thunder_compiler.capture.recording.recorder import root_of
+from thunder_compiler.capture.recording.recorder import Recorder, root_of
+from thunder_compiler.capture.recording.scalars import Scalars
+from thunder_compiler.capture.recording.training import Training
+from thunder_compiler.capture.symbolic.saved_numbers import SavedNumbers
 from thunder_compiler.ir import Op, Value, effects, prims
 from thunder_compiler.passes.pure_forms import is_elementwise
-from thunder_compiler.torch_private.ambient import in_functorch
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 Tensor = torch.Tensor
 CALLS = ("getitem", "setitem", "select", "narrow")
-_INTEGERS = (torch.int64, torch.int32)
 
 
 class _Move(NamedTuple):
@@ -30,41 +27,14 @@ class _Move(NamedTuple):
     fixed: tuple[Any, ...]  # the arguments of the view as they were recorded
 
 
-def with_integers(session: Session, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The arguments of an indexing call, with a number for each tensor that torch takes as one."""
-
-    def convert(index: Any) -> Any:
-        if type(index) is slice:
-            return slice(convert(index.start), convert(index.stop), index.step)
-        if type(index) is tuple:
-            session.containers.expand(index)
-            return tuple(map(convert, index))
-        if (
-            type(index) is list
-            and position == 1
-            and session.scalars.among([index])
-            and {*map(type, index)} == {int}
-        ):
-            return session.call(torch.tensor, index, device="cpu")
-        if (
-            type(index) is numpy.ndarray
-            and position == 1
-            and index.ndim
-            and index.dtype.char in "l?"
-        ):
-            return session.call(torch.as_tensor, index) if session.may_vary(index) else index
-        index = session.scalars.plain(index)
-        is_number = type(index) is Tensor and not index.ndim and index.dtype in _INTEGERS
-        return session.call_method(index, "item") if is_number and not in_functorch() else index
-
-    position = 2 if name in ("select", "narrow") else 1
-    return tuple([convert(arg) if i == position else arg for i, arg in enumerate(args)])
-
-
 class Positions:
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.fixed_roots: set[Value] = set()  # something has relied on an offset in these
+    def __init__(
+        self, recorder: Recorder, scalars: Scalars, training: Training, saved_numbers: SavedNumbers
+    ) -> None:
+        self.recorder = recorder
+        self.scalars = scalars
+        self.training = training
+        self.saved_numbers = saved_numbers
         self.by_windows = False  # whether autograd has treated a view as a window on its base
         self._moves: dict[Op, _Move] = {}
 
@@ -85,7 +55,7 @@ class Positions:
             return self._narrow(call, parts)
         entries, changes = self.entries(call), dict[Op, Op]()
         if call.name == "select":
-            self.session.scalars.pin(call.args[1])
+            self.scalars.pin(call.args[1])
         elif call.name == "setitem" and type(call.args[2]) in (tuple, list):
             self._pin_all(call.args[2])
         integers = [entry for entry in entries if type(entry) is int]
@@ -114,17 +84,17 @@ class Positions:
             elif type(thing) in (tuple, list):
                 self._pin_all(thing)
             else:
-                self.session.scalars.pin(thing)
+                self.scalars.pin(thing)
 
     def _select(self, index: int, part: Op) -> Op | None:
-        if id(index) not in self.session.scalars.tracked or part.args[2] != index:
+        if id(index) not in self.scalars.tracked or part.args[2] != index:
             return None
         size = _size(part)
         self._guard("in_range", "{1} <= {0} < {2}", index, -size, size)
         return self._move(part, [index])
 
     def _slice(self, entry: slice, part: Op) -> Op | None:
-        scalars, bounds = self.session.scalars, [entry.start, entry.stop]
+        scalars, bounds = self.scalars, [entry.start, entry.stop]
         if not all(id(x) in scalars.tracked for x in bounds) or list(part.args[2:4]) != bounds:
             return None
         scalars.pin(entry.step)
@@ -134,7 +104,7 @@ class Positions:
         return self._move(part, bounds)
 
     def _narrow(self, call: Op, parts: list[Op]) -> dict[Op, Op] | None:
-        scalars, (part, *others) = self.session.scalars, parts
+        scalars, (part, *others) = self.scalars, parts
         if others or len(call.args) != 4 or part.name != "slice" or not _can_move(part):
             return None
         _, axis, start, length = call.args
@@ -146,31 +116,32 @@ class Positions:
         return {part: self._move(part, [start, stop])}
 
     def _guard(self, name: str, test: str, *args: Any) -> None:
-        self.session.scalars.compute(name, test, lambda *_: True, args)
+        self.scalars.compute(name, test, lambda *_: True, args)
 
     def _move(self, part: Op, numbers: list[Any]) -> Op:
-        session = self.session
-        values = {2 + i: session.scalars.operand(number) for i, number in enumerate(numbers)}
+        values = {2 + i: self.scalars.operand(number) for i, number in enumerate(numbers)}
         new = part.replace(args=tuple(values.get(i, arg) for i, arg in enumerate(part.args)))
         self._moves[new] = _Move(numbers, part.args)
-        if part in session.training.links:
-            session.saved_numbers.follow_position(part, numbers, values)
+        if part in self.training.links:
+            self.saved_numbers.follow_position(part, numbers, values)
         return new
 
     def finish(self, results: list[Any]) -> None:
         if not self._moves:
             return
-        recorder, scalars = self.session.recorder, self.session.scalars
+        recorder, scalars = self.recorder, self.scalars
         moving = self._survey()
-        self.fixed_roots.update(v for group in aliasing.written_groups(self.session) for v in group)
+        self.recorder.fixed_roots.update(
+            v for group in aliasing.written_groups(recorder) for v in group
+        )
         if self.by_windows:
-            self.fixed_roots |= recorder.written
+            self.recorder.fixed_roots |= recorder.written
         for x in results:  # autograd makes such a result again, by the recorded operations
             if isinstance(x, Tensor) and x.requires_grad and (value := recorder.known(x)) in moving:
-                self.fixed_roots.add(root_of(value))
+                self.recorder.fixed_roots.add(root_of(value))
         for op, move in self._moves.items():
             is_pinned = any(id(number) not in scalars.tracked for number in move.numbers)
-            if is_pinned or root_of(op.result) in self.fixed_roots:
+            if is_pinned or root_of(op.result) in self.recorder.fixed_roots:
                 self._pin_all(move.numbers)
         for op, move in self._moves.items():
             if not any(id(number) in scalars.tracked for number in move.numbers):
@@ -180,17 +151,17 @@ class Positions:
         """Gives the views that move, and notes the roots in which none may."""
         moving: set[Value] = set()
         makers: dict[Value, Op] = {}
-        for op in (leaf for call in self.session.recorder.ops for leaf in call.leaves()):
+        for op in (leaf for call in self.recorder.ops for leaf in call.leaves()):
             sources = [value for value in op.inputs if value in moving]
             views = [value for value in op.outputs if value.place]
             if op.target is prims.strided or (sources and views and not _keeps_distance(op)):
-                self.fixed_roots.update(map(root_of, views))
+                self.recorder.fixed_roots.update(map(root_of, views))
             makers.update(dict.fromkeys(views, op))
             if op in self._moves or sources:
                 moving.update(views)
             for value in effects.written(op) if sources else ():
                 if not _is_safe_write(op, value, moving, makers):
-                    self.fixed_roots.add(root_of(value))
+                    self.recorder.fixed_roots.add(root_of(value))
         return moving
 
 

@@ -9,15 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from thunder_compiler.capture.kinds import NUMBERS
+from thunder_compiler.capture.recording.scalars import Scalars
 from thunder_compiler.ir import Op, Value
 from thunder_compiler.torch_private import autograd
 from thunder_compiler.torch_private.operators import bind, operator_name, schema
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.session import Session
 
 _CONSTANTS = (0, 1, -1, 2, 0.5)  # formulas hold these, and skip steps for them
 _UNUSED = frozenset(
@@ -56,15 +54,15 @@ class _Saved:
 
 
 class SavedNumbers:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, scalars: Scalars) -> None:
+        self.scalars = scalars
         self.nodes: dict[Op, int] = {}  # the autograd node that each operation has made
         self.by_node: dict[int, _Saved] = {}
         self._doubtful: list[Any] = []
 
     def follow(self, op: Op, number: Any) -> bool:
         """Whether the formula of this operation can be given the run-time number."""
-        scalars, stem = self.session.scalars, op.name.removesuffix("_")
+        scalars, stem = self.scalars, op.name.removesuffix("_")
         if stem != op.name and (op.args[0].place or stem not in (*_LINEAR, "add", "sub")):
             return False  # the node is hidden inside another, or has a formula of its own
         forms = [number]
@@ -124,4 +122,4 @@ class SavedNumbers:
 
     def finish(self) -> None:
         for number in self._doubtful:
-            self.session.scalars.pin(number)
+            self.scalars.pin(number)

@@ -7,19 +7,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from thunder_compiler.autodiff.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
 from thunder_compiler.autodiff.tape import View
-from thunder_compiler.capture.recording.recorder import root_of
+from thunder_compiler.capture.recording.recorder import Recorder, root_of
+from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, Value, effects
 from thunder_compiler.torch_private import autograd
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.recording.recorder import Recorder
 
 Tensor = torch.Tensor
 
@@ -36,9 +34,10 @@ class FoundView(NamedTuple):
 
 
 def find_views(
-    recorder: Recorder, results: Sequence[Tensor | None]
+    training: Training, results: Sequence[Tensor | None]
 ) -> tuple[dict[Value, Tensor], list[FoundView]]:
     """The bases that are no results themselves, and how each view follows from its parent."""
+    recorder = training.recorder
     ours = {recorder.value_of(x): x for x in results if x is not None}
     views = {
         value: base
@@ -49,7 +48,7 @@ def find_views(
         return {}, []
     steps = {
         value: op
-        for op, links in recorder.session.training.links.items()
+        for op, links in training.links.items()
         if links and effects.is_view(op)
         for value in op.outputs
     }

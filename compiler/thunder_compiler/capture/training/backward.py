@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,7 +12,9 @@ from thunder_compiler.autodiff.graph import INPUT, Graph, Port, edge_of, leads_n
 from thunder_compiler.autodiff.replay import node_name
 from thunder_compiler.autodiff.rerun import watch_first_call
 from thunder_compiler.autodiff.tape import Applied, Noted, Tape
-from thunder_compiler.capture.distributed import Gradients
+from thunder_compiler.capture.distributed.gradients import Gradients
+from thunder_compiler.capture.distributed.subclasses import Subclasses
+from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.capture.training.aliases import find_cut_views, find_views, shared_constants
 from thunder_compiler.capture.training.formulas import Taping
 from thunder_compiler.capture.training.functions import library_nodes, note_library_node
@@ -20,17 +22,16 @@ from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import TensorType, Value, prims
 from thunder_compiler.torch_private import autograd
 
-if TYPE_CHECKING:
-    from thunder_compiler.capture.recording.recorder import Recorder
-
 Tensor = torch.Tensor
 
 _PIECES_WHEN_DISTRIBUTED = 8  # each hands its gradients to the reducer while the next one runs
 
 
-def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
+def record_backward(
+    training: Training, subclasses: Subclasses, results: Sequence[Any]
+) -> Tape | None:
     """`results` has the real object for each result of the computation."""
-    training = recorder.session.training
+    recorder = training.recorder
     tape = Tape(training.regions, training.inner_backward, training.first_graph)
     with recorder.paused():
         rebased = training.rebased_inputs()
@@ -41,9 +42,9 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
         if training.under_hooks and training.regions:
             raise Unsupported("a checkpoint stands inside saved tensor hooks")
         tape.constants = shared_constants(recorder, results, tensors)
-        graph, ports = _find_steps(recorder, tape, tensors, rebased, cut)
-    sharding = Gradients(recorder.session, graph, ports)
-    taping = Taping(recorder, graph, {p: TensorType.of(x) for p, x in ports.items()}, sharding)
+        graph, ports = _find_steps(training, subclasses, tape, tensors, rebased, cut)
+    sharding = Gradients(training.status, training.reads, recorder, subclasses, graph, ports)
+    taping = Taping(training, graph, {p: TensorType.of(x) for p, x in ports.items()}, sharding)
     end = len(recorder.ops)
     autograd.apart_from_engine(lambda: taping.record_all(tape.segments))
     del recorder.ops[end:]
@@ -53,7 +54,7 @@ def record_backward(recorder: Recorder, results: Sequence[Any]) -> Tape | None:
             "Write into it instead, as in `x.data.copy_(new)`.",
         )
     if not any(segment.spent for segment in tape.segments):
-        tape.script = list(_script(recorder))
+        tape.script = list(_script(training))
         inputs = [recorder.input_tensors.get(value) for value in recorder.inputs]
         watch_first_call(tape, inputs, [graph.nodes[p.node] for p in ports if p.node != INPUT])
     sharding.finish(tape)
@@ -70,16 +71,17 @@ def _has_port(x: Any) -> bool:
 
 
 def _find_steps(
-    recorder: Recorder,
+    training: Training,
+    subclasses: Subclasses,
     tape: Tape,
     results: list[Tensor | None],
     rebased: dict[Value, Tensor],
     cut: dict[int, Tensor],
 ) -> tuple[Graph, dict[Port, Tensor]]:
     """Fills in the shape of the tape. Gives the graph, and the tensor at each port of a result."""
-    session, training = recorder.session, recorder.session.training
+    recorder = training.recorder
     hidden = {recorder.value_of(x): x for x in cut.values() if not any(x is y for y in results)}
-    bases, views = find_views(recorder, [*results, *hidden.values()])
+    bases, views = find_views(training, [*results, *hidden.values()])
     bases |= hidden | rebased
     tensors = [*results, *bases.values()]
     edges = {edge_of(x): x for x in tensors if x is not None}
@@ -89,8 +91,8 @@ def _find_steps(
             "Detach the write's operand.",
         )
     graph = Graph(edges, training.input_edges())
-    for node in library_nodes(session, graph):
-        note_library_node(session, node)
+    for node in library_nodes(training, graph):
+        note_library_node(training, node)
     training.refuse_unknown_nodes(graph)
     training.values_by_edge.update((edge, recorder.value_of(x)) for edge, x in edges.items())
 
@@ -108,15 +110,15 @@ def _find_steps(
     by_port = {step.port: step for step in (view.step(graph) for view in views)}
     alone = {i for i, node in enumerate(graph.nodes) if node in training.applied}
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    overlaps = distributed and not session.distributed.subclasses.has_dtensors
+    overlaps = distributed and not subclasses.has_dtensors
     pieces = _PIECES_WHEN_DISTRIBUTED if overlaps else 1
     tape.steps = segments.group(graph, ports, by_port, alone, pieces, in_order=distributed)
     return graph, ports
 
 
-def _script(recorder: Recorder) -> Iterator[Noted | Applied]:
+def _script(training: Training) -> Iterator[Noted | Applied]:
     """The forward as autograd saw it."""
-    training = recorder.session.training
+    recorder = training.recorder
     applied = sorted(training.applied.values(), key=lambda pair: pair[0], reverse=True)
     for index, call in enumerate([*recorder.ops, None]):
         while applied and applied[-1][0] <= index:

@@ -6,20 +6,18 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunder_compiler.autodiff.graph import INPUT, Graph, Port, Propagation
 from thunder_compiler.autodiff.tape import Segment
-from thunder_compiler.capture.distributed import Gradients
+from thunder_compiler.capture.distributed.gradients import Gradients
+from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.errors import Unsupported, is_out_of_memory
 from thunder_compiler.ir import Op, Origin, TensorType, TorchCall, Value, effects
 from thunder_compiler.torch_private import ambient, autograd
 from thunder_compiler.torch_private.distributed import local_of
-
-if TYPE_CHECKING:
-    from thunder_compiler.capture.recording.recorder import Recorder
 
 Tensor = torch.Tensor
 
@@ -37,24 +35,24 @@ class Taping:
     """Records segments, those nearest to the results first."""
 
     def __init__(
-        self, recorder: Recorder, graph: Graph, types: dict[Port, TensorType], sharding: Gradients
+        self, training: Training, graph: Graph, types: dict[Port, TensorType], sharding: Gradients
     ) -> None:
-        self.recorder, self.graph, self.sharding = recorder, graph, sharding
-        self.training = recorder.session.training
+        self.training, self.graph, self.sharding = training, graph, sharding
+        self.status, self.recorder = training.status, training.recorder
         self.types = types  # the layout in which each port's gradient is expected
-        self.calls = {op.origin: op for op in recorder.ops} if self.training.with_gradients else {}
+        self.calls = {op.origin: op for op in self.recorder.ops} if training.with_gradients else {}
         self.node_counts = Counter(map(self._origin, range(len(graph.nodes))))
 
     def record_all(self, segments: Sequence[Segment]) -> None:
         recorder = self.recorder
-        checks, self.training.by_hand, recorder.dry = len(recorder.checks), True, True
+        checks, self.training.by_hand, self.status.dry = len(recorder.checks), True, True
         try:
             with torch.no_grad(), ambient.no_autocast():
                 for segment in reversed(segments):
                     self._record(segment)
         finally:
             del recorder.checks[checks:]
-            self.training.by_hand = recorder.dry = False
+            self.training.by_hand = self.status.dry = False
             recorder.node = recorder.origin = None
 
     def _record(self, segment: Segment) -> None:
@@ -83,7 +81,7 @@ class Taping:
         try:
             yield
         except (RuntimeError, IndexError) as error:
-            if is_out_of_memory(error) or not self.recorder.session.active:
+            if is_out_of_memory(error) or not self.status.active:
                 raise
             raise _EagerRaises from error
 
@@ -155,7 +153,7 @@ class Taping:
     def _supplied(self, origin: Origin | None, numbers: list[int], flow: Propagation) -> bool:
         """Record the gradient that an executor has for the call that made these nodes, if any."""
         call, value_at, graph = self.calls[origin], self.training.value_at, self.graph
-        executors = self.recorder.session.options.executors
+        executors = self.status.options.executors
         executor = next(each for each in executors if each.decline(call) is None)
         entering = {
             value_at((graph.nodes[port.node], port.slot)): port

@@ -1,0 +1,74 @@
+"""Says whose code a frame runs, and which of the user's lines have led to the present point."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+
+import torch
+
+from thunder_compiler.capture.bytecode.rewrite import is_rewritten
+from thunder_compiler.ir import Source
+
+CAPTURE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(CAPTURE)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+
+
+def is_torch(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH)
+
+
+def is_users(code: types.CodeType) -> bool:
+    return not code.co_filename.startswith((*_LIBRARIES, _TORCH, PACKAGE, "<frozen"))
+
+
+class Frames:
+    """The frames of one recorded call, which lie above `root`."""
+
+    def __init__(self) -> None:
+        self.root: types.FrameType | None = None
+        self._sources: dict[tuple[int, int], Source] = {}
+        self._codes: list[types.CodeType] = []  # kept alive, so that their ids stay their own
+
+    def clear(self) -> None:
+        self.root, self._sources, self._codes = None, {}, []
+
+    def observed(self) -> Iterator[types.FrameType]:
+        """The observed frames, innermost first."""
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self.root:
+            if is_rewritten(code := frame.f_code) and not code.co_filename.startswith(PACKAGE):
+                yield frame
+            frame = frame.f_back
+
+    def _source(self, frame: types.FrameType) -> Source:
+        code = frame.f_code
+        key = (id(code), frame.f_lasti)
+        if key not in self._sources:
+            self._sources[key] = Source.at(code.co_filename, frame.f_lineno or 0, code.co_qualname)
+            self._codes.append(code)
+        return self._sources[key]
+
+    def stack(self) -> tuple[Source, ...]:
+        """The lines that led here, outermost first. Torch's count only if there are no others."""
+        frames = list(self.observed())
+        shown = [frame for frame in frames if not is_torch(frame.f_code)]
+        shown = shown or [f for f in frames if f.f_code.co_name == "forward"][:1] or frames[:1]
+        return tuple(self._source(frame) for frame in reversed(shown))
+
+    def source(self) -> Source | None:
+        return next((self._source(f) for f in self.observed() if not is_torch(f.f_code)), None)
+
+    def caller(self, depth: int) -> types.FrameType:
+        """What `sys._getframe(depth - 1)` would give in the observed code without the capture."""
+        frame = found = sys._getframe(1)
+        while depth and frame.f_back is not None:
+            frame = frame.f_back
+            if not frame.f_code.co_filename.startswith(PACKAGE):
+                found, depth = frame, depth - 1
+        return found

@@ -1,0 +1,138 @@
+"""The steps that end a capture, and what they give."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from thunder_compiler.autodiff.tape import Tape
+from thunder_compiler.capture.recording import aliasing
+from thunder_compiler.capture.recording.recorder import root_of
+from thunder_compiler.capture.recording.writes import Rebuilder
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.status import GaveUp
+from thunder_compiler.capture.training.backward import record_backward
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.ir import Trace, Value
+from thunder_compiler.ir.collectives import communicates
+
+
+@dataclass
+class Setting:
+    """What has to be arranged around the computation each time that it runs."""
+
+    no_grad: bool = False
+    no_autocast: bool = False
+    no_default_device: bool = False
+    inference: bool | None = None  # None leaves the caller's mode
+    random_devices: frozenset[torch.device] = frozenset()
+    generators: tuple[int, ...] = ()  # positions among the inputs
+    freed_grads: tuple[int, ...] = ()  # likewise: whose `.grad` goes before the computation runs
+    communicates: bool = False
+    writes_inputs: bool = False
+
+
+@dataclass
+class Capture:
+    """The prologue returns the computation's inputs, and what else the epilogue needs.
+
+    If the capture gave up there is only a prologue, with the guards that held until then.
+    """
+
+    prologue: Trace
+    seconds: float
+    gave_up: GaveUp | None = None
+    computation: Trace | None = None
+    epilogue: Trace | None = None
+    tape: Tape | None = None
+    checks: list[Any] = field(default_factory=list)
+    era: tuple[int, int] = (0, 0)  # captures of one era make the same checks on the same data
+    setting: Setting = field(default_factory=Setting)
+
+
+def finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any) -> Capture | None:
+    """Close the three traces of a call that has returned. None if a step has given up."""
+    reads, recorder = session.reads, session.recorder
+
+    # 1. Refuse a call that leaves state changed, before any work is spent on it.
+    session.ambient.finish()
+    if still_set := +session.set_variables:
+        raise Unsupported(f"the call sets the context variable {next(iter(still_set)).name}")
+
+    # 2. Note the writes that depend on what has outlived the call, while the epilogue is open.
+    for callback in session.at_finish:
+        callback()
+
+    # 3. The call's own checks are complete. Refuse those that come too long after a collective.
+    session.collectives.finish()
+
+    # 4. Write the epilogue, which finds the computation's results. A result may have any shape, so
+    # the pending checks on shapes are dropped first.
+    session.loose.sizes.clear()
+    rebuilder = Rebuilder(
+        reads, recorder, session.scalars, session.arrays, session.subclasses.rebuild
+    )
+    session.writes.finish(rebuilder, result)
+
+    # 5. Record the backward, which starts from those results.
+    tape = record_backward(session.training, session.subclasses, rebuilder.real_results)
+    if tape is not None and reads.is_overwritten("shape"):
+        raise Unsupported("the call needs gradients, and changes the shape of an input in place")
+
+    # 6. Specialize the numbers that were lost in its formulas. Indices come second, because a view
+    # can move only if none of its numbers has been specialized.
+    session.saved_numbers.finish()
+    session.positions.finish(rebuilder.real_results)
+
+    # 7. Join the written inputs that overlap. That changes the roots of views, which step 6 reads,
+    # and shifts the operations, by whose positions the gradients to free are found.
+    freed_grads = session.training.grads_to_free()
+    aliasing.finish(recorder, reads)
+
+    # 8. Guard that objects are distinct. This comes last, because any step may reach more of them.
+    session.containers.finish()
+    reads.finish()
+
+    if not session.status.active:
+        return None
+    handed_on = (tuple(recorder.arguments), tuple(rebuilder.kept))
+    return Capture(
+        Trace("prologue", inputs, tuple(reads.ops), handed_on),
+        0,
+        computation=Trace(
+            name, tuple(recorder.inputs), tuple(recorder.ops), tuple(rebuilder.results)
+        ),
+        epilogue=rebuilder.trace(),
+        tape=tape,
+        checks=recorder.checks,
+        era=session.history.era(),
+        setting=_setting(session, rebuilder.real_results, tape, freed_grads),
+    )
+
+
+def _setting(
+    session: Session, results: list[Any], tape: Tape | None, freed_grads: tuple[int, ...]
+) -> Setting:
+    recorder, ambient = session.recorder, session.ambient
+    fresh = [
+        x
+        for x in results
+        if isinstance(x, torch.Tensor) and root_of(recorder.value_of(x)) not in recorder.inputs
+    ]
+    modes = {x.is_inference() for x in fresh}
+    if len(modes) > 1:
+        raise Unsupported("some results are made in inference mode, and some are not")
+    any_requires_grad = any(x.requires_grad for x in recorder.input_tensors.values())
+    return Setting(
+        no_grad=ambient.grad_enabled and any_requires_grad and tape is None,
+        no_autocast=ambient.autocast,
+        no_default_device=ambient.default_device,
+        inference=next((mode for mode in modes if mode != ambient.inference), None),
+        freed_grads=freed_grads,
+        communicates=communicates(recorder.ops),
+        writes_inputs=not recorder.written.isdisjoint(recorder.input_tensors),
+        random_devices=frozenset(recorder.random_devices),
+        generators=tuple(map(recorder.inputs.index, recorder.generators)),
+    )

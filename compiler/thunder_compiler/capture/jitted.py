@@ -1,0 +1,14 @@
+"""Tells a jitted function from any other."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any
+
+CACHE = "_thunder_cache"  # the attribute in which a jitted function holds its cache
+
+
+def cache_of(fn: Any) -> Any:
+    """The cache of a jitted function, or None. `functools.wraps` copies the attribute to others."""
+    cache = fn.__dict__.get(CACHE) if type(fn) is FunctionType else None
+    return cache if cache is not None and cache.entry_code is fn.__code__ else None

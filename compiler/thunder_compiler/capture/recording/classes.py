@@ -1,0 +1,71 @@
+"""Attributes of classes, which are read from the dicts of their bases."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from thunder_compiler.capture.kinds import (
+    MISSING,
+    brief,
+    class_dict,
+    is_builtin_class,
+    mro,
+)
+from thunder_compiler.capture.recording.containers import Containers
+from thunder_compiler.capture.recording.reads import Reads
+from thunder_compiler.ir import Held
+from thunder_compiler.torch_private.dispatch import TensorBase
+
+
+class Classes:
+    """Finds attributes in classes, and guards each dict that was searched."""
+
+    def __init__(self, reads: Reads, containers: Containers) -> None:
+        self.reads = reads
+        self.containers = containers
+        self._namespaces: dict[int, Any] = {}
+        self._orders: dict[int, tuple[type, ...]] = {}
+        self._found: dict[tuple[int, str], Any] = {}
+
+    def namespace(self, cls: type) -> Any:
+        if id(cls) not in self._namespaces:
+            self._namespaces[id(cls)] = proxy = class_dict(cls)
+            ref = self.reads.ref(cls)
+            self.reads.hold(proxy, f"{ref.name if ref else 'class'}.__dict__")
+            self.reads.keep(cls)
+        return self._namespaces[id(cls)]
+
+    def lookup(self, cls: type, name: str) -> Any:
+        key = (id(cls), name)
+        if key not in self._found:
+            self._found[key] = self.search(self.bases(cls), name)
+        return self._found[key]
+
+    def bases(self, cls: type) -> tuple[type, ...]:
+        """Torch's classes are taken to keep theirs."""
+        bases = mro(cls)
+        module = class_dict(cls).get("__module__")
+        is_torchs = (type(module) is str and module.startswith("torch.")) or cls is torch.Tensor
+        if len(bases) > 2 and id(bases) not in self._orders:
+            self._orders[id(bases)] = bases
+            if not (is_torchs or is_builtin_class(cls)):
+                args = (self.reads.ref(cls), Held("bases", bases), mro)
+                subject = f"the bases of {brief(cls)}"
+                self.reads.guard("{2}({0}) is {1}", args, subject, "{2}({0})", bases)
+        return bases
+
+    def search(self, bases: tuple[type, ...], name: str) -> Any:
+        for base in bases:
+            if is_builtin_class(base) or base is TensorBase:
+                found = class_dict(base).get(name, MISSING)
+            else:
+                found = self.containers.get(self.namespace(base), name)
+            if found is not MISSING:
+                return found
+        return MISSING
+
+    def will_write(self, cls: type, name: str) -> None:
+        self.containers.will_write(self.namespace(cls), name)
+        self._found.clear()

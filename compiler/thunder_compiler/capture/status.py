@@ -1,0 +1,95 @@
+"""Whether a call is still being recorded. If the capture gives up, the call simply goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from thunder_compiler.capture.bytecode.frames import Frames
+from thunder_compiler.errors import Unsupported, is_out_of_memory
+from thunder_compiler.ir import Source
+from thunder_compiler.options import Options
+
+_FREE_STEPS, _STEPS_PER_OPERATION = 200_000, 200
+
+
+@dataclass
+class GaveUp:
+    """`lasting` is False where the same call might be captured the next time."""
+
+    reason: str
+    remedy: str
+    stack: tuple[Source, ...]
+    lasting: bool
+    details: str = ""
+    codes: frozenset[tuple[str, int]] = frozenset()  # file and first line of each running function
+    by_design: bool = False  # at a wrapper such as DDP, which is meant to run as Python
+
+
+class Status:
+    """Any part of a capture can end it here, and so can the limits on its length."""
+
+    def __init__(
+        self, options: Options, frames: Frames, on_giving_up: Callable[[GaveUp], None]
+    ) -> None:
+        self.options, self.frames = options, frames
+        self.active = True
+        self.gave_up: GaveUp | None = None
+        self.dry = False  # raise `Unsupported` from an operator, instead of giving up and going on
+        self._on_giving_up = on_giving_up
+        self._operations = 0
+        self._steps = _FREE_STEPS
+
+    def give_up(
+        self,
+        reason: str,
+        remedy: str = "",
+        lasting: bool = True,
+        details: str = "",
+        by_design: bool = False,
+    ) -> None:
+        if self.active:
+            self.active = False
+            codes = frozenset(
+                (f.f_code.co_filename, f.f_code.co_firstlineno) for f in self.frames.observed()
+            )
+            self.gave_up = GaveUp(
+                reason, remedy, self.frames.stack(), lasting, details, codes, by_design
+            )
+            self._on_giving_up(self.gave_up)
+
+    @contextlib.contextmanager
+    def guarded(self, dry: bool = False) -> Iterator[None]:
+        """Around bookkeeping, whose failure must not reach the user's call."""
+        try:
+            yield
+        except Unsupported as error:
+            if dry:
+                raise
+            self.give_up(error.reason, error.remedy)
+        except Exception as error:
+            if is_out_of_memory(error):
+                self.give_up("memory ran out while the call was recorded", lasting=False)
+            else:
+                self.give_up(f"the capture failed with {error!r}", details=traceback.format_exc())
+            if dry:
+                raise
+
+    def step(self) -> None:
+        self._steps -= 1
+        if not self._steps:
+            self.give_up(
+                "the call runs a great deal of Python for the tensor operations in it",
+                "Jit the part that computes on tensors.",
+            )
+
+    def count_operation(self) -> None:
+        self._operations += 1
+        self._steps += _STEPS_PER_OPERATION
+        if self._operations > self.options.max_operations and not self.dry:
+            self.give_up(
+                f"the trace is longer than {self.options.max_operations} operations",
+                "Jit the body of the loop, or raise `max_operations`.",
+            )

@@ -1,0 +1,77 @@
+"""The functions that read or set torch's thread state."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from thunder_compiler.capture import inspection
+from thunder_compiler.capture.session import Session
+from thunder_compiler.capture.substitution import Substitutes
+from thunder_compiler.errors import Unsupported
+from thunder_compiler.torch_private import ambient
+from thunder_compiler.torch_private.distributed import WRAPPERS
+
+TABLE = Substitutes()
+substitute = TABLE.add
+
+
+def _register(fn: Any, changes_autocast: bool) -> None:
+    @substitute(fn)
+    def run(session: Session, *args: Any, **kwargs: Any) -> Any:
+        session.ambient.autocast_changed |= changes_autocast
+        return fn(*args, **kwargs)
+
+
+for _fn in (*ambient.GETTERS, *ambient.GRAD_SETTERS, *ambient.AUTOCAST_SETTERS):
+    _register(_fn, _fn in ambient.AUTOCAST_SETTERS)
+
+
+def _register_attention(fn: Any) -> None:
+    @substitute(fn)
+    def run(session: Session, *args: Any) -> Any:
+        session.ambient.guard_attention()
+        session.ambient.attention_changed |= bool(args)
+        inspection.inspect(session, args)
+        return fn(*args)
+
+
+for _switch in ambient.ATTENTION_SWITCHES:
+    _register_attention(_switch)
+
+
+def _set_cudnn_flag(fn: Any, session: Session, *args: Any) -> None:
+    if fn is ambient.SET_PRECISION and args[:1] != ("cuda",):
+        raise Unsupported("the call changes the precision of float32", "Set it outside.")
+    inspection.inspect(session, args)
+    fn(*args)
+    session.ambient.cudnn_changed = True
+    session.writes.call(fn, *args)
+
+
+for _setter in (*ambient.CUDNN_SETTERS, ambient.SET_PRECISION):
+    substitute(_setter)(functools.partial(_set_cudnn_flag, _setter))
+
+
+@substitute(ambient.dispatch_modes)
+def _dispatch_modes(session: Session) -> int:
+    return ambient.dispatch_modes() - 1  # less the capture's own
+
+
+@substitute(*ambient.OVERRIDE_TESTS)
+def _has_torch_function(session: Session, *args: Any) -> bool:
+    """A default device is a mode too. It hands a call straight back, so that detour is skipped."""
+    things = args[0] if len(args) == 1 and type(args[0]) in (tuple, list) else args
+    session.containers.expand(things)
+    if None in ambient.default_devices() or _overridden(things):
+        raise Unsupported("a torch function is overridden by a mode or by an argument's class")
+    return bool(ambient.function_modes()) and not ambient.defers_to_modes(
+        session.frames.caller(1).f_code
+    )
+
+
+def _overridden(things: Any) -> bool:
+    plain = (torch.Tensor, torch.nn.Parameter, *WRAPPERS)
+    return any(type(x) not in plain and hasattr(type(x), "__torch_function__") for x in things)

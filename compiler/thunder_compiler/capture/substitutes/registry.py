@@ -1,0 +1,38 @@
+"""Joins the tables of this folder. A module that is not listed here has no effect."""
+
+from __future__ import annotations
+
+from thunder_compiler.capture.substitutes import (
+    arrays,
+    builtins,
+    checkpoints,
+    copying,
+    devices,
+    distributed,
+    engine,
+    func_transforms,
+    functions,
+    global_state,
+    gradients,
+    iteration,
+    optimizers,
+    output,
+    seeds,
+    tensors,
+    text,
+)
+from thunder_compiler.capture.substitution import Substitutes
+
+MODULES = (
+    *(builtins, iteration, text, copying, output),  # Python
+    *(tensors, arrays, seeds, global_state, devices, func_transforms),  # torch and NumPy
+    *(gradients, engine, functions, checkpoints, optimizers),  # training
+)
+_ALL = Substitutes()
+_ALL.include(*(module.TABLE for module in MODULES))
+
+
+def all_substitutes() -> Substitutes:
+    """Those for torch.distributed are added once the user has imported it."""
+    distributed.register(_ALL)
+    return _ALL
