@@ -51,7 +51,7 @@ WRITES = {
     "through_a_view": _through_a_view,
     "integers": lambda x, i: (x.roll(i, 0), x.tril(i - 2), torch.randint(0, i + 2, (3,))),
 }
-# Their offsets are pinned.
+# Their offsets are specialized.
 FIXED = {
     "offset": lambda x, i: x[i].sum() + x[i].storage_offset(),
     "as_strided": lambda x, i: x[i].as_strided((2,), (2,)) * 2,

@@ -20,7 +20,7 @@ from thunder_compiler.ir.collectives import communicates
 
 
 @dataclass
-class Setting:
+class RunContext:
     """What has to be arranged around the computation each time that it runs."""
 
     no_grad: bool = False
@@ -48,8 +48,9 @@ class Capture:
     epilogue: Trace | None = None
     tape: Tape | None = None
     checks: list[Any] = field(default_factory=list)
-    era: tuple[int, int] = (0, 0)  # captures of one era make the same checks on the same data
-    setting: Setting = field(default_factory=Setting)
+    # Captures with the same version make the same checks on the same data.
+    history_version: tuple[int, int] = (0, 0)
+    run_context: RunContext = field(default_factory=RunContext)
 
 
 def finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any) -> Capture | None:
@@ -57,7 +58,7 @@ def finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any) 
     reads, recorder = session.reads, session.recorder
 
     # 1. Refuse a call that leaves state changed, before any work is spent on it.
-    session.ambient.finish()
+    session.global_state.finish()
     if still_set := +session.set_variables:
         raise Unsupported(f"the call sets the context variable {next(iter(still_set)).name}")
 
@@ -70,7 +71,7 @@ def finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any) 
 
     # 4. Write the epilogue, which finds the computation's results. A result may have any shape, so
     # the pending checks on shapes are dropped first.
-    session.loose.sizes.clear()
+    session.shapes.sizes.clear()
     rebuilder = Rebuilder(
         reads, recorder, session.scalars, session.arrays, session.subclasses.rebuild
     )
@@ -107,15 +108,15 @@ def finish(session: Session, name: str, inputs: tuple[Value, ...], result: Any) 
         epilogue=rebuilder.trace(),
         tape=tape,
         checks=recorder.checks,
-        era=session.history.era(),
-        setting=_setting(session, rebuilder.real_results, tape, freed_grads),
+        history_version=session.history.version(),
+        run_context=_run_context(session, rebuilder.real_results, tape, freed_grads),
     )
 
 
-def _setting(
+def _run_context(
     session: Session, results: list[Any], tape: Tape | None, freed_grads: tuple[int, ...]
-) -> Setting:
-    recorder, ambient = session.recorder, session.ambient
+) -> RunContext:
+    recorder, state = session.recorder, session.global_state
     fresh = [
         x
         for x in results
@@ -125,11 +126,11 @@ def _setting(
     if len(modes) > 1:
         raise Unsupported("some results are made in inference mode, and some are not")
     any_requires_grad = any(x.requires_grad for x in recorder.input_tensors.values())
-    return Setting(
-        no_grad=ambient.grad_enabled and any_requires_grad and tape is None,
-        no_autocast=ambient.autocast,
-        no_default_device=ambient.default_device,
-        inference=next((mode for mode in modes if mode != ambient.inference), None),
+    return RunContext(
+        no_grad=state.grad_enabled and any_requires_grad and tape is None,
+        no_autocast=state.autocast,
+        no_default_device=state.default_device,
+        inference=next((mode for mode in modes if mode != state.inference), None),
         freed_grads=freed_grads,
         communicates=communicates(recorder.ops),
         writes_inputs=not recorder.written.isdisjoint(recorder.input_tensors),

@@ -16,10 +16,10 @@ from thunder_compiler.capture.bytecode.frames import CAPTURE
 from thunder_compiler.capture.bytecode.rewrite import is_rewritten
 from thunder_compiler.capture.collector import collector_paused
 from thunder_compiler.capture.kinds import (
-    ATOMS,
     CONTAINERS,
-    FIXTURES,
+    IDENTITY_TYPES,
     MAPPINGS,
+    VALUE_TYPES,
     VIEWS,
     builtin_base,
     find_in_class,
@@ -38,9 +38,9 @@ _OPAQUE = (object, types.FunctionType, types.MethodType, types.BuiltinFunctionTy
 def inspect(session: Session, thing: Any, seen: set[int] | None = None) -> bool:
     """Guard all that C code can learn from the thing. Says whether it might call Python."""
     kind = type(thing)
-    if kind in ATOMS:
+    if kind in VALUE_TYPES:
         if id(thing) in session.scalars.tracked:
-            session.scalars.pin(thing)
+            session.scalars.specialize(thing)
         return False
     if kind is slice:
         return inspect(session, (thing.start, thing.stop, thing.step), seen)
@@ -62,7 +62,7 @@ def inspect(session: Session, thing: Any, seen: set[int] | None = None) -> bool:
 
 def _inspect_object(session: Session, thing: Any, seen: set[int] | None) -> bool:
     kind = type(thing)
-    if is_a(thing, FIXTURES):
+    if is_a(thing, IDENTITY_TYPES):
         return not is_builtin_class(kind)
     if kind is weakref.ref and is_a(thing(), type):
         return inspect(session, session.call(thing))
@@ -82,7 +82,7 @@ def _inspect_object(session: Session, thing: Any, seen: set[int] | None) -> bool
         for name in ("__func__", "__self__"):
             inspect(session, session.reads.attribute(thing, name, getattr(thing, name)))
     elif session.reads.is_outside(thing) and (base := builtin_base(kind)) not in _OPAQUE:
-        if base in ATOMS:  # an instance of a subclass of str or int
+        if base in VALUE_TYPES:  # an instance of a subclass of str or int
             copy = base.__str__ if base is str else base.__pos__
             session.reads.probe(thing, "{1}({0})", copy(thing), copy)
         else:
@@ -128,7 +128,7 @@ def pure(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _symbolic(session, fn, args, kwargs)
     calls_python, ready = False, []
     for arg in args:
-        if type(arg) not in ATOMS and _is_own_iterator(session, arg):
+        if type(arg) not in VALUE_TYPES and _is_own_iterator(session, arg):
             arg, calls_python = map(_inspected, arg), True
         else:
             calls_python |= inspect(session, arg)

@@ -29,10 +29,19 @@ NUMPY_SCALARS = frozenset(
 )
 # Immutable, compared by value, and holding nothing else.
 # DTensor's placements are added when they have been imported.
-ATOMS = {*SCALARS, *SINGLETONS, *NUMPY_SCALARS, bytes, complex, range, torch.Size, torch.device}
+VALUE_TYPES = {
+    *SCALARS,
+    *SINGLETONS,
+    *NUMPY_SCALARS,
+    bytes,
+    complex,
+    range,
+    torch.Size,
+    torch.device,
+}
 DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 # Whatever these hold is read through guards, so they can stand in a trace as themselves.
-FIXTURES = (
+IDENTITY_TYPES = (
     *(type, types.ModuleType, types.CodeType, enum.Enum, re.Pattern, numpy.dtype, numpy.ufunc),
     *(types.GenericAlias, types.UnionType),
     *(AttentionBackend, *DESCRIPTORS, types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -76,16 +85,16 @@ def find_in_class(cls: type, name: str) -> Any:
     return MISSING
 
 
-def is_atomic(thing: Any) -> bool:
-    """Whether it is an atom, or an immutable container of nothing else."""
+def is_plain_value(thing: Any) -> bool:
+    """Whether it has a value type, or is an immutable container of nothing else."""
     kind = type(thing)
     if kind is slice:
-        return is_atomic((thing.start, thing.stop, thing.step))
-    return kind in ATOMS or (kind in (tuple, frozenset) and all(map(is_atomic, thing)))
+        return is_plain_value((thing.start, thing.stop, thing.step))
+    return kind in VALUE_TYPES or (kind in (tuple, frozenset) and all(map(is_plain_value, thing)))
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether `a` cannot be told from the atomic `b`: 1 is not 1.0, and 0.0 is not -0.0."""
+    """Whether `a` cannot be told from the plain value `b`: 1 is not 1.0, and 0.0 is not -0.0."""
     kind = type(b)
     if type(a) is not kind:
         return False
@@ -105,7 +114,7 @@ def brief(thing: Any) -> str:
         if thing.layout is not torch.strided or thing.is_nested:
             return "a tensor that is not strided"
         return f"{TensorType.of(thing)}{' with requires_grad' if thing.requires_grad else ''}"
-    if thing is MISSING or (kind is not int and is_atomic(thing)):
+    if thing is MISSING or (kind is not int and is_plain_value(thing)):
         return reprlib.repr(thing) if kind in (str, bytes, tuple) else repr(thing)
     if kind is int:
         return repr(thing) if thing.bit_length() < 256 else "a huge integer"

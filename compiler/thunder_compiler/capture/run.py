@@ -50,7 +50,7 @@ def capture(
             session.watcher.start()
             args, kwargs = _read_arguments(session, fn, inputs, args, kwargs)
             session.history.in_arguments = False
-            session.ambient.guard()
+            session.global_state.guard()
             session.reads.hold(fn, "self" if isinstance(fn, torch.nn.Module) else name)
             result = session.callee(fn)(*args, **kwargs)
             if session.status.active:

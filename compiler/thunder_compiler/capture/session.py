@@ -23,7 +23,7 @@ from thunder_compiler.capture.kinds import DESCRIPTORS, is_a
 from thunder_compiler.capture.recording.arrays import Arrays
 from thunder_compiler.capture.recording.classes import Classes
 from thunder_compiler.capture.recording.containers import Containers
-from thunder_compiler.capture.recording.global_state import Ambient
+from thunder_compiler.capture.recording.global_state import GlobalState
 from thunder_compiler.capture.recording.history import History
 from thunder_compiler.capture.recording.reads import Reads
 from thunder_compiler.capture.recording.training import Training
@@ -63,7 +63,7 @@ class Session:
         self._make_parts()
 
     def _make_parts(self) -> None:
-        self.twins: dict[int, tuple[Any, Any]] = {}
+        self.instrumented: dict[int, tuple[Any, Any]] = {}
         self.set_variables: Counter[Any] = Counter()
         self.copied_tensors: dict[int, Any] = {}  # by the memo of each `deepcopy`
         self.at_finish: list[Callable[[], None]] = []
@@ -74,13 +74,13 @@ class Session:
         self.reads = reads = Reads(status, self.history)
         self.recorder = recorder = reads.recorder
         self.scalars = scalars = reads.scalars
-        self.loose = recorder.loose
+        self.shapes = recorder.shapes
         self.containers = Containers(reads, scalars)
         self.classes = Classes(reads, self.containers)
         self.lookup = self.classes.lookup
         self.arrays = Arrays(status, reads)
         self.writes = Writes(status, reads)
-        self.ambient = Ambient(status, reads, recorder)
+        self.global_state = GlobalState(status, reads, recorder)
         self.training = training = Training(status, reads, recorder)
 
         self.saved_numbers = SavedNumbers(scalars)

@@ -181,7 +181,7 @@ class Cache:
         if isinstance(failure, Escaped):
             raise failure.__cause__ or failure from None
         if is_out_of_memory(failure):
-            if entry.capture.setting.writes_inputs:
+            if entry.capture.run_context.writes_inputs:
                 raise failure  # some input may be written already, so a second run would be wrong
             failure.__traceback__ = None  # its frames hold the tensors of the failed run
             return self._run_short_of_memory(call, entry)
@@ -323,7 +323,7 @@ class Cache:
 
 def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:
     """Whether the entry's path agrees with what is now known of this call's data."""
-    if entry.capture.gave_up or entry.capture.era != tried.capture.era:
+    if entry.capture.gave_up or entry.capture.history_version != tried.capture.history_version:
         return True
     known = [*tried.checks[: failure.index], failure.found]
     return len(entry.checks) >= len(known) and all(map(same, known, entry.checks))

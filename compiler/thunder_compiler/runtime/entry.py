@@ -93,7 +93,7 @@ class Entry:
         assert capture.computation and capture.epilogue
         try:
             program = self._compile(capture.computation)
-            self.run = arranged(user_graphs.capturable(program), capture.setting)
+            self.run = arranged(user_graphs.capturable(program), capture.run_context)
             self.epilogue = capture.epilogue.to_function()
         except Unsupported as error:
             self.fall_back(Fallback(error.reason, error.remedy, calls=0))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.autodiff import Escaped
-from thunder_compiler.capture.finish import Setting
+from thunder_compiler.capture.finish import RunContext
 from thunder_compiler.ir import generators
 from thunder_compiler.runtime.reruns import journaled
 from thunder_compiler.torch_private import ambient
@@ -15,21 +15,21 @@ from thunder_compiler.torch_private import ambient
 Run = Callable[..., Any]
 
 
-def arranged(run: Run, setting: Setting) -> Run:
-    if setting.communicates:
+def arranged(run: Run, context: RunContext) -> Run:
+    if context.communicates:
         run = journaled(run)
-    if setting.freed_grads:
-        run = _freeing_grads(run, setting.freed_grads)
-    if setting.no_grad:
+    if context.freed_grads:
+        run = _freeing_grads(run, context.freed_grads)
+    if context.no_grad:
         run = _without_grad(run)
-    if setting.no_autocast:
+    if context.no_autocast:
         run = _within(run, ambient.no_autocast)
-    if setting.no_default_device:
+    if context.no_default_device:
         run = _within(run, ambient.no_function_modes)
-    if setting.inference is not None:
-        run = _within(run, functools.partial(_inference, setting.inference))
-    if setting.random_devices or setting.generators:
-        run = _undoing_draws(run, setting)
+    if context.inference is not None:
+        run = _within(run, functools.partial(_inference, context.inference))
+    if context.random_devices or context.generators:
+        run = _undoing_draws(run, context)
     return run
 
 
@@ -69,12 +69,12 @@ def _within(run: Run, context: Callable[[], Any]) -> Run:
     return run_within
 
 
-def _undoing_draws(run: Run, setting: Setting) -> Run:
+def _undoing_draws(run: Run, context: RunContext) -> Run:
     """A run that fails is done again eagerly, which must draw the same numbers."""
-    defaults = [ambient.default_generator(device) for device in setting.random_devices]
+    defaults = [ambient.default_generator(device) for device in context.random_devices]
 
     def run_undoing_draws(*inputs: Any) -> Any:
-        sources = defaults + [inputs[position] for position in setting.generators]
+        sources = defaults + [inputs[position] for position in context.generators]
         states = list(map(generators.get_state, sources))
         try:
             return run(*inputs)

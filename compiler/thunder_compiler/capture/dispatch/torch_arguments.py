@@ -8,7 +8,7 @@ import numpy
 import torch
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.kinds import ATOMS, NUMBERS, builtin_base, is_a
+from thunder_compiler.capture.kinds import NUMBERS, VALUE_TYPES, builtin_base, is_a
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.symbolic import positions
 from thunder_compiler.errors import Unsupported
@@ -85,12 +85,12 @@ class Arguments:
 
     def convert(self, thing: Any, depth: int = 0) -> Any:
         kind, session = type(thing), self.session
-        if kind in ATOMS:
+        if kind in VALUE_TYPES:
             is_data = self.is_data and kind is not str
             if (kind in NUMBERS or is_data) and id(thing) in session.scalars.tracked:
                 self.numbers.append(thing)
             else:
-                session.scalars.pin(thing)
+                session.scalars.specialize(thing)
             return thing
         if issubclass(kind, Tensor | torch.Generator):
             self.nested_tensors |= depth > 0

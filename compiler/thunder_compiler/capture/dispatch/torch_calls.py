@@ -95,11 +95,11 @@ def operator_target(operator: Any) -> TorchCall | None:
 
 def call(session: Session, target: TorchCall, /, *args: Any, **kwargs: Any) -> Any:
     if target.name in _METADATA or (target.name == "type" and len(args) + len(kwargs) == 1):
-        with session.loose.suspended() if target.name == "dim" else contextlib.nullcontext():
+        with session.shapes.suspended() if target.name == "dim" else contextlib.nullcontext():
             inspection.inspect(session, (args, kwargs))
         return target.fn(*args, **kwargs)
     args, kwargs = prepared(session, target.name, args, kwargs)
-    with session.loose.suspended():
+    with session.shapes.suspended():
         return _run(session, target, args, with_default_device(target.fn, kwargs))
 
 
@@ -125,7 +125,7 @@ def _run(session: Session, target: TorchCall, args: Any, kwargs: dict[str, Any])
         if arguments.foreign:
             session.give_up(f"{target.name} takes a {arguments.foreign}")
         inspection.inspect(session, arguments.numbers)
-        session.loose.tighten(values_in((literal, named)))
+        session.shapes.guard(values_in((literal, named)))
         for value, found in items:
             recorder.check(value, found)
         raise
@@ -145,7 +145,7 @@ def _run(session: Session, target: TorchCall, args: Any, kwargs: dict[str, Any])
             op = Op(target, literal, named, origin=origin)
             arguments.literal &= counts[1] == recorder.reshaped and not kwargs.get("requires_grad")
             if recorder.dispatched == counts[0]:
-                session.loose.tighten(() if target.name in _CONVERSIONS else op.inputs)
+                session.shapes.guard(() if target.name in _CONVERSIONS else op.inputs)
                 _expect_no_effect(session, target.name, arguments, out)
             else:
                 _finish(session, op, arguments, start, items, out)
@@ -161,7 +161,7 @@ def _guard_hidden_reads(session: Session, name: str, args: Any, kwargs: Any) -> 
                 value = session.recorder.value_of(tensor)
                 session.recorder.check_expression(_CONTENTS, (value,), contents)
     elif name == "scaled_dot_product_attention":
-        session.ambient.guard_attention()
+        session.global_state.guard_attention()
     elif name.startswith("as_strided"):
         session.recorder.guard_offset(session.recorder.value_of(tensors_in((args, kwargs))[0]))
 
@@ -187,7 +187,7 @@ def _finish(
     del recorder.ops[start:]
     made = set(_outputs(parts))
     count = len(out) if isinstance(out, tuple | list) else 1
-    replayable = arguments.literal and session.ambient.is_plain(names_device=True)
+    replayable = arguments.literal and session.global_state.is_plain(names_device=True)
     replayable &= out is None or len(results) == count
     checks = sum(part.target is prims.check for part in parts)
     op = op.replace(result=_result(session, out, set(made)))
@@ -196,13 +196,13 @@ def _finish(
     if not hidden and stays_whole(session.numbers, op, parts, arguments.numbers):
         hidden = "numbers"
     is_fresh = replayable and bool(values) and all(v in made and not v.place for v in values)
-    if is_fresh and (session.loose.sizes or checks):
-        if _is_separable(parts, made, results) and session.loose.takes(op, parts):
+    if is_fresh and (session.shapes.sizes or checks):
+        if _is_separable(parts, made, results) and session.shapes.takes(op, parts):
             del recorder.checks[len(recorder.checks) - checks :]
             recorder.ops.append(with_numbers(session, op, arguments.numbers))
-            session.loose.add(op)
+            session.shapes.add(op)
             return
-    session.loose.tighten(op.inputs)
+    session.shapes.guard(op.inputs)
     bound = (
         None
         if hidden

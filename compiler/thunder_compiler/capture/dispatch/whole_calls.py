@@ -27,7 +27,7 @@ def keeping_whole(session: Session, fn: Callable[..., Any], observed: Any) -> An
 def _call(session: Session, fn: Any, observed: Any, /, *args: Any, **kwargs: Any) -> Any:
     start = len(session.recorder.ops)
     out = observed(*args, **kwargs)
-    if session.status.active and session.ambient.is_plain():
+    if session.status.active and session.global_state.is_plain():
         with session.guarded():
             if op := _operation(session, fn, session.recorder.ops[start:], args, kwargs, out):
                 session.recorder.ops[start:] = [op]

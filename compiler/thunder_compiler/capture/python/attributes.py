@@ -11,10 +11,10 @@ import torch
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.dispatch import fields
 from thunder_compiler.capture.kinds import (
-    ATOMS,
     DESCRIPTORS,
-    FIXTURES,
+    IDENTITY_TYPES,
     MISSING,
+    VALUE_TYPES,
     class_dict,
     find_in_class,
     is_a,
@@ -31,12 +31,12 @@ _C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 def get_attribute(session: Session, owner: Any, name: str) -> Any:
     kind = type(owner)
-    if kind in ATOMS:
-        return _of_atom(session, owner, name)
+    if kind in VALUE_TYPES:
+        return _of_value(session, owner, name)
     if kind is super:
         return _of_super(session, owner, name)
     if (
-        is_a(owner, FIXTURES)
+        is_a(owner, IDENTITY_TYPES)
         and is_builtin_class(kind)
         and not is_a(owner, type | types.ModuleType)
     ):
@@ -55,13 +55,13 @@ def get_attribute(session: Session, owner: Any, name: str) -> Any:
     return session.call_method(owner, "__getattr__", name)
 
 
-def _of_atom(session: Session, atom: Any, name: str) -> Any:
-    found = find_in_class(type(atom), name)
+def _of_value(session: Session, owner: Any, name: str) -> Any:
+    found = find_in_class(type(owner), name)
     if type(found) in DESCRIPTORS:
-        return types.MethodType(found, atom) if atom is not None else getattr(atom, name)
+        return types.MethodType(found, owner) if owner is not None else getattr(owner, name)
     if name != "__class__":
-        session.scalars.pin(atom)
-    return getattr(atom, name)
+        session.scalars.specialize(owner)
+    return getattr(owner, name)
 
 
 def _of_super(session: Session, proxy: Any, name: str) -> Any:
@@ -78,7 +78,7 @@ def _of_super(session: Session, proxy: Any, name: str) -> Any:
 
 def get_plainly(session: Session, owner: Any, name: str) -> Any:
     """A `__getattribute__` that is written in C."""
-    session.scalars.pin(name)
+    session.scalars.specialize(name)
     kind = type(owner)
     if name == "__class__" and session.lookup(kind, name) is class_dict(object)[name]:
         return kind
@@ -145,7 +145,7 @@ def instance_dict(session: Session, owner: Any) -> Any:
 
 def _is_data_descriptor(found: Any) -> bool:
     kind = type(found)
-    if kind is types.FunctionType or kind in ATOMS:
+    if kind is types.FunctionType or kind in VALUE_TYPES:
         return False
     is_settable = any(find_in_class(kind, n) is not MISSING for n in ("__set__", "__delete__"))
     return is_settable and find_in_class(kind, "__get__") is not MISSING
@@ -156,7 +156,7 @@ def bind(session: Session, found: Any, owner: Any, cls: type, name: str) -> Any:
     kind = type(found)
     if kind is types.FunctionType or kind in DESCRIPTORS:
         return found if owner is MISSING else types.MethodType(found, owner)
-    getter = MISSING if kind in ATOMS else session.lookup(kind, "__get__")
+    getter = MISSING if kind in VALUE_TYPES else session.lookup(kind, "__get__")
     if getter is MISSING:
         return found
     if type(getter) is types.FunctionType:

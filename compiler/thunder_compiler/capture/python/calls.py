@@ -102,7 +102,7 @@ def _substituted(session: Session, replacement: Any, fn: Any, /, *args: Any, **k
 
 
 def _function(session: Session, fn: types.FunctionType) -> Any:
-    if known := session.twins.get(id(fn)):
+    if known := session.instrumented.get(id(fn)):
         return known[1]
     if cache := cache_of(fn):
         return functools.partial(_inline, session, fn, cache.function)
@@ -116,10 +116,10 @@ def _function(session: Session, fn: types.FunctionType) -> Any:
     ref = session.reads.ref(fn)
     if ref is not None:
         _guard_function(session, fn, ref)
-    twin = hooks.instrument(session, fn)
+    instrumented = hooks.instrument(session, fn)
     if ref is not None:
-        session.twins[id(fn)] = (fn, twin)
-    return twin
+        session.instrumented[id(fn)] = (fn, instrumented)
+    return instrumented
 
 
 def _guard_function(session: Session, fn: types.FunctionType, ref: Value | Held) -> None:

@@ -175,7 +175,7 @@ def _sequence(session: Session, method: Any, name: str, owner: Any, args: Any, k
     if name == "__getitem__" and len(args) == 1 and type(args[0]) is not slice:
         if (found := session.containers.moving_item(owner, args[0])) is not MISSING:
             return found
-        if _is_table(session, owner) and session.scalars.is_restless(args[0]):
+        if _is_table(session, owner) and session.scalars.is_dynamic(args[0]):
             return session.scalars.compute("getitem", "{0}[{1}]", operator.getitem, (owner, *args))
         index = protocols.index(session, args[0])
         size = method.__objclass__.__len__(owner)

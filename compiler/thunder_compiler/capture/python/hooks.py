@@ -14,17 +14,19 @@ from thunder_compiler.capture import inspection
 from thunder_compiler.capture.bytecode import rewrite
 from thunder_compiler.capture.bytecode.frames import is_torch
 from thunder_compiler.capture.bytecode.operators import OPERATORS
-from thunder_compiler.capture.kinds import ATOMS, SEQUENCES, is_a
+from thunder_compiler.capture.kinds import SEQUENCES, VALUE_TYPES, is_a
 from thunder_compiler.capture.python import attributes, protocols, text, variables
 from thunder_compiler.capture.session import Session, current
 
 
 def with_hooks(fn: types.FunctionType, calls_only: bool = False) -> types.FunctionType:
-    """A twin of the function that shares its globals and cells."""
+    """Gives an instrumented copy of the function, which shares its globals and cells."""
     code = rewrite.rewritten(fn.__code__, _hook, calls_only, names=not is_torch(fn.__code__))
-    twin = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
-    twin.__kwdefaults__, twin.__qualname__ = fn.__kwdefaults__, fn.__qualname__
-    return twin
+    instrumented = types.FunctionType(
+        code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__
+    )
+    instrumented.__kwdefaults__, instrumented.__qualname__ = fn.__kwdefaults__, fn.__qualname__
+    return instrumented
 
 
 def instrument(session: Session, fn: Any) -> types.FunctionType:
@@ -98,7 +100,7 @@ def _matched(session: Session, subject: Any) -> Any:
         session.containers.expand(subject)
     elif is_a(subject, torch.Tensor):
         inspection.inspect(session, subject)
-    elif type(subject) not in ATOMS:
+    elif type(subject) not in VALUE_TYPES:
         session.give_up(
             "a `match` statement takes an object apart", "Use `isinstance` and attributes."
         )

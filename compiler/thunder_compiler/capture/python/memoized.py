@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.kinds import is_a, is_atomic, is_builtin_class
+from thunder_compiler.capture.kinds import is_a, is_builtin_class, is_plain_value
 from thunder_compiler.capture.session import Session
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Held
@@ -29,7 +29,7 @@ def call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
         raise Unsupported(f"the cache of {fn.__name__} does not outlast the call")
 
     def literal(thing: Any) -> Any:
-        if is_atomic(thing):
+        if is_plain_value(thing):
             return thing
         if type(thing) is tuple:
             return tuple(map(literal, thing))

@@ -20,7 +20,14 @@ import torch
 
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.dispatch import torch_calls
-from thunder_compiler.capture.kinds import ATOMS, CONTAINERS, MISSING, VIEWS, is_a, is_builtin_class
+from thunder_compiler.capture.kinds import (
+    CONTAINERS,
+    MISSING,
+    VALUE_TYPES,
+    VIEWS,
+    is_a,
+    is_builtin_class,
+)
 from thunder_compiler.capture.python import attributes, container_methods, protocols
 from thunder_compiler.capture.session import Session, observed
 from thunder_compiler.torch_private import ambient
@@ -28,7 +35,7 @@ from thunder_compiler.torch_private import ambient
 # Making one of these, or calling a method of one, has no effect outside the object.
 _PURE_CLASSES = frozenset(
     [
-        *(*ATOMS, *VIEWS, slice, bytearray, re.Pattern, re.Match, torch.finfo, torch.iinfo),
+        *(*VALUE_TYPES, *VIEWS, slice, bytearray, re.Pattern, re.Match, torch.finfo, torch.iinfo),
         *(object, type, types.UnionType, types.GenericAlias, types.SimpleNamespace, types.CodeType),
         *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MappingProxyType),
         *(property, staticmethod, classmethod, operator.itemgetter, operator.attrgetter),
@@ -98,7 +105,7 @@ def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
             with session.unobserved():
                 return fn(*args, **kwargs)
     elif _is_setting(fn) and not kwargs and not inspection.inspect(session, args):
-        return session.ambient.ask(fn, *args)
+        return session.global_state.ask(fn, *args)
     return _unknown(session, fn, args, kwargs)
 
 

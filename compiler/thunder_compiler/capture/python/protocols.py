@@ -14,13 +14,13 @@ import torch
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.bytecode.operators import OPERATORS, UNARY, Operator
 from thunder_compiler.capture.kinds import (
-    ATOMS,
     CONTAINERS,
-    FIXTURES,
+    IDENTITY_TYPES,
     MISSING,
     NUMBERS,
     NUMPY_NUMBERS,
     SINGLETONS,
+    VALUE_TYPES,
     is_a,
     is_builtin_class,
 )
@@ -29,7 +29,9 @@ from thunder_compiler.capture.session import Session, current, observed
 
 def binary(session: Session, left: Any, right: Any, code: str) -> Any:
     op, scalars = OPERATORS[code], session.scalars
-    if type(left) in ATOMS and (type(right) in ATOMS or (type(left) is str and op.name == "mod")):
+    if type(left) in VALUE_TYPES and (
+        type(right) in VALUE_TYPES or (type(left) is str and op.name == "mod")
+    ):
         if type(left) is str and op.name == "mod":
             right = _numbers_to_format(session, left, right)
         if scalars.among((left, right)) is not None:
@@ -46,7 +48,7 @@ def binary(session: Session, left: Any, right: Any, code: str) -> Any:
         attempts.insert(0, (left, f"__i{op.name}__", right))
     for owner, name, operand in attempts:
         if type(owner) in (*NUMBERS, *NUMPY_NUMBERS, bool) and is_a(operand, torch.Tensor):
-            continue  # it would only decline, but asking would pin it
+            continue  # it would only decline, but asking would specialize it
         if session.lookup(type(owner), name) is not MISSING:
             result = session.call_method(owner, name, operand)
             if result is not NotImplemented:
@@ -84,7 +86,7 @@ def _right_goes_first(session: Session, op: Operator, kind: type, other: type) -
 
 def unary(session: Session, operand: Any, name: str) -> Any:
     fn = getattr(operator, name)
-    if type(operand) in ATOMS:
+    if type(operand) in VALUE_TYPES:
         return session.scalars.compute(name, UNARY[name], fn, (operand,))
     if session.lookup(type(operand), f"__{name}__") is MISSING:
         return fn(operand)
@@ -93,10 +95,10 @@ def unary(session: Session, operand: Any, name: str) -> Any:
 
 def same(session: Session, left: Any, right: Any, negate: bool = False) -> bool:
     if type(left) is type(right) and type(left) not in SINGLETONS:
-        if type(left) in ATOMS:
+        if type(left) in VALUE_TYPES:
             inspection.inspect(session, (left, right))
             left, right = session.scalars.original(left), session.scalars.original(right)
-        elif not is_a(left, FIXTURES):
+        elif not is_a(left, IDENTITY_TYPES):
             refs = session.reads.ref(left), session.reads.ref(right)
             left, right = session.reads.original(left), session.reads.original(right)
             if refs[0] and refs[1] and refs[0] is not refs[1]:
@@ -107,7 +109,7 @@ def same(session: Session, left: Any, right: Any, negate: bool = False) -> bool:
 
 def truth(session: Session, thing: Any) -> bool:
     kind = type(thing)
-    if kind in ATOMS:
+    if kind in VALUE_TYPES:
         if id(thing) in session.scalars.tracked:
             return session.scalars.compute("bool", "bool({0})", bool, (thing,))
         return bool(thing)
@@ -134,11 +136,15 @@ def length(session: Session, thing: Any) -> int:
 
 
 def index(session: Session, thing: Any) -> Any:
-    """The pinned integer that the thing stands for, or else the thing."""
-    if type(thing) not in ATOMS and session.lookup(type(thing), "__index__") is not MISSING:
+    """The specialized integer that the thing stands for, or else the thing."""
+    if type(thing) not in VALUE_TYPES and session.lookup(type(thing), "__index__") is not MISSING:
         thing = session.call_method(thing, "__index__")
     inspection.inspect(session, thing)
-    return operator.index(thing) if type(thing) in ATOMS and hasattr(thing, "__index__") else thing
+    return (
+        operator.index(thing)
+        if type(thing) in VALUE_TYPES and hasattr(thing, "__index__")
+        else thing
+    )
 
 
 def get_item(session: Session, owner: Any, key: Any) -> Any:
@@ -163,7 +169,7 @@ def delete_item(session: Session, owner: Any, key: Any) -> None:
 
 def contains(session: Session, item: Any, owner: Any, negate: bool = False) -> bool:
     kind = type(owner)
-    if kind in (tuple, list) and type(item) not in ATOMS:
+    if kind in (tuple, list) and type(item) not in VALUE_TYPES:
         session.containers.expand(owner)
     elif session.lookup(kind, "__contains__") is not MISSING:
         return truth(session, session.call_method(owner, "__contains__", item)) != negate

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.kinds import ATOMS
+from thunder_compiler.capture.kinds import VALUE_TYPES
 from thunder_compiler.capture.session import Session
 
 
@@ -15,7 +15,7 @@ def to_text(session: Session, thing: Any, convert: Any = str) -> str:
     """`convert` is `str`, `repr` or `ascii`."""
     if type(thing) is str and convert is str:
         return thing
-    if type(thing) in ATOMS or convert is ascii:
+    if type(thing) in VALUE_TYPES or convert is ascii:
         return inspection.pure(session, convert, thing)
     if type(thing) in (list, tuple, dict) and _holds_tensors(session, thing):
         return _container_text(session, thing)
@@ -23,7 +23,7 @@ def to_text(session: Session, thing: Any, convert: Any = str) -> str:
     if session.lookup(type(thing), name) is object.__str__:
         name = "__repr__"
     if session.lookup(type(thing), name) is object.__repr__:
-        session.scalars.pin(session.call(id, thing))
+        session.scalars.specialize(session.call(id, thing))
         return object.__repr__(thing)
     return session.call_method(thing, name)
 
@@ -49,13 +49,13 @@ def _container_text(session: Session, container: Any) -> str:
 
 
 def formatted(session: Session, thing: Any, spec: str = "") -> str:
-    if type(thing) in ATOMS:
+    if type(thing) in VALUE_TYPES:
         return (
             thing
             if type(thing) is str and spec == ""
             else inspection.pure(session, format, thing, spec)
         )
-    session.scalars.pin(spec)
+    session.scalars.specialize(spec)
     if session.lookup(type(thing), "__format__") is object.__format__ and not spec:
         return to_text(session, thing)
     return session.call_method(thing, "__format__", spec)

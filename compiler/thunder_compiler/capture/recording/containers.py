@@ -20,7 +20,7 @@ from thunder_compiler.capture.kinds import (
     builtin_base,
     find_in_class,
     is_a,
-    is_atomic,
+    is_plain_value,
 )
 from thunder_compiler.capture.recording.reads import Reads, Ref
 from thunder_compiler.capture.recording.scalars import Scalars
@@ -85,7 +85,7 @@ class Containers:
 
     def _key(self, key: Any) -> tuple[Any, Any]:
         """A token that equal keys share, and the key for the prologue: MISSING if made inside."""
-        if type(key) is str or is_atomic(key):
+        if type(key) is str or is_plain_value(key):
             return key, self.scalars.original(key)
         if type(key) is tuple:
             tokens, refs = zip(*map(self._key, key), strict=True)
@@ -169,7 +169,7 @@ class Containers:
         return state.seen[index]
 
     def moving_item(self, sequence: Any, index: Any) -> Any:
-        """The item of a list at a run-time index, or MISSING if the index must be pinned."""
+        """The item of a list at a run-time index, or MISSING if the index must be specialized."""
         state, tracked = self._state(sequence), self.scalars.tracked.get(id(index))
         if not (state and tracked and tracked.early and type(sequence) is list):
             return MISSING
@@ -210,7 +210,7 @@ class Containers:
         if state.before is not None and type(container) is list and state.appended is not None:
             if exactly or not state.appended:
                 state.sized = True
-                self.reads.pin_length(state.ref, len(state.before[1]))
+                self.reads.guard_length(state.ref, len(state.before[1]))
         elif state.before is not None:
             self.expand(container)
         elif type(container) is state.base and not (exactly and length):
@@ -223,7 +223,7 @@ class Containers:
                 )
         else:
             state.sized = True
-            self.reads.pin_length(state.ref, length, self._len(state))
+            self.reads.guard_length(state.ref, length, self._len(state))
 
     def length(self, container: Any, found: int) -> int:
         """The length of a list is a run-time number, because histories grow."""
@@ -293,7 +293,7 @@ class Containers:
         ref, base, read = state.ref, state.base, self.reads.read
         if not items:
             if not state.sized:
-                self.reads.pin_length(ref, 0, self._len(state))
+                self.reads.guard_length(ref, 0, self._len(state))
             return
         if keys is None:
             whole = "{0}" if type(container) in (list, tuple) else "tuple({1}.__iter__({0}))"
@@ -301,8 +301,8 @@ class Containers:
         else:
             self._guard_keys(state, keys)
             whole = "tuple({1}.values({0}))"
-            labels = [key if is_atomic(key) else i for i, key in enumerate(keys)]
-        if all(map(is_atomic, items)):
+            labels = [key if is_plain_value(key) else i for i, key in enumerate(keys)]
+        if all(map(is_plain_value, items)):
             path = "tuple({0})" if whole == "{0}" else whole
             read(path, (ref, base), ref.name, tuple(items), track=False)
             return
@@ -311,7 +311,7 @@ class Containers:
             row = Value(f"the items of {ref.name}", tuple)
             self.reads.emit(Expression("read", whole), (ref, base), row)
         if keys is None and not state.sized:
-            self.reads.pin_length(row, len(items))
+            self.reads.guard_length(row, len(items))
         for position, (label, item) in enumerate(zip(labels, items, strict=True)):
             read("{0}[{1}]", (row, position), state.item_name(label), item, track=False)
 

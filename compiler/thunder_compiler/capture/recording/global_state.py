@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.capture.kinds import is_atomic
+from thunder_compiler.capture.kinds import is_plain_value
 from thunder_compiler.capture.recording.reads import Reads
 from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.capture.status import Status
@@ -48,7 +48,7 @@ def _state() -> dict[str, Any]:
     }
 
 
-class Ambient:
+class GlobalState:
     def __init__(self, status: Status, reads: Reads, recorder: Recorder) -> None:
         self.status = status
         self.reads = reads
@@ -115,7 +115,7 @@ class Ambient:
         ):
             return found
         self._asked.add((getter, args))
-        if not is_atomic(found):
+        if not is_plain_value(found):
             self.status.give_up(f"the call reads torch's state through {getter.__name__}")
         call = f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(args)))})"
         return self.reads.read(call, (getter, *args), f"{getter.__name__}()", found, False)

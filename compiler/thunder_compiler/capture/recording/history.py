@@ -33,6 +33,6 @@ class History:
     def _count_changed(self) -> int:
         return sum(scalar is None for scalar in list(self._seen.values()))
 
-    def era(self) -> tuple[int, int]:
-        """How much was known to change, before this recording and after it."""
+    def version(self) -> tuple[int, int]:
+        """Counts what was known to change, before this recording and after it."""
         return self._changed_before, self._count_changed()

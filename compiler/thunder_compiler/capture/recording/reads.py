@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from thunder_compiler.capture.kinds import (
-    FIXTURES,
+    IDENTITY_TYPES,
     MISSING,
     SCALARS,
     SINGLETONS,
     brief,
     is_a,
-    is_atomic,
+    is_plain_value,
     same,
 )
 from thunder_compiler.capture.recording.history import Change, History
@@ -82,7 +82,7 @@ class Reads:
         self.emit(Guard(template, subject, show, brief(was)), args)
 
     def is_outside(self, thing: Any) -> bool:
-        return id(thing) in self._refs or is_a(thing, FIXTURES)
+        return id(thing) in self._refs or is_a(thing, IDENTITY_TYPES)
 
     def ref(self, thing: Any) -> Ref | None:
         """How the prologue names an outside object. None for one that was made inside."""
@@ -90,7 +90,7 @@ class Reads:
             return entry[1]
         if copy := self._copies.get(id(thing)):
             return copy[2]
-        return self.hold(thing, _name_of(thing)) if is_a(thing, FIXTURES) else None
+        return self.hold(thing, _name_of(thing)) if is_a(thing, IDENTITY_TYPES) else None
 
     def objects(self) -> list[Any]:
         """The outside objects that the call has reached so far."""
@@ -153,11 +153,11 @@ class Reads:
         kind = type(found)
         change = self.history.change_of(value.name, found) if kind in SCALARS else None
         if kind is tuple:  # sizes are guarded in one step
-            track &= not is_atomic(found) or float in map(type, found)
-        elif is_atomic(found):
+            track &= not is_plain_value(found) or float in map(type, found)
+        elif is_plain_value(found):
             track &= change is not None and (kind is not str or change is Change.SEEN)
-        if is_atomic(found) and not track:
-            self.pin(value, found)
+        if is_plain_value(found) and not track:
+            self.guard_value(value, found)
             return found
         self.guard(
             "type({0}) is {1}", (value, kind), f"the type of {value.name}", "type({0})", kind
@@ -176,7 +176,7 @@ class Reads:
 
     def _adopt_tuple(self, value: Value, found: tuple[Any, ...], track: bool) -> Any:
         """Python shares equal constant tuples, so a tuple is never known by its own identity."""
-        self.pin_length(value, len(found))
+        self.guard_length(value, len(found))
         items = [
             self.read("{0}[{1}]", (value, i), f"{value.name}[{i}]", item, track)
             for i, item in enumerate(found)
@@ -187,8 +187,8 @@ class Reads:
         self._copies[id(copy)] = (copy, found, value)
         return copy
 
-    def pin(self, value: Value, found: Any, typed: bool = False) -> None:
-        """Guard an atomic value. `typed` says that its type is guarded already."""
+    def guard_value(self, value: Value, found: Any, typed: bool = False) -> None:
+        """Guard a plain value. `typed` says that its type is guarded already."""
         kind = type(found)
         if kind in (int, str, torch.Size, torch.device) or (kind is float and abs(found) > 0):
             test = "{0} == {1}" if typed else "type({0}) is {2} and {0} == {1}"
@@ -197,7 +197,7 @@ class Reads:
             args = (value, Held("constant", found), same)
             self.guard("{0} is {1} or {2}({0}, {1})", args, value.name, "{0}", found)
 
-    def pin_length(self, ref: Ref, length: int, measure: Any = len) -> None:
+    def guard_length(self, ref: Ref, length: int, measure: Any = len) -> None:
         subject = f"the length of {ref.name}"
         self.guard("{2}({0}) == {1}", (ref, length, measure), subject, "{2}({0})", length)
 
@@ -239,8 +239,8 @@ class Reads:
             return value
         ref = self.ref(tensor)
         if not isinstance(ref, Value):
-            if self.recorder.loose.sizes:
-                self.recorder.loose.need(self.recorder.known(tensor))
+            if self.recorder.shapes.sizes:
+                self.recorder.shapes.need(self.recorder.known(tensor))
             return None
         if type(tensor) in WRAPPERS:
             return self.describe_wrapper(tensor, ref)
@@ -311,9 +311,9 @@ def _is_capsule(owner: Any) -> bool:
     return type(owner).__name__.startswith(("PyCapsule", "pybind11_detail_function_record"))
 
 
-def _name_of(fixture: Any) -> str:
-    if is_a(fixture, type):
-        return type.__dict__["__name__"].__get__(fixture)
-    if is_a(fixture, types.ModuleType):
-        return str(object.__getattribute__(fixture, "__dict__").get("__name__", "module"))
-    return type(fixture).__name__.lower()
+def _name_of(thing: Any) -> str:
+    if is_a(thing, type):
+        return type.__dict__["__name__"].__get__(thing)
+    if is_a(thing, types.ModuleType):
+        return str(object.__getattribute__(thing, "__dict__").get("__name__", "module"))
+    return type(thing).__name__.lower()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_compiler.capture.recording.history import History
-from thunder_compiler.capture.recording.shapes import Loose
+from thunder_compiler.capture.recording.shapes import DataDependentShapes
 from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Op, Origin, Place, TensorType, Value, prims
@@ -75,7 +75,7 @@ class Recorder:
     def __init__(self, status: Status, reads: Reads, history: History) -> None:
         self.status = status
         self.reads = reads
-        self.loose = Loose(history, self.check_layouts)
+        self.shapes = DataDependentShapes(history, self.check_layouts)
         self.ops: list[Op] = []
         self.inputs: list[Value] = []
         self.arguments: list[Value] = []
@@ -193,7 +193,7 @@ class Recorder:
     def value_of(self, tensor: Tensor) -> Value:
         """The tensor's value. One from outside becomes an input."""
         if value := self.known(tensor):
-            self.loose.need(value)
+            self.shapes.need(value)
             return value
         if type(tensor) in WRAPPERS:
             return self.unwrap(tensor)

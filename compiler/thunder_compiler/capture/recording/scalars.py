@@ -1,8 +1,8 @@
 """Numbers and strings that may differ from call to call without a new trace.
 
 The call gets a real `int`, `float` or `str`, but a fresh object, and its identity says which value
-it is. Arithmetic on it is recorded. A comparison guards only its outcome. Any other use *pins* it:
-the trace then holds for that one value.
+it is. Arithmetic on it is recorded. A comparison guards only its outcome. Any other use
+*specializes* it: the trace then holds for that one value.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
 
-from thunder_compiler.capture.kinds import ATOMS, NUMPY_NUMBERS, SCALARS
+from thunder_compiler.capture.kinds import NUMPY_NUMBERS, SCALARS, VALUE_TYPES
 from thunder_compiler.capture.recording.history import Change
 from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.ir import Expression, Value
@@ -60,14 +60,14 @@ class Scalars:
         self.tracked: dict[int, Tracked] = {}
         self._originals: dict[int, tuple[Any, Any]] = {}
 
-    def is_restless(self, number: Any, at_least: Change = Change.LIKELY) -> bool:
+    def is_dynamic(self, number: Any, at_least: Change = Change.LIKELY) -> bool:
         return id(number) in self.tracked and self.tracked[id(number)].change >= at_least
 
     def track(self, value: Value, scalar: Any, early: bool, change: Change = Change.SEEN) -> Any:
         scalar = self.original(scalar)  # `int(x)` and `max(x, y)` hand an operand back
         copy = _fresh(scalar) if type(scalar) in SCALARS else scalar
         if copy is scalar or copy is _fresh(scalar):
-            self._pin(Tracked(scalar, value, early))
+            self._specialize(Tracked(scalar, value, early))
             return scalar
         self.tracked[id(copy)] = Tracked(copy, value, early, change)
         self._originals[id(copy)] = (copy, scalar)
@@ -77,14 +77,14 @@ class Scalars:
         entry = self._originals.get(id(thing))
         return entry[1] if entry else thing
 
-    def pin(self, thing: Any) -> None:
+    def specialize(self, thing: Any) -> None:
         if tracked := self.tracked.pop(id(thing), None):
-            self._pin(tracked)
+            self._specialize(tracked)
 
-    def _pin(self, tracked: Tracked) -> None:
+    def _specialize(self, tracked: Tracked) -> None:
         scalar = self.original(tracked.copy)
         if tracked.early:
-            self.reads.pin(tracked.value, scalar, typed=type(scalar) in SCALARS)
+            self.reads.guard_value(tracked.value, scalar, typed=type(scalar) in SCALARS)
         else:
             self.recorder.check(tracked.value, scalar)
 
@@ -102,12 +102,12 @@ class Scalars:
         return self.recorder.pass_in(tracked.value) if tracked.early else tracked.value
 
     def among(self, things: Any) -> list[Tracked] | None:
-        """The tracked ones, or None unless all are atoms or flat lists and tuples of atoms."""
+        """The tracked ones, or None unless all have value types, or are flat sequences of such."""
         found = []
         for thing in things:
             is_flat = type(thing) in (tuple, list) and not self.reads.is_outside(thing)
             for item in thing if is_flat else (thing,):
-                if type(item) not in ATOMS:
+                if type(item) not in VALUE_TYPES:
                     return None
                 if tracked := self.tracked.get(id(item)):
                     found.append(tracked)
@@ -125,13 +125,13 @@ class Scalars:
             result = fn(*args)
         except Exception:
             for tracked in used:
-                self.pin(tracked.copy)
+                self.specialize(tracked.copy)
             raise
         if not used:
             return result
         if type(result) not in SCALARS and type(result) not in (bool, numpy.bool_):
             for tracked in used:
-                self.pin(tracked.copy)
+                self.specialize(tracked.copy)
             return result
         early = all(tracked.early for tracked in used)
         operands = (*self._operands(args, early), *extra)
@@ -145,7 +145,7 @@ class Scalars:
                 Expression(name, template), operands, recorder.new_value(type(result))
             )
         if name in ("pow", "min", "max"):  # the values decide the type
-            self._pin_type(value, type(result), early)
+            self._guard_type(value, type(result), early)
         return self.track(value, result, early, max(tracked.change for tracked in used))
 
     def _operands(self, args: Any, early: bool) -> Any:
@@ -164,7 +164,7 @@ class Scalars:
             text = f"{name}({', '.join(words)})"
         return text if len(text) <= 60 else f"{name}(...)"
 
-    def _pin_type(self, value: Value, kind: type, early: bool) -> None:
+    def _guard_type(self, value: Value, kind: type, early: bool) -> None:
         if early:
             subject = f"the type of {value.name}"
             self.reads.guard("type({0}) is {1}", (value, kind), subject, "type({0})", kind)

@@ -1,7 +1,7 @@
 """Tensors whose shape the data decides, and has changed before, as in `x[x > 0]`.
 
-A check on such a shape would fail in most calls. So it is put off, and the value is *loose*: its
-type is only that of the recorded call. Calls that take one stay whole and run on torch. The check
+A check on such a shape would fail in most calls. So it is put off, and the type of the *unguarded*
+value is only that of the recorded call. Calls that take one stay whole and run on torch. The check
 comes when anything else needs the shape, and for `x[x > 0].mean()` or a result it never does.
 """
 
@@ -24,11 +24,11 @@ def _has_varying_form(part: Op) -> bool:
     return part.name == "squeeze_copy" or type(part.result) is list
 
 
-class Loose:
+class DataDependentShapes:
     def __init__(self, history: History, check_layouts: Callable[[list[Value]], None]) -> None:
         self.history = history
         self._check_layouts = check_layouts
-        self.sizes: dict[Value, set[int]] = {}  # for each loose value, those that seem to vary
+        self.sizes: dict[Value, set[int]] = {}  # for each unguarded value, those that seem to vary
         self._suspended = False
 
     @contextlib.contextmanager
@@ -42,11 +42,11 @@ class Loose:
 
     def need(self, value: Value | None) -> None:
         if value in self.sizes and value and not self._suspended:
-            self.tighten([value])
+            self.guard([value])
 
-    def tighten(self, values: Iterable[Value]) -> None:
-        loose = [value for value in values if self.sizes.pop(value, None) is not None]
-        self._check_layouts(loose)
+    def guard(self, values: Iterable[Value]) -> None:
+        unguarded = [value for value in values if self.sizes.pop(value, None) is not None]
+        self._check_layouts(unguarded)
 
     def takes(self, call: Op, parts: list[Op]) -> bool:
         """Whether a call that could run whole, and gives new tensors, is to stay whole."""
@@ -65,7 +65,7 @@ class Loose:
         return self.history.change_of(place, shapes) is Change.SEEN
 
     def add(self, call: Op) -> None:
-        """The results are loose, but for those that seem to have lost the sizes that vary."""
+        """The results stay unguarded, but for those that seem to have lost the sizes that vary."""
         tensors = [value for value in call.inputs if value.is_tensor]
         varying = set[int]().union(*(self.sizes.get(value, ()) for value in tensors))
         fixed = {size for value in tensors for size in value.tensor.shape} - varying

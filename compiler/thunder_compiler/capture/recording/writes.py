@@ -13,9 +13,9 @@ import numpy
 import torch
 
 from thunder_compiler.capture.kinds import (
-    ATOMS,
     DESCRIPTORS,
     MISSING,
+    VALUE_TYPES,
     builtin_base,
     class_dict,
     is_a,
@@ -162,7 +162,7 @@ class Rebuilder:
         kind = type(thing)
         if kind is Held:
             return thing
-        if kind in ATOMS:
+        if kind in VALUE_TYPES:
             tracked = self.scalars.tracked.get(id(thing))
             if tracked is None:
                 return self.scalars.original(thing)
@@ -190,7 +190,7 @@ class Rebuilder:
 
     def _rebuild(self, thing: Any) -> Any:
         kind = type(thing)
-        if kind in ATOMS:
+        if kind in VALUE_TYPES:
             return self.result(thing, self.scalars.tracked[id(thing)].value)
         if kind in WRAPPERS:
             return self._rebuild_wrapper(self, thing)

@@ -49,7 +49,7 @@ def _register_conversion(fn: Any, copies: bool) -> None:
     def convert(session: Session, *args: Any, **options: Any) -> Any:
         if len(args) != 1 or not session.arrays.may_vary(args[0]):
             return natives.call(session, fn, *args, **options)
-        if options.keys() - {"dtype", "device"} or session.ambient.default_device:
+        if options.keys() - {"dtype", "device"} or session.global_state.default_device:
             raise Unsupported(f"{fn.__name__} takes a NumPy array together with unusual options")
         tensor = _as_tensor(session, args[0])
         dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or "cpu"

@@ -19,7 +19,7 @@ import torch
 
 from thunder_compiler.capture import inspection
 from thunder_compiler.capture.bytecode.operators import OPERATORS
-from thunder_compiler.capture.kinds import ATOMS, MISSING, is_a
+from thunder_compiler.capture.kinds import MISSING, VALUE_TYPES, is_a
 from thunder_compiler.capture.python import attributes, protocols
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.substitution import Substitutes
@@ -111,7 +111,7 @@ def _thread(session: Session) -> int:
 def _hash(session: Session, thing: Any) -> int:
     method = session.lookup(type(thing), "__hash__")
     if method is object.__hash__:
-        session.scalars.pin(_id(session, thing))
+        session.scalars.specialize(_id(session, thing))
     elif type(method) is types.FunctionType:
         number = protocols.index(session, session.call(method, thing))
         return number if number != -1 and abs(number) <= sys.maxsize else hash(number)
@@ -156,7 +156,7 @@ def _register_health_check(fn: Any) -> None:
             fn(optimizer)
             is_capturable = all(group.get("capturable") for group in optimizer.param_groups)
         if not is_capturable and torch.cuda.is_initialized():
-            session.ambient.ask(is_capturing)
+            session.global_state.ask(is_capturing)
 
 
 for _fn in ambient.HEALTH_CHECKS:
@@ -175,7 +175,12 @@ for _fn in (
 def _register_conversion(kind: Any, *methods: str) -> None:
     @substitute(kind)
     def convert(session: Session, *args: Any, **kwargs: Any) -> Any:
-        if args and not kwargs and type(args[0]) not in ATOMS and not is_a(args[0], str | bytes):
+        if (
+            args
+            and not kwargs
+            and type(args[0]) not in VALUE_TYPES
+            and not is_a(args[0], str | bytes)
+        ):
             for name in methods:
                 if session.lookup(type(args[0]), name) is not MISSING:
                     return session.call_method(args[0], name, *args[1:])

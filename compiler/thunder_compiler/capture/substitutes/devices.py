@@ -71,7 +71,7 @@ def _properties(session: Session, device: Any = None) -> Any:
 
 def _stream(getter: Any, identify: Any, session: Session, device: Any = None) -> Any:
     index = _index(session, device)
-    session.ambient.ask(identify, index)
+    session.global_state.ask(identify, index)
     with session.unobserved():
         found = getter(index)
     session.reads.hold(found, "stream")
@@ -84,7 +84,7 @@ for _getter, _identify in devices.CUDA_STREAM_GETTERS:
 
 def _keep_device(setter: Any, session: Session, index: int) -> Any:
     inspection.inspect(session, index)
-    if index >= 0 and index != session.ambient.ask(devices.current_index):
+    if index >= 0 and index != session.global_state.ask(devices.current_index):
         raise Unsupported(
             "the call makes another GPU the current one",
             "Select the GPU outside the function, or name it in each `device=`.",

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.capture.kinds import ATOMS, builtin_base, is_a
+from thunder_compiler.capture.kinds import VALUE_TYPES, builtin_base, is_a
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
@@ -37,16 +37,16 @@ _OF_MESH = """
 _BY_DESIGN = "None is needed: that runs in Python, and what it wraps is compiled on its own."
 
 
-def _pin(session: Session, thing: Any) -> None:
+def _guard_argument(session: Session, thing: Any) -> None:
     """Guard an argument. Groups, meshes and reductions never change, so identity is enough."""
-    if type(thing) in ATOMS:
-        session.scalars.pin(thing)
+    if type(thing) in VALUE_TYPES:
+        session.scalars.specialize(thing)
     elif is_a(thing, torch.Tensor):
         session.recorder.value_of(thing)
     elif is_a(thing, list | tuple):
         session.containers.expand(thing)
         for item in builtin_base(type(thing)).__iter__(thing):  # type: ignore[attr-defined]
-            _pin(session, item)
+            _guard_argument(session, item)
     elif session.reads.is_outside(thing):
         session.reads.hold(thing, type(thing).__name__.lower())
     else:
@@ -55,7 +55,7 @@ def _pin(session: Session, thing: Any) -> None:
 
 def _call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
     session.distributed.use()
-    _pin(session, (*args, *kwargs.values()))
+    _guard_argument(session, (*args, *kwargs.values()))
     return fn(*args, **kwargs)
 
 
@@ -77,14 +77,14 @@ def _communicate(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any
 def _ask(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
     """The answer follows from the arguments and from the default group."""
     session.distributed.use()
-    _pin(session, (*args, *kwargs.values()))
+    _guard_argument(session, (*args, *kwargs.values()))
     return _constant(session, fn, *args, **kwargs)
 
 
 def _constant(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     with session.unobserved():
         found = fn(*args, **kwargs)
-    if type(found) not in ATOMS and type(found) is not tuple:
+    if type(found) not in VALUE_TYPES and type(found) is not tuple:
         session.reads.hold(found, type(found).__name__.lower())
     return found
 
@@ -149,7 +149,7 @@ def _register_dtensor(table: Substitutes, module: Any) -> None:
     _run_as(table, _call, functions(module.DTensor, "to_local redistribute full_tensor"))
     _run_as(table, _ask_dtensor, functions(module.DTensor, "placements device_mesh"))
     for cls in distributed.placement_classes():
-        ATOMS.update([cls, *filter(_is_torchs, cls.__subclasses__())])
+        VALUE_TYPES.update([cls, *filter(_is_torchs, cls.__subclasses__())])
         _run_as(table, _ask, [cls, *functions(cls, "is_shard is_replicate is_partial")])
 
 

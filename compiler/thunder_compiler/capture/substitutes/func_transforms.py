@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.capture.kinds import ATOMS, builtin_base, is_a
+from thunder_compiler.capture.kinds import VALUE_TYPES, builtin_base, is_a
 from thunder_compiler.capture.session import Session, observed
 from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
@@ -23,8 +23,8 @@ substitute = TABLE.add
 
 def _guard_tree(session: Session, tree: Any) -> None:
     """Guard what a transform learns by taking its arguments, or the results, apart."""
-    if type(tree) in ATOMS:
-        session.scalars.pin(tree)
+    if type(tree) in VALUE_TYPES:
+        session.scalars.specialize(tree)
     elif is_a(tree, torch.Tensor):
         session.recorder.value_of(functorch.physical(tree))
     elif is_a(tree, tuple | list | dict):

@@ -21,7 +21,7 @@ substitute = TABLE.add
 def _register(fn: Any, changes_autocast: bool) -> None:
     @substitute(fn)
     def run(session: Session, *args: Any, **kwargs: Any) -> Any:
-        session.ambient.autocast_changed |= changes_autocast
+        session.global_state.autocast_changed |= changes_autocast
         return fn(*args, **kwargs)
 
 
@@ -32,8 +32,8 @@ for _fn in (*ambient.GETTERS, *ambient.GRAD_SETTERS, *ambient.AUTOCAST_SETTERS):
 def _register_attention(fn: Any) -> None:
     @substitute(fn)
     def run(session: Session, *args: Any) -> Any:
-        session.ambient.guard_attention()
-        session.ambient.attention_changed |= bool(args)
+        session.global_state.guard_attention()
+        session.global_state.attention_changed |= bool(args)
         inspection.inspect(session, args)
         return fn(*args)
 
@@ -47,7 +47,7 @@ def _set_cudnn_flag(fn: Any, session: Session, *args: Any) -> None:
         raise Unsupported("the call changes the precision of float32", "Set it outside.")
     inspection.inspect(session, args)
     fn(*args)
-    session.ambient.cudnn_changed = True
+    session.global_state.cudnn_changed = True
     session.writes.call(fn, *args)
 
 

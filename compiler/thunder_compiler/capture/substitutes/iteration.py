@@ -10,7 +10,7 @@ import operator
 from typing import Any
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.kinds import ATOMS, MISSING, is_builtin_class
+from thunder_compiler.capture.kinds import MISSING, VALUE_TYPES, is_builtin_class
 from thunder_compiler.capture.python import protocols
 from thunder_compiler.capture.session import Session, observed
 from thunder_compiler.capture.substitution import Substitutes
@@ -71,7 +71,7 @@ def _reversed(session: Session, sequence: Any) -> Any:
         return session.call_method(sequence, "__reversed__")
     if is_builtin_class(type(sequence)):
         session.containers.expand(sequence)
-        session.scalars.pin(sequence)
+        session.scalars.specialize(sequence)
         return reversed(sequence)
     size = protocols.index(session, protocols.length(session, sequence))
     return map(observed(operator.getitem), itertools.repeat(sequence), range(size - 1, -1, -1))
@@ -153,7 +153,7 @@ def _register_fold(fn: Any, step: Any, neutral: int) -> None:
         start = first[0] if first else kwargs.get("start", neutral)
         remaining, numbers = iter(protocols.iterable(session, items)), list[Any]()
         for item in remaining:
-            if type(item) not in ATOMS or type(start) not in ATOMS:
+            if type(item) not in VALUE_TYPES or type(start) not in VALUE_TYPES:
                 rest = itertools.chain(numbers, [item], remaining)
                 return functools.reduce(observed(step), rest, start)
             numbers.append(item)
@@ -170,7 +170,7 @@ def _register_extreme(fn: Any, beats: str) -> None:
         items = list(protocols.iterable(session, args[0]) if len(args) == 1 else args)
         if not items:
             return fn(items, **default) if args else fn()
-        if key is None and len(set(map(type, items))) == 1 and type(items[0]) in ATOMS:
+        if key is None and len(set(map(type, items))) == 1 and type(items[0]) in VALUE_TYPES:
             return inspection.pure(session, fn, items)
         best = best_rank = MISSING
         for item in items:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.kinds import is_a, is_atomic
+from thunder_compiler.capture.kinds import is_a, is_plain_value
 from thunder_compiler.capture.python.text import to_text
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.substitution import Substitutes
@@ -67,7 +67,7 @@ def _logged(
     """The level is known to be enabled. Handlers get the record when the computation has ended."""
     frames = map(session.frames.caller, itertools.count(1))
     frame = next(each for each in frames if each.f_globals is not vars(logging))
-    if more or not session.reads.is_outside(logger) or not is_atomic((message, args)):
+    if more or not session.reads.is_outside(logger) or not is_plain_value((message, args)):
         session.give_up("a logger is given more than text and numbers", "Use an f-string.")
         ours = [each for each in _frames_below(frame) if each.f_globals is not vars(logging)]
         more["stacklevel"] = more.get("stacklevel", 1) + len(ours)

@@ -10,7 +10,7 @@ import numpy
 import torch
 
 from thunder_compiler.capture import inspection
-from thunder_compiler.capture.kinds import SCALARS, is_atomic
+from thunder_compiler.capture.kinds import SCALARS, is_plain_value
 from thunder_compiler.capture.python import attributes, hooks
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.substitution import Substitutes
@@ -93,7 +93,7 @@ def _draw(method: Any, session: Session, source: Any, /, *args: Any, **kwargs: A
     ref, recorder, scalars = session.reads.ref(source), session.recorder, session.scalars
     if type(source) not in generators.KINDS or not isinstance(ref, Value):
         raise Unsupported("the call draws from a generator of its own", "Make it outside.")
-    if not is_atomic((args, tuple(kwargs.values()))):
+    if not is_plain_value((args, tuple(kwargs.values()))):
         raise Unsupported(f"{method.__name__} takes more than numbers")
     session.reads.hold(method, method.__name__)
     operands = (recorder.pass_generator(ref), *map(scalars.operand, args))
@@ -112,7 +112,7 @@ def _draw(method: Any, session: Session, source: Any, /, *args: Any, **kwargs: A
     if type(found) is numpy.ndarray:
         session.arrays.drawn[id(found)] = (found, value)
         return found
-    if not is_atomic(found):
+    if not is_plain_value(found):
         session.give_up(f"{method.__name__} gives a {type(found).__name__}")
         return found
     return scalars.track(value, found, early=False)

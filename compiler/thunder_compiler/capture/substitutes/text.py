@@ -27,7 +27,7 @@ def _str(session: Session, *args: Any, **kwargs: Any) -> str:
 
 @substitute(object.__format__)
 def _object_format(session: Session, thing: Any, spec: str) -> str:
-    session.scalars.pin(spec)
+    session.scalars.specialize(spec)
     return object.__format__(thing, spec) if spec else to_text(session, thing)
 
 

@@ -1,9 +1,9 @@
 """Finds where the run-time numbers of a torch call have gone among its ATen operations.
 
 Torch passes a number on as a constant. It is put back only where the call is known to hand it to
-one operator. Anywhere else it is pinned. An operand of a pointwise operation costs nothing as a
-run-time value, so it always is one. Any other must be *restless* first, and where it would cost a
-fusion it must have been seen to change.
+one operator. Anywhere else it is specialized. An operand of a pointwise operation costs nothing as
+a run-time value, so it always is one. Any other must be *dynamic* first (an argument, or a number
+that has changed), and where it would cost a fusion it must have been seen to change.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class Given(NamedTuple):
 def bind_numbers(
     state: Numbers, call: Op, parts: list[Op], numbers: list[Any], items: Any, results: Any
 ) -> list[Op] | None:
-    """The parts with values for the numbers and `.item()`s, or None if all must be pinned."""
+    """Gives the parts with values for the numbers and `.item()`s, or None to specialize all."""
     if not numbers and not items:
         return parts
     if in_functorch():  # its rules may put a number anywhere
@@ -82,7 +82,7 @@ def bind_numbers(
 def stays_whole(state: Numbers, call: Op, parts: list[Op], numbers: list[Any]) -> bool:
     """Whether a float that keeps changing is lost among the parts, so that torch needs the call."""
     name = _operator_of(call, parts)
-    if not any(type(x) is float and state.scalars.is_restless(x, Change.SEEN) for x in numbers):
+    if not any(type(x) is float and state.scalars.is_dynamic(x, Change.SEEN) for x in numbers):
         return False
     if name.removesuffix("_") in _SPECIAL_CALLS or any(part.name == name for part in parts):
         return False
@@ -90,7 +90,7 @@ def stays_whole(state: Numbers, call: Op, parts: list[Op], numbers: list[Any]) -
         return False
     for number in numbers:
         if type(number) is not float:
-            state.scalars.pin(number)
+            state.scalars.specialize(number)
     return True
 
 
@@ -119,7 +119,7 @@ def _bind_arguments(
     named = {key: _numbers_in([arg], taken) for key, arg in call.kwargs.items()}
     if name.removesuffix("_") in FILLS:  # any number before the last is a size
         for size in given[:-1]:
-            state.scalars.pin(size.number)
+            state.scalars.specialize(size.number)
         given = given[-1:]
     has_formula = target in state.training.links and (
         not results or any(x.requires_grad for x in results)
@@ -204,7 +204,7 @@ class _Binding:
         if item is None and id(number) not in scalars.tracked:
             return number
         if not (math.isfinite(number) and self._may_vary(given, name)):
-            scalars.pin(number)
+            scalars.specialize(number)
             return number
         self.items += item is not None
         return item or scalars.operand(number)
@@ -215,13 +215,13 @@ class _Binding:
         costs_fusion = is_opaque and self.stem not in OTHERS and find_rule(self.target.target)
         is_whole_power = name == "exponent" and type(number) is int  # a product, if it is fixed
         needed = Change.SEEN if costs_fusion or is_whole_power else Change.LIKELY
-        restless = item is not None or state.scalars.is_restless(number, needed)
+        is_dynamic = item is not None or state.scalars.is_dynamic(number, needed)
         if is_opaque:
             is_free = self.target.target.namespace != "aten" or type(number) is float
             is_free |= "number" in kind or (self.stem in _FREE_INTEGERS and name != "size")
-            if not (restless and is_free):
+            if not (is_dynamic and is_free):
                 return False
-        if self.stem == "pow" and (item or not self._is_general_power(number, name, restless)):
+        if self.stem == "pow" and (item or not self._is_general_power(number, name, is_dynamic)):
             return False
         if item is None:
             if "number" in kind and not _guard_range(state.scalars, number, self.dtypes):
@@ -232,14 +232,14 @@ class _Binding:
             return True
         return item is None and state.saved_numbers.follow(self.target, number)
 
-    def _is_general_power(self, number: Any, name: str, restless: bool) -> bool:
+    def _is_general_power(self, number: Any, name: str, is_dynamic: bool) -> bool:
         """Guards that torch will not take one of its other ways."""
         compute = self.state.scalars.compute
         if not all(dtype.is_floating_point for dtype in self.dtypes):
             return False
         if name != "exponent":
-            return restless and compute("positive", "{0} > {1}", operator.gt, (number, 0))
-        if number in _SPECIAL_POWERS or not (type(number) is float or restless):
+            return is_dynamic and compute("positive", "{0} > {1}", operator.gt, (number, 0))
+        if number in _SPECIAL_POWERS or not (type(number) is float or is_dynamic):
             return False
         return not compute("special", "{1} in {0}", operator.contains, (_SPECIAL_POWERS, number))
 
@@ -284,7 +284,7 @@ def _bind_indexing(state: Numbers, call: Op, parts: list[Op]) -> Changes | None:
             assigned = _bind_assigned(state, number, parts) if is_plain else None
             changes |= assigned or {}
             if assigned is None:
-                state.scalars.pin(number)
+                state.scalars.specialize(number)
     return changes
 
 
@@ -292,7 +292,7 @@ def _bind_dropout(state: Numbers, call: Op, parts: list[Op]) -> Changes | None:
     """Torch draws with the chance to keep an element, and then divides by that."""
     scalars, rate = state.scalars, call.args[1] if len(call.args) == 3 else None
     targets = [part for part in parts if part.name in ("bernoulli_", "div_")]
-    if type(rate) is not float or not scalars.is_restless(rate) or len(targets) != 2:
+    if type(rate) is not float or not scalars.is_dynamic(rate) or len(targets) != 2:
         return None
     if not scalars.compute("is_chance", "0 < {0} < 1", lambda rate: 0 < rate < 1, (rate,)):
         return None
@@ -311,7 +311,7 @@ def _bind_arange(state: Numbers, call: Op, parts: list[Op]) -> Changes | None:
         return None
     if not all(_guard_range(state.scalars, x, {torch.int32}) for x in bounds[:2]):
         return None
-    state.scalars.pin(step := (*bounds, 1)[2])
+    state.scalars.specialize(step := (*bounds, 1)[2])
     test = "len(range({0}, {1}, {2})) == {3}"
     scalars.compute("same_length", test, lambda *_: True, (*bounds[:2], step, kind.numel))
     return {parts[0]: parts[0].replace(args=tuple(map(scalars.operand, bounds)))}

@@ -1,7 +1,7 @@
 """Run-time integers as indices: `x[i]`, `x[i : i + n]`, `select` and `narrow`.
 
 The view keeps its shape and strides, and only its offset *moves*. A guard on the range keeps errors
-eager's. When the call has ended, each index is pinned after all if anything depends on that offset.
+eager's. When the call has ended, an index is specialized if anything depends on that offset.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Positions:
         return call.args[1] if type(call.args[1]) is tuple else (call.args[1],)
 
     def bind(self, call: Op, parts: list[Op]) -> dict[Op, Op] | None:
-        """The views among the parts that move, and what they become. Pins the other indices."""
+        """Maps each view among the parts that moves to its new form. Specializes other indices."""
         if call.kwargs or type(call.args[0]) is not Value or len(call.args) < 2:
             return None
         if not any(call.args[0] in part.args[:1] for part in parts):  # a subclass has unwrapped
@@ -55,9 +55,9 @@ class Positions:
             return self._narrow(call, parts)
         entries, changes = self.entries(call), dict[Op, Op]()
         if call.name == "select":
-            self.scalars.pin(call.args[1])
+            self.scalars.specialize(call.args[1])
         elif call.name == "setitem" and type(call.args[2]) in (tuple, list):
-            self._pin_all(call.args[2])
+            self._specialize_all(call.args[2])
         integers = [entry for entry in entries if type(entry) is int]
         selects = [part for part in parts if part.name == "select"]
         # Torch may or may not leave out a slice that takes everything.
@@ -74,17 +74,17 @@ class Positions:
                     changes[part] = new
                 else:
                     rest.append(entry)
-        self._pin_all(rest)
+        self._specialize_all(rest)
         return changes
 
-    def _pin_all(self, things: Any) -> None:
+    def _specialize_all(self, things: Any) -> None:
         for thing in things:
             if type(thing) is slice:
-                self._pin_all((thing.start, thing.stop, thing.step))
+                self._specialize_all((thing.start, thing.stop, thing.step))
             elif type(thing) in (tuple, list):
-                self._pin_all(thing)
+                self._specialize_all(thing)
             else:
-                self.scalars.pin(thing)
+                self.scalars.specialize(thing)
 
     def _select(self, index: int, part: Op) -> Op | None:
         if id(index) not in self.scalars.tracked or part.args[2] != index:
@@ -97,7 +97,7 @@ class Positions:
         scalars, bounds = self.scalars, [entry.start, entry.stop]
         if not all(id(x) in scalars.tracked for x in bounds) or list(part.args[2:4]) != bounds:
             return None
-        scalars.pin(entry.step)
+        scalars.specialize(entry.step)
         step, length = part.args[4] if part.args[4:] else 1, part.result.tensor.shape[part.args[1]]
         test = "len(range({2})[{0}:{1}:{3}]) == {4}"
         self._guard("same_length", test, *bounds, _size(part), step, length)
@@ -108,7 +108,7 @@ class Positions:
         if others or len(call.args) != 4 or part.name != "slice" or not _can_move(part):
             return None
         _, axis, start, length = call.args
-        self._pin_all((axis, length))
+        self._specialize_all((axis, length))
         if id(start) not in scalars.tracked or part.args[2] != start:
             return None
         self._guard("in_range", "0 <= {0} <= {1}", start, _size(part) - length)
@@ -140,9 +140,9 @@ class Positions:
             if isinstance(x, Tensor) and x.requires_grad and (value := recorder.known(x)) in moving:
                 self.recorder.fixed_roots.add(root_of(value))
         for op, move in self._moves.items():
-            is_pinned = any(id(number) not in scalars.tracked for number in move.numbers)
-            if is_pinned or root_of(op.result) in self.recorder.fixed_roots:
-                self._pin_all(move.numbers)
+            is_specialized = any(id(number) not in scalars.tracked for number in move.numbers)
+            if is_specialized or root_of(op.result) in self.recorder.fixed_roots:
+                self._specialize_all(move.numbers)
         for op, move in self._moves.items():
             if not any(id(number) in scalars.tracked for number in move.numbers):
                 op.args = move.fixed

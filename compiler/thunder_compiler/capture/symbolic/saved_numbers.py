@@ -1,7 +1,7 @@
 """Follows a run-time number into the derivative formula of the operation that took it.
 
 The formula has the number as a constant, or a simple form of it. Those are found by their values,
-so a number that a formula might also hold for other reasons is pinned.
+so a number that a formula might also hold for other reasons is specialized.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ class SavedNumbers:
             return False  # the node is hidden inside another, or has a formula of its own
         forms = [number]
         if stem not in _LINEAR:
-            if stem not in _FORMS or number in _CONSTANTS or not scalars.is_restless(number):
+            if stem not in _FORMS or number in _CONSTANTS or not scalars.is_dynamic(number):
                 return False
             if type(op.args[0]) is not Value:  # the base of a power
                 forms.append(scalars.compute("log", "{1}({0})", math.log, (number,), math.log))
@@ -122,4 +122,4 @@ class SavedNumbers:
 
     def finish(self) -> None:
         for number in self._doubtful:
-            self.scalars.pin(number)
+            self.scalars.specialize(number)

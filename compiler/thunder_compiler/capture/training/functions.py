@@ -17,7 +17,7 @@ from torch.autograd import Function
 
 from thunder_compiler.autodiff.graph import Graph
 from thunder_compiler.autodiff.tape import Applied
-from thunder_compiler.capture.kinds import ATOMS
+from thunder_compiler.capture.kinds import VALUE_TYPES
 from thunder_compiler.capture.recording.reads import Reads
 from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.errors import Unsupported
@@ -79,7 +79,7 @@ def convert_saved(reads: Reads, thing: Any, cls: type) -> Any:
     kind = type(thing)
     if isinstance(thing, Tensor):
         return reads.recorder.value_of(thing)
-    if kind in ATOMS:
+    if kind in VALUE_TYPES:
         return reads.scalars.operand(thing)
     if ref := reads.ref(thing):
         return reads.recorder.pass_in(ref) if isinstance(ref, Value) else thing
