@@ -50,8 +50,9 @@ MAPPINGS = (dict, types.MappingProxyType)
 SEQUENCES = (list, tuple, collections.deque)
 SETS = (set, frozenset)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, *SETS)
-_DICTS: tuple[dict[Any, Any], ...] = ({}, collections.OrderedDict())
-VIEWS = tuple(type(view) for d in _DICTS for view in (d.keys(), d.values(), d.items()))
+DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+_EMPTY: tuple[dict[Any, Any], ...] = ({}, collections.OrderedDict())
+VIEWS = tuple(type(view) for d in _EMPTY for view in (d.keys(), d.values(), d.items()))
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _flags = type.__dict__["__flags__"].__get__

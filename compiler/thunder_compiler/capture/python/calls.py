@@ -28,7 +28,6 @@ from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Held, Value
 from thunder_compiler.torch_private.ambient import is_dynamo_bookkeeping, without_dynamo_wrapper
 
-_CACHE = type(functools.cache(len))
 _LEGACY_TENSOR = type(torch.LongTensor)
 _NEEDS_FRAME = (locals, globals, eval, exec, dir, breakpoint, sys._getframe)
 
@@ -61,7 +60,7 @@ def callee(session: Session, fn: Any) -> Any:
             return functools.partial(session.callee(method), fn.__self__)
     if kind in DESCRIPTORS or kind is types.BuiltinFunctionType:
         return functools.partial(natives.call, session, fn)
-    if kind is _CACHE:
+    if kind is memoized.MEMOIZED:
         return functools.partial(_substituted, session, functools.partial(memoized.call, fn), fn)
     if kind in _SPECIAL_CALLABLES:
         return functools.partial(_SPECIAL_CALLABLES[kind], session, fn)

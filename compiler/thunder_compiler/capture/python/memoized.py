@@ -19,7 +19,7 @@ from thunder_compiler.capture.session import Session
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Held
 
-_MEMOIZED = type(functools.cache(len))
+MEMOIZED = type(functools.cache(len))
 _HOLDERS = dict | list | set | collections.deque | types.CellType
 
 
@@ -65,7 +65,7 @@ def call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
 
 def _contents(things: list[Any]) -> list[tuple[Any, list[Any]]]:
     """What each object and its namespace hold. Other caches and lazy C fields may fill up."""
-    things = [x for x in things if type(x) is not _MEMOIZED]
+    things = [x for x in things if type(x) is not MEMOIZED]
     owners = [x for x in things if type(x).__dictoffset__ and not is_a(x, type)]
     for owner in owners:
         with contextlib.suppress(AttributeError):

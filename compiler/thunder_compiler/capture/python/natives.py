@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import cmath
-import collections
 import itertools
 import math
 import operator
@@ -22,6 +21,7 @@ from thunder_compiler.capture import inspection
 from thunder_compiler.capture.dispatch import torch_calls
 from thunder_compiler.capture.kinds import (
     CONTAINERS,
+    DICTS,
     MISSING,
     VALUE_TYPES,
     VIEWS,
@@ -76,8 +76,7 @@ _PURE_FUNCTIONS = frozenset(
 )
 _NUMPY_FUNCTION = type(numpy.sum)
 _SETTING = re.compile(r"_?((cuda|accelerator|mps|xpu)_)?(is|get|has|are)[_A-Z]")
-_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-_CONTAINERS = frozenset([*CONTAINERS, collections.OrderedDict, collections.defaultdict])
+_CONTAINERS = frozenset([*CONTAINERS, *DICTS])
 
 
 def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +109,7 @@ def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def instantiate(session: Session, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_builtin_class(cls) and cls not in _DICTS:
+    if is_builtin_class(cls) and cls not in DICTS:
         return call(session, cls, *args, **kwargs)
     if session.lookup(cls, "__del__") is not MISSING:
         session.give_up(f"the call makes a {cls.__name__}, whose `__del__` a trace would not run")

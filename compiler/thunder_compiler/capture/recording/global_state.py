@@ -9,6 +9,7 @@ import torch
 from thunder_compiler.capture.kinds import is_plain_value
 from thunder_compiler.capture.recording.reads import Reads
 from thunder_compiler.capture.recording.recorder import Recorder
+from thunder_compiler.capture.recording.writes import call_template
 from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import ambient
@@ -117,7 +118,7 @@ class GlobalState:
         self._asked.add((getter, args))
         if not is_plain_value(found):
             self.status.give_up(f"the call reads torch's state through {getter.__name__}")
-        call = f"{{0}}({', '.join(f'{{{i + 1}}}' for i in range(len(args)))})"
+        call = call_template("{0}", len(args))
         return self.reads.read(call, (getter, *args), f"{getter.__name__}()", found, False)
 
     def finish(self) -> None:

@@ -159,9 +159,7 @@ class Reads:
         if is_plain_value(found) and not track:
             self.guard_value(value, found)
             return found
-        self.guard(
-            "type({0}) is {1}", (value, kind), f"the type of {value.name}", "type({0})", kind
-        )
+        self.guard_type(value, kind)
         if change is not None:
             return self.scalars.track(value, found, True, change)
         if kind is tuple and (len(found) <= _SMALL_TUPLE or not track):
@@ -196,6 +194,10 @@ class Reads:
         else:
             args = (value, Held("constant", found), same)
             self.guard("{0} is {1} or {2}({0}, {1})", args, value.name, "{0}", found)
+
+    def guard_type(self, value: Value, kind: type) -> None:
+        subject = f"the type of {value.name}"
+        self.guard("type({0}) is {1}", (value, kind), subject, "type({0})", kind)
 
     def guard_length(self, ref: Ref, length: int, measure: Any = len) -> None:
         subject = f"the length of {ref.name}"

@@ -60,6 +60,11 @@ def problem_with(tensor: Tensor) -> str | None:
     return None
 
 
+def _expect_traceable(tensor: Tensor) -> None:
+    if problem := problem_with(tensor):
+        raise Unsupported(f"the computation holds {problem}")
+
+
 def root_of(value: Value) -> Value:
     return value.place.root if value.place else value
 
@@ -155,8 +160,7 @@ class Recorder:
 
     def define(self, tensor: Tensor, name: str = "") -> Value:
         """A value for a tensor that has its memory to itself."""
-        if problem := problem_with(tensor):
-            raise Unsupported(f"the computation holds {problem}")
+        _expect_traceable(tensor)
         value = self.bind(tensor, self.new_value(TensorType.of(tensor), name))
         self._offsets[value] = int(tensor.storage_offset())
         self._memory[dispatch.storage_address(tensor)] = [value]
@@ -204,8 +208,7 @@ class Recorder:
             self.input_tensors[value] = tensor
             return value
         # Torch makes aliases without the dispatcher, for instance of what autograd has saved.
-        if problem := problem_with(tensor):
-            raise Unsupported(f"the computation holds {problem}")
+        _expect_traceable(tensor)
         neighbours = self._memory.get(dispatch.storage_address(tensor), [])
         self.fixed_roots.update(map(root_of, neighbours[:1]))
         wanted = (TensorType.of(tensor), tensor.storage_offset())
@@ -224,8 +227,7 @@ class Recorder:
             self._memory[dispatch.storage_address(tensor)] = neighbours
             self.reinterpreted[value] = self.reinterpreted.get(root, root)
             return value
-        if problem := problem_with(tensor):
-            raise Unsupported(f"the computation holds {problem}")
+        _expect_traceable(tensor)
         value = self.bind(tensor, self.new_value(TensorType.of(tensor)))
         offset = int(tensor.storage_offset()) - self._offsets[root]
         value.place = Place(root, offset)

@@ -166,8 +166,7 @@ class Scalars:
 
     def _guard_type(self, value: Value, kind: type, early: bool) -> None:
         if early:
-            subject = f"the type of {value.name}"
-            self.reads.guard("type({0}) is {1}", (value, kind), subject, "type({0})", kind)
+            self.reads.guard_type(value, kind)
         else:
             expression = Expression("type", "type({0}).__name__")
             self.recorder.check_expression(expression, (value,), kind.__name__)

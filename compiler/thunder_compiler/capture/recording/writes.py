@@ -14,6 +14,7 @@ import torch
 
 from thunder_compiler.capture.kinds import (
     DESCRIPTORS,
+    DICTS,
     MISSING,
     VALUE_TYPES,
     builtin_base,
@@ -31,8 +32,6 @@ from thunder_compiler.ir import Expression, Held, Op, Origin, Trace, Value
 from thunder_compiler.ir.printer import identifier
 from thunder_compiler.torch_private.distributed import WRAPPERS
 
-_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-
 
 @dataclass
 class _Effect:
@@ -42,9 +41,10 @@ class _Effect:
     origin: Origin
 
 
-def _call_template(callee: str, first: int, count: int, named: bool) -> str:
-    fields = [f"{{{first + i}}}" for i in range(count)]
-    return f"{callee}({', '.join([*fields, *[f'**{{{first + count}}}'] * named])})"
+def call_template(callee: str, count: int, named: bool = False) -> str:
+    """Gives the text of a call whose arguments are the fields from `{1}` on."""
+    fields = [f"{{{1 + i}}}" for i in range(count)]
+    return f"{callee}({', '.join([*fields, *[f'**{{{1 + count}}}'] * named])})"
 
 
 class Writes:
@@ -79,7 +79,7 @@ class Writes:
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> None:
         self._stores.clear()  # a stream or a log handler may see what was stored so far
-        template = _call_template("{0}", 1, len(args), bool(kwargs))
+        template = call_template("{0}", len(args), bool(kwargs))
         self._add(fn.__name__, template, (Held(fn.__name__, fn), *args, kwargs))
 
     def method(self, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -87,7 +87,7 @@ class Writes:
         if type(owner) is not getattr(method, "__objclass__", None) or is_a(owner, type):
             self.call(method, owner, *args, **kwargs)
         else:
-            template = _call_template(f"{{0}}.{method.__name__}", 1, len(args), bool(kwargs))
+            template = call_template(f"{{0}}.{method.__name__}", len(args), bool(kwargs))
             self._add(method.__name__, template, (owner, *args, kwargs))
 
     def item(self, method: Any, mapping: Any, key: Any, new: Any) -> None:
@@ -269,7 +269,7 @@ class Rebuilder:
             value = self._new(
                 thing, "{0}.__new__({1}, " + "*" * (base is not tuple) + "{2})", base, kind, items
             )
-        elif base in (object, list, types.SimpleNamespace, *_DICTS):
+        elif base in (object, list, types.SimpleNamespace, *DICTS):
             value = self._new(thing, "{0}.__new__({1})", base, kind)
         else:
             raise Unsupported(
@@ -279,7 +279,7 @@ class Rebuilder:
         self._made[id(thing)] = value
         if base is list:
             self.emit("fill", "list.extend({0}, {1})", (value, self._all(list.__iter__(thing))))
-        elif base in _DICTS:
+        elif base in DICTS:
             for key, item in self._pairs(thing, base).items():
                 self.emit("fill", "{3}.__setitem__({0}, {1}, {2})", (value, key, item, base))
         self._attributes(thing, value)
