@@ -17,7 +17,7 @@ from thunder_compiler.options import Options
 from thunder_compiler.passes.pipeline import run_passes
 from thunder_compiler.runtime import events, user_graphs
 from thunder_compiler.runtime.record import Cause, Compilation, Fallback, Record
-from thunder_compiler.runtime.setting import arranged
+from thunder_compiler.runtime.run_context import in_context
 
 _REPORT = "Please report it, with the text of `thunder_magic.explain(f)`."
 _SHORTAGES = 3  # calls that only eager has memory for, beyond one for every sixteen hits
@@ -93,7 +93,7 @@ class Entry:
         assert capture.computation and capture.epilogue
         try:
             program = self._compile(capture.computation)
-            self.run = arranged(user_graphs.capturable(program), capture.run_context)
+            self.run = in_context(user_graphs.capturable(program), capture.run_context)
             self.epilogue = capture.epilogue.to_function()
         except Unsupported as error:
             self.fall_back(Fallback(error.reason, error.remedy, calls=0))

@@ -15,7 +15,7 @@ from thunder_compiler.torch_private import ambient
 Run = Callable[..., Any]
 
 
-def arranged(run: Run, context: RunContext) -> Run:
+def in_context(run: Run, context: RunContext) -> Run:
     if context.communicates:
         run = journaled(run)
     if context.freed_grads:
