@@ -1,4 +1,4 @@
-"""The steps that end a capture, and what they give."""
+"""These steps end a capture, once the call has returned."""
 
 from __future__ import annotations
 

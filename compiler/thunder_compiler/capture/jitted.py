@@ -1,4 +1,4 @@
-"""Tells a jitted function from any other."""
+"""A jitted function is told from any other by the cache that it holds."""
 
 from __future__ import annotations
 

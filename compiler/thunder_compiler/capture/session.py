@@ -1,4 +1,4 @@
-"""One call while it is being recorded: this file makes the parts of a capture, and joins them.
+"""A session is one call while it is being recorded. It makes the capture's parts and joins them.
 
 Each part is given the others that it uses, and none knows the session. The code that reacts to what
 the call does (`dispatch`, `python` and `substitutes`) takes the session, and reports to its parts.
@@ -119,7 +119,7 @@ class Session:
 
     @contextlib.contextmanager
     def unobserved(self) -> Iterator[None]:
-        """Around code that is no part of the trace."""
+        """The code in the block is no part of the trace."""
         outer, current.session = current.session, None
         try:
             with self.recorder.paused():

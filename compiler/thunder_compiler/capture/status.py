@@ -1,4 +1,4 @@
-"""Whether a call is still being recorded. If the capture gives up, the call simply goes on."""
+"""A capture is active until it ends or gives up. If it gives up, the call simply goes on."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Status:
 
     @contextlib.contextmanager
     def guarded(self, dry: bool = False) -> Iterator[None]:
-        """Around bookkeeping, whose failure must not reach the user's call."""
+        """The block is bookkeeping, whose failure must not reach the user's call."""
         try:
             yield
         except Unsupported as error:

@@ -77,7 +77,7 @@ def assemble(
 
 @functools.lru_cache(4096)
 def _encoded(name: str, arg: int, least: int = 1) -> bytes:
-    """With at least so many bytes for the argument."""
+    """The instruction takes at least `least` bytes for its argument."""
     number = dis.opmap[name]
     *high, low = arg.to_bytes(max(-(-arg.bit_length() // 8), least), "big")
     caches = _CACHES.get(name, 0) if isinstance(_CACHES, dict) else _CACHES[number]
@@ -125,7 +125,7 @@ def _place(change: int, more_lines: int, *columns: int | None) -> bytes:
 
 
 def _digits(number: int) -> list[int]:
-    """In base 64, the lowest first."""
+    """The digits are in base 64, and the lowest comes first."""
     return [number >> shift & 0x3F for shift in range(0, number.bit_length() or 1, 6)]
 
 

@@ -51,6 +51,6 @@ def set_field(session: Session, descriptor: Any, tensor: Tensor, name: str, new:
 
 
 def construct(session: Session, cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """`torch.Tensor([1, 2])` and `torch.LongTensor([1, 2])`."""
+    """A call such as `torch.Tensor([1, 2])` or `torch.LongTensor([1, 2])` is a torch call."""
     inspection.inspect(session, [arg for arg in args if type(arg) is int])
     return torch_calls.call(session, TorchCall("Tensor", "", cls), *args, **kwargs)

@@ -37,7 +37,7 @@ def _call(session: Session, fn: Any, observed: Any, /, *args: Any, **kwargs: Any
 def _operation(
     session: Session, fn: Any, calls: list[Op], args: Any, kwargs: dict[str, Any], out: Any
 ) -> Op | None:
-    """None unless the call only computes new tensors from its arguments."""
+    """The result is None unless the call only computes new tensors from its arguments."""
 
     def convert(thing: Any) -> Any:
         if type(thing) in _LITERALS:

@@ -30,7 +30,7 @@ def with_hooks(fn: types.FunctionType, calls_only: bool = False) -> types.Functi
 
 
 def instrument(session: Session, fn: Any) -> types.FunctionType:
-    """The function with hooks. If it cannot be rewritten, the capture gives up."""
+    """This is `with_hooks`, but the capture gives up if the function cannot be rewritten."""
     with session.guarded():
         return with_hooks(fn)
     return fn

@@ -37,7 +37,7 @@ def _holds_tensors(session: Session, container: Any) -> bool:
 
 
 def _container_text(session: Session, container: Any) -> str:
-    """As `repr` gives it, but from run-time values."""
+    """The text is that of `repr`, but it is made from run-time values."""
     pieces = []
     for item in container:
         pieces += [", ", to_text(session, item, repr)]

@@ -1,4 +1,4 @@
-"""What earlier recordings of a function have read. It shows which numbers and shapes change."""
+"""What earlier recordings of a function have read shows which numbers and shapes change."""
 
 from __future__ import annotations
 

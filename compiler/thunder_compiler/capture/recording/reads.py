@@ -204,7 +204,7 @@ class Reads:
         self.guard("{2}({0}) == {1}", (ref, length, measure), subject, "{2}({0})", length)
 
     def attribute(self, owner: Any, name: str, found: Any, path: str = "", *more: Any) -> Any:
-        """The same as `read`, for an attribute that C code keeps."""
+        """This is `read` for an attribute that C code keeps."""
         ref = self.ref(owner)
         if ref is None:
             return found

@@ -188,7 +188,7 @@ class Recorder:
         return self._passed[argument]
 
     def pass_generator(self, argument: Value) -> Value:
-        """The same for a source of random numbers, whose state a failed run puts back."""
+        """This is `pass_in` for a source of random numbers, whose state a failed run puts back."""
         value = self.pass_in(argument)
         if value not in self.generators:
             self.generators.append(value)

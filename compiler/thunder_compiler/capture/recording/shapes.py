@@ -33,7 +33,7 @@ class DataDependentShapes:
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """Around a torch call, which decides afterwards whether it needs the shapes."""
+        """The block is a torch call, which decides afterwards whether it needs the shapes."""
         before, self._suspended = self._suspended, True
         try:
             yield

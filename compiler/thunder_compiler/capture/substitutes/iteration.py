@@ -78,7 +78,7 @@ def _reversed(session: Session, sequence: Any) -> Any:
 
 
 def _register_passing(fn: Any, callback: bool, iterables: slice) -> None:
-    """These draw items from their iterables, and do not look at them."""
+    """`fn` draws items from its iterables, and does not look at them."""
 
     @substitute(fn)
     def run(session: Session, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ substitute = TABLE.add
 
 @substitute(autograd.group_by_device_and_dtype)
 def _group(session: Session, rows: Any, with_indices: bool = False) -> Any:
-    """It looks only at the devices and dtypes of the tensors, and hands the same ones back."""
+    """Grouping looks only at the devices and dtypes of the tensors, and hands them back."""
     session.containers.expand(rows)
     for row in rows:
         session.containers.expand(row)
@@ -30,7 +30,7 @@ def _group(session: Session, rows: Any, with_indices: bool = False) -> Any:
 
 @substitute(torch.accelerator.current_accelerator)
 def _accelerator(session: Session, check_available: bool = False) -> torch.device | None:
-    """It does not change while the process runs."""
+    """The accelerator does not change while the process runs."""
     with session.unobserved():
         return torch.accelerator.current_accelerator(check_available)
 

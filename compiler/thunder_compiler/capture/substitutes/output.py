@@ -50,7 +50,7 @@ for _stream in (io.TextIOWrapper, io.StringIO):
 
 
 def _frames_below(frame: FrameType) -> list[FrameType]:
-    """From the caller up to this frame. A record must name the user's line, not one of these."""
+    """A record must name the user's line, and none of the frames from the caller up to `frame`."""
     stack = (each for each, _ in traceback.walk_stack(sys._getframe(1)))
     return list(itertools.takewhile(lambda each: each is not frame, stack))
 

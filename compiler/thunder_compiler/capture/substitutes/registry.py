@@ -1,4 +1,4 @@
-"""Joins the tables of this folder. A module that is not listed here has no effect."""
+"""The registry joins the tables of this folder. A module that is not listed has no effect."""
 
 from __future__ import annotations
 
@@ -33,6 +33,6 @@ _ALL.include(*(module.TABLE for module in MODULES))
 
 
 def all_substitutes() -> Substitutes:
-    """Those for torch.distributed are added once the user has imported it."""
+    """The substitutes for torch.distributed are added once the user has imported it."""
     distributed.register(_ALL)
     return _ALL

@@ -77,7 +77,7 @@ class Taping:
 
     @contextlib.contextmanager
     def _torchs_own(self) -> Iterator[None]:
-        """Around torch's code. A lack of memory and a fault of the recorder end the capture."""
+        """The block is torch's code. A lack of memory or a recorder's fault ends the capture."""
         try:
             yield
         except (RuntimeError, IndexError) as error:

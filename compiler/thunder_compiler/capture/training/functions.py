@@ -48,7 +48,7 @@ def library_nodes(training: Training, graph: Graph) -> list[autograd.Node]:
 
 
 def note_library_node(training: Training, node: autograd.Node) -> None:
-    """From here on it is like any other custom Function."""
+    """From here on the node is like that of any other custom Function."""
     cls = autograd.function_of(node)
     op = training.library_calls[autograd.sequence_number(node)]
     tensors = [value for value in op.inputs if value.is_tensor]
