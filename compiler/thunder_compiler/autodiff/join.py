@@ -17,7 +17,7 @@ from thunder_compiler.autodiff.nodes import (
 )
 from thunder_compiler.autodiff.tape import Leaf, Segment, Tape, View
 from thunder_compiler.errors import CheckFailed
-from thunder_compiler.ir import Trace, Value, map_values
+from thunder_compiler.ir import Trace, Value, interpreter, map_values
 from thunder_compiler.torch_private import ambient, autograd
 
 Tensor = torch.Tensor
@@ -136,5 +136,5 @@ def _view(step: View, views: dict[Value, Any]) -> Tensor:
     for op in step.ops:
         if op.outputs[0] not in views:
             args, kwargs = map_values(views.__getitem__, (op.args, op.kwargs))
-            replay.bind(op.result, replay.call(op, args, kwargs), views)
+            views.update(interpreter.results(op.result, interpreter.call(op, args, kwargs)))
     return views[step.value]

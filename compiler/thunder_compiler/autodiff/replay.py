@@ -12,7 +12,7 @@ import torch
 
 from thunder_compiler.autodiff.graph import Graph, Port, Propagation, edge_of
 from thunder_compiler.autodiff.tape import Applied, Link, Noted, Segment, Tape
-from thunder_compiler.ir import Expression, Op, TorchCall, Value, map_values
+from thunder_compiler.ir import Value, interpreter, map_values
 from thunder_compiler.torch_private import autograd
 
 Tensor = torch.Tensor
@@ -76,7 +76,7 @@ class Replay:
             )
 
         args, kwargs = map_values(read, (op.args, op.kwargs))
-        bind(op.result, call(op, args, kwargs), self._held)
+        self._held.update(interpreter.results(op.result, interpreter.call(op, args, kwargs)))
 
     def _apply(self, applied: Applied) -> None:
         arguments = [self._read(value, link) for value, link in applied.arguments]
@@ -109,22 +109,6 @@ class _Custom(torch.autograd.Function):
 
 def node_name(node: autograd.Node) -> str:
     return "Function" if autograd.is_written_in_python(node) else node.name()
-
-
-def call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run one operation on real arguments."""
-    if isinstance(op.target, Expression):
-        names = {f"x{i}": arg for i, arg in enumerate(args)}
-        return eval(op.target.template.format(*names), {"torch": torch}, names)
-    return (op.target.fn if isinstance(op.target, TorchCall) else op.target)(*args, **kwargs)
-
-
-def bind(pattern: Any, found: Any, held: dict[Value, Any]) -> None:
-    if isinstance(pattern, Value):
-        held[pattern] = found
-    elif isinstance(pattern, tuple | list):
-        for item, part in zip(pattern, found, strict=True):
-            bind(item, part, held)
 
 
 def gradients(graph: Graph, segment: Segment, grads: Sequence[Tensor | None]) -> list[Any]:

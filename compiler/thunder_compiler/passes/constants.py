@@ -13,6 +13,7 @@ from thunder_compiler.ir import (
     Trace,
     Value,
     effects,
+    interpreter,
     map_values,
     prims,
 )
@@ -61,14 +62,13 @@ def _constant(value: Value, data: Any, op: Op) -> Op:
 
 def _evaluate(op: Op, known: dict[Value, Any]) -> bool:
     """Adds the results to `known`. An operation that raises is left to raise at run time."""
-    target = op.target
-    if not (op.is_aten or isinstance(target, Primitive | TorchCall)):
+    if not (op.is_aten or isinstance(op.target, Primitive | TorchCall)):
         return False
     if any(value.is_tensor and value.tensor.device.type == "meta" for value in op.outputs):
         return False
     args, kwargs = map_values(known.__getitem__, (op.args, op.kwargs))
     try:
-        found = _pair(op.result, getattr(target, "fn", target)(*args, **kwargs))
+        found = dict(interpreter.results(op.result, interpreter.call(op, args, kwargs)))
     except Exception:
         return False
     # The default dtype and device may have changed since the call was recorded.
@@ -82,10 +82,3 @@ def _fits(value: Value, data: Any) -> bool:
     if not isinstance(data, torch.Tensor):
         return type(data) is value.type
     return TensorType.of(data) == value.type and not data.is_conj() and not data.is_neg()
-
-
-def _pair(result: Any, data: Any) -> dict[Value, Any]:
-    if isinstance(result, Value):
-        return {result: data}
-    pairs = zip(result, data, strict=True) if result else ()
-    return {value: x for pair in pairs for value, x in _pair(*pair).items()}

@@ -1,19 +1,10 @@
 """Finds the guard that does not hold for a call."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from thunder_compiler.capture.kinds import brief
-from thunder_compiler.ir import Guard, Held, Op, Trace, Value
+from thunder_compiler.ir import Guard, Held, Op, Trace, Value, interpreter
 from thunder_compiler.runtime.record import Cause
-
-
-@functools.lru_cache(maxsize=512)
-def _function(template: str, count: int) -> Callable[..., Any]:
-    """Templates are the compiler's own text: whatever came from the user is an argument."""
-    names = [f"a{i}" for i in range(count)]
-    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", {})
 
 
 def _resolve(arg: Any, values: dict[Value, Any]) -> Any:
@@ -33,7 +24,7 @@ def find_cause(prologue: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     for op in prologue.ops:
         operands = _resolve(op.args, values)
         try:
-            found = _function(op.target.template, len(operands))(*operands)
+            found = interpreter.call(op, operands, {})
             if isinstance(op.target, Guard) and not found:
                 return _failed(op, operands)
         except Exception:
@@ -47,7 +38,7 @@ def find_cause(prologue: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def _failed(op: Op, operands: tuple[Any, ...]) -> Cause:
     try:
-        new = brief(_function(op.target.show, len(operands))(*operands))
+        new = brief(interpreter.evaluate(op.target.show, operands))
     except Exception:
         new = "missing"
     return Cause(op.target.subject, op.target.was, new)

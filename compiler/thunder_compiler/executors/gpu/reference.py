@@ -6,7 +6,7 @@ import torch
 
 from thunder_compiler.executors.gpu.numbers import convert
 from thunder_compiler.executors.results import copy_as, with_strides
-from thunder_compiler.ir import Kind, Op, Trace, Value, effects, map_values, prims
+from thunder_compiler.ir import Kind, Op, Trace, effects, interpreter, map_values, prims
 from thunder_compiler.ir.builder import computed_in
 
 Tensor = torch.Tensor
@@ -27,7 +27,7 @@ def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
         operands, options = map_values(known.__getitem__, (op.args, op.kwargs))
         if effects.is_view(op):
             views.update(op.outputs)
-            known.update(_pairs(op.result, op.target(*operands, **options)))
+            known.update(interpreter.results(op.result, op.target(*operands, **options)))
         elif op.target is prims.require:
             if not varied:  # A failed assertion would end the use of the GPU.
                 prims.require(*operands)
@@ -35,7 +35,7 @@ def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
             prims.write(operands[0], operands[1].clone() if op.args[1] in views else operands[1])
         else:
             found = compute(op, operands, options, position, varied)
-            for value, tensor in _pairs(op.result, found):
+            for value, tensor in interpreter.results(op.result, found):
                 known[value] = with_strides(tensor, value.tensor)
         for value in op.inputs:
             if last_use[value] is op and value not in kept:
@@ -48,12 +48,6 @@ def written(region: Trace) -> list[int]:
     root = effects.Storages(region.ops).root
     changed = {root(op.args[0]) for op in region.ops if op.target is prims.write}
     return [position for position, value in enumerate(region.inputs) if value in changed]
-
-
-def _pairs(result: Any, found: Any) -> list[tuple[Value, Tensor]]:
-    if isinstance(result, tuple | list):
-        return [pair for both in zip(result, found, strict=True) for pair in _pairs(*both)]
-    return [] if result is None else [(result, found)]
 
 
 def compute(op: Op, operands: Any, options: dict[str, Any], position: int, varied: bool) -> Any:

@@ -1,0 +1,38 @@
+"""Runs a trace one operation at a time, for code that must look at each result."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from thunder_compiler.ir.ops import Op
+from thunder_compiler.ir.targets import Expression, Guard, TorchCall
+from thunder_compiler.ir.values import Value
+
+
+def call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs the operation on real arguments. A guard gives whether it holds."""
+    if isinstance(op.target, Expression | Guard):
+        return evaluate(op.target.template, args)
+    return (op.target.fn if isinstance(op.target, TorchCall) else op.target)(*args, **kwargs)
+
+
+def evaluate(template: str, args: Sequence[Any]) -> Any:
+    """Templates are the compiler's own text: whatever came from the user is an argument."""
+    return _function(template, len(args))(*args)
+
+
+def results(pattern: Any, found: Any) -> Iterator[tuple[Value, Any]]:
+    """Pairs each value in an operation's `result` with its part of what the call gave."""
+    if isinstance(pattern, Value):
+        yield pattern, found
+    elif pattern:
+        for item, part in zip(pattern, found, strict=True):
+            yield from results(item, part)
+
+
+@functools.lru_cache(maxsize=512)
+def _function(template: str, count: int) -> Callable[..., Any]:
+    names = [f"a{i}" for i in range(count)]
+    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", {"torch": torch})
