@@ -10,6 +10,7 @@ from thunder_compiler.decompositions.numbers import has_opaque_number
 from thunder_compiler.decompositions.table import RULES, Call, Rule, expect
 from thunder_compiler.ir import Kind, Op, Primitive, TensorType, Value, map_values, prims, values_in
 from thunder_compiler.ir.builder import Inexpressible, Term
+from thunder_compiler.ir.liveness import needed
 from thunder_compiler.torch_private.operators import bind, schema
 
 _DTYPES = frozenset(
@@ -97,7 +98,7 @@ def _expand(op: Op, rule: Rule) -> Expansion:
         else:
             value = _as_new_tensor(call, term, out, inputs + outputs)
         outputs.append(value)
-    return Expansion(inputs, _needed(call.ops, outputs), outputs)
+    return Expansion(inputs, needed(call.ops, outputs, lambda op: op.result is not None), outputs)
 
 
 def _check_operands(op: Op, arguments: list[Any]) -> None:
@@ -141,15 +142,6 @@ def _as_new_tensor(call: Call, term: Term, out: TensorType, taken: list[Value]) 
             return term.copy(out.strides).value
         value.type = out
     return value
-
-
-def _needed(ops: list[Op], outputs: list[Value]) -> list[Op]:
-    live, kept = set(outputs), []
-    for op in reversed(ops):
-        if op.result is None or op.result in live:
-            live.update(op.inputs)
-            kept.append(op)
-    return kept[::-1]
 
 
 class Decomposer:

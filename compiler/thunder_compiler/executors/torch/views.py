@@ -10,6 +10,7 @@ from thunder_compiler.ir import (
     Trace,
     Value,
     effects,
+    liveness,
     prims,
 )
 
@@ -31,12 +32,11 @@ def collapse_views(trace: Trace) -> Trace:
             continue
         for view in op.outputs:
             ops.append(_cut(op, view, base, start + offsets[view], view in returned))
-    needed, kept = returned, []
-    for op in reversed(ops):
-        if not op.outputs or any(v in needed or v not in windows for v in op.outputs):
-            needed.update(op.inputs)
-            kept.append(op)
-    return trace.with_ops(reversed(kept))
+
+    def is_window(op: Op) -> bool:
+        return bool(op.outputs) and all(value in windows for value in op.outputs)
+
+    return trace.with_ops(liveness.needed(ops, returned, is_window))
 
 
 def _on_bases(op: Op, windows: dict[Value, tuple[Value, int, int]]) -> Op:
