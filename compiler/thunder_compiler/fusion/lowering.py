@@ -166,7 +166,7 @@ class _Body:
         if isinstance(number, Value):
             wide = _SCALAR_DTYPES[number.type]
             return self._cast(self.add("scalar", wide, detail=number), dtype)
-        number = _converted(repr(number), number, dtype)
+        number = prims.as_element(number, dtype)
         node = self.add("number", dtype, detail=number)
         if dtype is torch.int64:
             self._affine[node] = Affine(number)
@@ -301,9 +301,3 @@ class _Body:
         self._gathering -= 1
         self._repeats = before
         return node
-
-
-@functools.lru_cache(1024)
-def _converted(_text: str, number: Any, dtype: torch.dtype) -> Any:
-    """The number as the dtype holds it. Its text keeps -0.0 and 0.0 apart in the cache."""
-    return prims.full((), number, dtype, torch.device("cpu")).item()

@@ -37,7 +37,7 @@ def converted(number: Number, dtype: torch.dtype) -> Number:
     if dtype is torch.bool:
         return bool(number)
     if dtype in SIXTEEN_BIT:
-        return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+        return prims.as_element(float(number), dtype)
     if dtype.is_floating_point:
         return float(number)
     if not math.isfinite(number):

@@ -7,6 +7,7 @@ A view's strides follow from its operand's. Any other result is new memory, and 
 any strides that do not overlap. Arguments are positional, and axes are never negative.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,17 @@ def _as_tensor(x: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return x
     wide = torch.float64 if isinstance(x, float) else torch.int64
     return torch.full((), x, dtype=wide, device=device).to(dtype)
+
+
+def as_element(number: bool | int | float, dtype: torch.dtype) -> bool | int | float:
+    """What a primitive makes of a number among tensors of this dtype."""
+    return _as_element(repr(number), number, dtype)
+
+
+@functools.lru_cache(1024)
+def _as_element(_text: str, number: Any, dtype: torch.dtype) -> Any:
+    """The text keeps -0.0 and 0.0 apart in the cache."""
+    return _as_tensor(number, dtype, torch.device("cpu")).item()
 
 
 def _primitive(kind: Kind, infer: Callable[..., Any]) -> Callable[[Callable[..., Any]], Primitive]:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.executors.gpu.numbers import convert
 from thunder_compiler.executors.results import copy_as, with_strides
 from thunder_compiler.ir import Kind, Op, Trace, effects, interpreter, map_values, prims
 from thunder_compiler.ir.builder import computed_in
@@ -76,14 +75,14 @@ def _compute(op: Op, operands: Any, options: dict[str, Any], widen: bool) -> Any
     # Unlike the primitives' `torch.tensor`, `torch.full` does not make the host wait for a GPU.
     if op.target is prims.full:
         shape, number, dtype, device = operands
-        return torch.full(shape, convert(number, dtype), dtype=dtype, device=device)
+        return torch.full(shape, prims.as_element(number, dtype), dtype=dtype, device=device)
     kind = None if op.is_aten else op.target.kind
     if kind is Kind.POINTWISE and op.target not in (prims.cast, prims.copy):
         like = [x.tensor for x in op.inputs if x.is_tensor][-1]
         operands = [
             x
             if isinstance(x, Tensor)
-            else torch.full((), convert(x, like.dtype), dtype=like.dtype, device=like.device)
+            else torch.full((), prims.as_element(x, like.dtype), dtype=like.dtype, device=like.device)
             for x in operands
         ]
     if widen and kind in (None, Kind.POINTWISE, Kind.REDUCE):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_compiler.executors.gpu.numbers import convert
 from thunder_compiler.ir import Kind, Op, TensorType, Trace, Value, prims
 from thunder_compiler.ir.values import dense_strides
 
@@ -206,7 +205,7 @@ class _Writer:
     def operand(self, x: Any, dtype: torch.dtype) -> str:
         """A tensor or a number of this dtype, with 16-bit floats widened."""
         if not isinstance(x, Value):
-            number = convert(x, dtype)
+            number = prims.as_element(x, dtype)
             text = repr(number) if math.isfinite(number) else f"float('{number}')"
             return f"fd.define_scalar({text}, dtype={_data_type(_wide(dtype))})"
         given = x.type.dtype if isinstance(x.type, TensorType) else _NUMBER_TYPES[x.type]

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
-from thunder_compiler.executors.gpu.numbers import convert
 from thunder_compiler.executors.triton import operations
 from thunder_compiler.executors.triton.sweeps import Centred, Sweeps
 from thunder_compiler.executors.triton.tiling import COLUMN_SUM, Axis, Tiling
 from thunder_compiler.fusion.nests import COMBINERS, EFFECTS, REDUCTIONS, Access, Nest, Node
-from thunder_compiler.ir import Value
+from thunder_compiler.ir import Value, prims
 
 IMPORTS = """\
 import triton
@@ -243,7 +242,7 @@ class _Writer:
             terms = self._terms(node.detail, self.tiling.axes)
             return f"({' + '.join(terms)}).to({operations.type_name(node.dtype)})"
         if node.op == "number":
-            return operations.number(convert(node.detail, node.dtype), node.dtype)
+            return operations.number(prims.as_element(node.detail, node.dtype), node.dtype)
         if node.op == "scalar":
             given = parameter_type(node.detail)
             return operations.cast(self.operands[node.detail], given, node.dtype)
