@@ -4,7 +4,7 @@ from typing import Any
 
 from thunder_compiler.ir import Op, Value, values_in
 from thunder_compiler.torch_private import traits
-from thunder_compiler.torch_private.operators import bind, operator_name, schema
+from thunder_compiler.torch_private.operators import bind, is_foreach, operator_name, schema
 
 # Their last number is the value that they fill in.
 FILLS = frozenset(["fill", "full", "full_like", "new_full", "masked_fill", "scalar_tensor"])
@@ -24,7 +24,7 @@ def is_operand(operator: Any, kind: str) -> bool:
     if operator.namespace != "aten" or traits.is_seeded(operator) or name == "_foreach_pow":
         return False
     by_element = traits.is_pointwise(operator) or name.removesuffix("_backward") in _ELEMENTWISE
-    by_tensor = name.startswith("_foreach_") and "norm" not in name
+    by_tensor = is_foreach(name) and name != "_foreach_norm"
     return (by_element or by_tensor or name in FILLS) and ("number" in kind or "Tensor" in kind)
 
 

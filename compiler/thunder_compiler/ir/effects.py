@@ -54,6 +54,9 @@ _ASSERTING = frozenset(
 )
 # `passes/number_ranges.py` checks the run-time numbers for these ahead of their operations.
 _RANGE_CHECKED = frozenset([torch.float64, torch.float32, torch.bfloat16])
+_ALLOCATING = frozenset(
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
+)
 _DIVISIONS = frozenset(["div", "floor_divide", "remainder", "fmod"])
 
 
@@ -90,6 +93,11 @@ def is_view(op: Op) -> bool:
     if op.is_aten:
         return traits.is_view(target)
     return bool(op.parts) and not isinstance(target, Kernel) and all(map(is_view, op.parts))
+
+
+def is_uninitialized(op: Op) -> bool:
+    """Whether it only allocates, so that its result holds whatever the memory held."""
+    return op.name in _ALLOCATING
 
 
 def is_detaching(op: Op) -> bool:

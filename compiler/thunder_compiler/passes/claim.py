@@ -109,7 +109,8 @@ class _Claimer:
         return self._ask(executor, op) is None or self._is_worth_opening(executor, op)
 
     def _takes_work(self, executor: Executor, op: Op) -> bool:
-        return not effects.is_view(op) and "empty" not in op.name and self._takes_any(executor, op)
+        is_work = not effects.is_view(op) and not effects.is_uninitialized(op)
+        return is_work and self._takes_any(executor, op)
 
     def _is_taken(self, op: Op) -> bool:
         if effects.is_view(op) or self.is_wanted(op):

@@ -20,7 +20,7 @@ def merge_common_subexpressions(trace: Trace) -> Trace:
     for op in trace.ops:
         op = op.substitute(renaming)
         results = op.outputs
-        if results and effects.is_repeatable(op) and "empty" not in op.name:
+        if results and effects.is_repeatable(op) and not effects.is_uninitialized(op):
             types = tuple(value.type for value in results)
             first = seen.setdefault((op.target, _key(op.args), _key(op.kwargs), types), op)
             # The caller may write into one result, and must not see another change.

@@ -39,7 +39,8 @@ def fold_constants(trace: Trace) -> Trace:
             viewing = effects.is_view(op)
             size = 0 if viewing else sum(value.span for value in op.outputs)
             # A result is new memory on each call, and what is uninitialized is about to be filled.
-            wanted = returned.isdisjoint(map(storages.root, op.outputs)) and "empty" not in op.name
+            is_returned = not returned.isdisjoint(map(storages.root, op.outputs))
+            wanted = not is_returned and not effects.is_uninitialized(op)
             if not wanted or size > min(MAX_TENSOR_BYTES, budget) or not _evaluate(op, known):
                 ops.append(op)
                 continue

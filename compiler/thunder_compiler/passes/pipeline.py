@@ -25,6 +25,8 @@ from thunder_compiler.passes.user import as_pass
 Pass = tuple[str, Callable[[Trace], Trace]]
 Progress = Callable[[str], None] | None
 
+REUSE_MEMORY = "reuse memory"  # This pass and the later ones only choose how torch is called.
+
 
 def run_passes(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:
     """The captured trace and one for each pass. The last is the one to execute."""
@@ -64,7 +66,7 @@ def optimize(
     graphs = partial(_cuda_graphs, options=options, results=results)
     passes: list[Pass] = [
         *((f"lower {e.name}", partial(lowering, executor=e)) for e in fusers),
-        ("reuse memory", reuse_memory),
+        (REUSE_MEMORY, reuse_memory),
         *([("cuda graphs", graphs)] if options.cuda_graphs else []),
         ("lower torch", torch.lower),
         ("free", free_after_last_use),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from thunder_compiler.ir import Kernel, Op, Primitive, Source, Trace, effects, prims
+from thunder_compiler.passes.pipeline import REUSE_MEMORY
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,7 @@ def claims_of(traces: Sequence[Trace]) -> list[Claim]:
     stages = [trace.stage for trace in traces]
     if not stages:
         return []
-    # The later passes only choose how torch is called.
-    lowered = traces[stages.index("reuse memory") - 1] if "reuse memory" in stages else traces[-1]
+    lowered = traces[stages.index(REUSE_MEMORY) - 1] if REUSE_MEMORY in stages else traces[-1]
     working = {part.origin for _, part, _ in _operations(lowered) if not effects.is_view(part)}
     claims: dict[object, Claim] = {}
     for op, part, fusion in _operations(lowered):

@@ -11,11 +11,13 @@ from thunder_compiler.executors.gpu.first_run import Supervised, SupervisingExec
 from thunder_compiler.executors.gpu.reproducer import standalone
 from thunder_compiler.executors.results import conform
 from thunder_compiler.executors.stretches import replace_stretches
-from thunder_compiler.ir import Kernel, Op, Primitive, TorchCall, Trace, Value, effects, prims
+from thunder_compiler.ir import Kernel, Op, Primitive, TorchCall, Trace, Value, effects
 from thunder_compiler.ir.mutation import OnCopy
 
 _OPTIONS = {"emulate_precision_casts": True}  # round 16-bit results where eager does
-_ON_MEMORY = (prims.constant, prims.strided, prims.update)
+_ON_MEMORY = frozenset(
+    "constant strided update as_strided as_strided_copy as_strided_scatter".split()
+)
 
 
 class TorchCompileExecutor(SupervisingExecutor):
@@ -36,7 +38,7 @@ class TorchCompileExecutor(SupervisingExecutor):
             return "torch.compile would draw other random numbers than eager"
         if effects.can_fail(op):
             return "it may raise, and torch.compile would raise something else"
-        if op.target in _ON_MEMORY or "as_strided" in op.name or "empty" in op.name:
+        if op.name in _ON_MEMORY or effects.is_uninitialized(op):
             return "it depends on how memory is laid out"
         if any(value.tensor.device.type == "cpu" for value in op.outputs) and not _has_compiler():
             return "on the CPU torch.compile needs a C++ compiler: install g++, or set CXX"
