@@ -11,7 +11,10 @@ from torch import nn
 import thunder_magic as thunder
 from scenarios import scenario
 from support import assert_same
+from thunder_compiler.decompositions import expansion
+from thunder_compiler.decompositions.table import Rule
 from thunder_compiler.ir import Op, TorchCall
+from thunder_compiler.runtime import parts
 
 
 def timed(x):
@@ -209,6 +212,27 @@ def test_a_fault_costs_one_warning_and_no_call(transform):
             assert_same(jitted(x := torch.randn(size), counter), x.sin())
     assert len(warned) == 1 and counter == 6
     assert "Traceback" in thunder.explain(jitted)
+
+
+def test_a_fault_in_a_decomposition_is_reported(monkeypatch):
+    monkeypatch.setattr(expansion, "find_rule", lambda _: Rule(lambda *_: 1 / 0, False, False))
+    jitted = thunder.jit(torch.sin)
+    with pytest.warns(thunder.ThunderWarning, match="ZeroDivisionError.*report") as warned:
+        for x in torch.randn(3, 4):
+            assert_same(jitted(x), x.sin())
+    assert len(warned) == 1
+    with pytest.raises(thunder.FallbackError, match="ZeroDivisionError"):
+        thunder.jit(torch.sin, strict=True)(x)
+
+
+def test_a_fault_in_the_rewriter_is_reported_after_a_fall_back_too(monkeypatch):
+    jitted = thunder.jit(timed)
+    jitted(torch.randn(4))
+    monkeypatch.setattr(parts.hooks, "with_hooks", lambda *_, **__: 1 / 0)
+    with pytest.warns(thunder.ThunderWarning, match="rewriting timed failed") as warned:
+        for x in torch.randn(3, 4):
+            assert_same(jitted(x), timed(x))
+    assert len(warned) == 1 and "Traceback" in thunder.explain(jitted)
 
 
 def test_traceback_has_the_users_lines_and_few_of_ours():

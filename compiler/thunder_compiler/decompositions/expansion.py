@@ -68,13 +68,11 @@ def find_rule(operator: Any) -> Rule | None:
 
 
 def expand(op: Op, rule: Rule) -> Expansion | str:
-    """Or the reason why the rule does not apply. A fault in it costs only this operation."""
+    """The expansion of an operation, or the reason why the rule does not apply to it."""
     try:
         return _expand(op, rule)
     except Inexpressible as error:
         return str(error)
-    except Exception as error:
-        return f"its rule failed with {error!r}"
 
 
 def _expand(op: Op, rule: Rule) -> Expansion:

@@ -247,7 +247,7 @@ class Cache:
 
     def _capture(self, call: Call, keep: Callable[[Capture], None]) -> Any:
         def make_router(gave_up: Any) -> Router:
-            return Router(gave_up.codes, self.parts.part_for)
+            return Router(gave_up.codes, self.parts)
 
         name = self.record.name.rpartition(".")[2]
         settings = (self.options, make_router, keep, self._history)
@@ -302,7 +302,7 @@ class Cache:
         entry.last_use = next(self._uses)
         if not (gave_up := entry.capture.gave_up):
             return self.function(*call.args, **call.kwargs)
-        router = Router(gave_up.codes, self.parts.part_for)
+        router = Router(gave_up.codes, self.parts)
         if not gave_up.by_design:
             return router.run(self.function, call.args, call.kwargs)
         before = self.parts.counts(self.record)

@@ -135,10 +135,16 @@ class Entry:
 
     def fail(self, reason: str, details: str) -> None:
         """The fault is the compiler's, an executor's or a transform's."""
-        is_news = not any(known.details for known in self.record.fallbacks)
-        self.fall_back(Fallback(reason, _REPORT, calls=0, details=details))
-        if is_news and not self.options.strict:
-            warn_of_fault(self.record.name, reason)
+        self.fallback = report_fault(self.record, reason, details, warns=not self.options.strict)
+
+
+def report_fault(record: Record, reason: str, details: str, warns: bool) -> Fallback:
+    """Notes a fault in the record. Only a function's first one gives a warning."""
+    is_news = not any(known.details for known in record.fallbacks)
+    fallback = note_fallback(record, Fallback(reason, _REPORT, calls=0, details=details))
+    if is_news and warns:
+        warn_of_fault(record.name, reason)
+    return fallback
 
 
 def warn_of_fault(name: str, reason: str) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,9 @@ from thunder_compiler.capture.jitted import cache_of
 from thunder_compiler.capture.kinds import find_in_class, is_a
 from thunder_compiler.capture.python import hooks
 from thunder_compiler.capture.session import current
+from thunder_compiler.errors import FallbackError
 from thunder_compiler.options import Options
+from thunder_compiler.runtime.entry import report_fault
 from thunder_compiler.runtime.record import Record
 from thunder_compiler.torch_private.distributed import ddp_codes
 
@@ -56,6 +59,13 @@ class Parts:
                 self._by_module[key] = parts[-1][0]
             return parts[-1][0]
 
+    def note_fault(self, fn: types.FunctionType, error: Exception) -> None:
+        """The rewriter has failed on a function, so the modules that it calls are not compiled."""
+        reason = f"rewriting {fn.__qualname__} failed with {type(error).__name__}: {error}"
+        if self._options.strict:
+            raise FallbackError(f"{self._record.name} cannot be compiled: {reason}.") from error
+        report_fault(self._record, reason, "".join(traceback.format_exception(error)), warns=True)
+
     def counts(self, but: Record) -> tuple[int, int]:
         """The hits and the misses of all parts but one."""
         others = [part for part in self._record.parts if part is not but]
@@ -65,8 +75,8 @@ class Parts:
 class Router:
     """Follows calls through the user's code, and the library code that led to the fall back."""
 
-    def __init__(self, codes: Codes, part_for: Callable[..., Any]) -> None:
-        self._codes, self._part_for = codes, part_for
+    def __init__(self, codes: Codes, parts: Parts) -> None:
+        self._codes, self._parts = codes, parts
         self.only_torch = True  # whether all the Python that it has followed is torch's
 
     def __call__(self, fn: Any) -> Any:
@@ -76,10 +86,10 @@ class Router:
         if kind is types.MethodType and type(fn.__func__) is types.FunctionType:
             inner, cls = fn.__func__, type(fn.__self__)
             is_part = self._is_whole_forward(inner, cls)
-            inner = self._part_for(fn.__self__, inner) if is_part else self._follow(inner)
+            inner = self._parts.part_for(fn.__self__, inner) if is_part else self._follow(inner)
             return types.MethodType(inner, fn.__self__)
         if issubclass(kind, torch.nn.Module) and not _is_jitted(fn):
-            return functools.partial(self._part_for(fn), fn)
+            return functools.partial(self._parts.part_for(fn), fn)
         return fn
 
     def _is_whole_forward(self, fn: types.FunctionType, cls: type) -> bool:
@@ -98,7 +108,8 @@ class Router:
         self.only_torch &= fn is call_module or is_torch(code)
         try:
             return hooks.with_hooks(fn, calls_only=True)
-        except Exception:
+        except Exception as error:
+            self._parts.note_fault(fn, error)
             return fn
 
     def run(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

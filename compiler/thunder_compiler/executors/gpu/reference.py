@@ -82,7 +82,9 @@ def _compute(op: Op, operands: Any, options: dict[str, Any], widen: bool) -> Any
         operands = [
             x
             if isinstance(x, Tensor)
-            else torch.full((), prims.as_element(x, like.dtype), dtype=like.dtype, device=like.device)
+            else torch.full(
+                (), prims.as_element(x, like.dtype), dtype=like.dtype, device=like.device
+            )
             for x in operands
         ]
     if widen and kind in (None, Kind.POINTWISE, Kind.REDUCE):
