@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.executors.results import copy_as, with_strides
-from thunder_compiler.ir import Kind, Op, Trace, effects, interpreter, map_values, prims
+from thunder_compiler.ir import Kind, Op, TensorType, Trace, effects, interpreter, map_values, prims
 from thunder_compiler.ir.builder import computed_in
 
 Tensor = torch.Tensor
@@ -79,17 +79,15 @@ def _compute(op: Op, operands: Any, options: dict[str, Any], widen: bool) -> Any
     kind = None if op.is_aten else op.target.kind
     if kind is Kind.POINTWISE and op.target not in (prims.cast, prims.copy):
         like = [x.tensor for x in op.inputs if x.is_tensor][-1]
-        operands = [
-            x
-            if isinstance(x, Tensor)
-            else torch.full(
-                (), prims.as_element(x, like.dtype), dtype=like.dtype, device=like.device
-            )
-            for x in operands
-        ]
+        operands = [x if isinstance(x, Tensor) else _scalar(x, like) for x in operands]
     if widen and kind in (None, Kind.POINTWISE, Kind.REDUCE):
         operands, options = _widened(operands), {key: _widened(x) for key, x in options.items()}
     return op.target(*operands, **options)
+
+
+def _scalar(number: Any, like: TensorType) -> Tensor:
+    element = prims.as_element(number, like.dtype)
+    return torch.full((), element, dtype=like.dtype, device=like.device)
 
 
 def _widened(x: Any) -> Any:
