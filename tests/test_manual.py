@@ -1,5 +1,6 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run and print what it shows, and its links lead somewhere."""
 
+import doctest
 import re
 from pathlib import Path
 
@@ -14,14 +15,21 @@ def _text(page):
 
 
 def _examples(page):
-    """A block that cannot run by itself, such as a fragment, is fenced as `py`."""
-    return re.findall(r"^```python\n(.*?)^```", _text(page), re.DOTALL | re.MULTILINE)
+    """Each block of Python, with the block of text that follows it as its output, if any.
+
+    A block that cannot run by itself, such as a fragment, is fenced as `py`.
+    """
+    pattern = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
+    return re.findall(pattern, _text(page), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", list(filter(_examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run_in_order(page, shell):
-    for example in ("import torch, thunder_magic as thunder", *_examples(page)):
+def test_examples_run_in_order(page, shell, capsys):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    for example, shown in [("import torch, thunder_magic as thunder", ""), *_examples(page)]:
         shell.run_cell(example).raise_error()
+        printed = capsys.readouterr().out
+        assert not shown or doctest.OutputChecker().check_output(shown, printed, flags), printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
