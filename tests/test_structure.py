@@ -17,6 +17,7 @@ LAYERS = [
 ]
 # The parts of a package, of which each may import those before it. Type-only imports count.
 FOLDERS = {
+    "autodiff": ["tape", "partition", "runtime", "pipeline"],
     "executors.llvm": [
         *("binding", "machine", "schedule", "builder", "emit", "jit", "library", "kernels"),
     ],

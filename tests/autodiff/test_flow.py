@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from thunder_compiler.autodiff.flow import Network
+from thunder_compiler.autodiff.partition.flow import Network
 
 
 def cost(edges, beyond):

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import thunder_magic as thunder
 from autodiff.tensors import leaf
 from scenarios import outcome_by_type, scenario
-from thunder_compiler.autodiff import replay
+from thunder_compiler.autodiff.runtime import replay
 
 FORMULAS = {
     "broadcast": lambda x, w: (x * w[0]).sin() + w.sum(0),

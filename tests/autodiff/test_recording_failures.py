@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import thunder_magic as thunder
-from thunder_compiler.autodiff import replay
+from thunder_compiler.autodiff.runtime import replay
 from thunder_compiler.capture.dispatch import operators
 from thunder_compiler.capture.training.formulas import Taping
 from thunder_compiler.errors import ThunderWarning

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.join import Joined
+from thunder_compiler.autodiff.runtime.join import Joined
 from thunder_compiler.ir import Expression, Op, Program, TensorType, Trace, Value
 
 _CALL = Expression("probe", "{0}({1}, {2})")

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.autocast import Narrowing
-from thunder_compiler.autodiff.join import Joined
-from thunder_compiler.autodiff.nodes import Backward
-from thunder_compiler.autodiff.saving import describe
-from thunder_compiler.autodiff.split import Half, split
-from thunder_compiler.autodiff.tape import Segment, Tape
-from thunder_compiler.autodiff.whole_step import recompute
+from thunder_compiler.autodiff.partition.saving import describe
+from thunder_compiler.autodiff.partition.split import Half, split
+from thunder_compiler.autodiff.partition.whole_step import recompute
+from thunder_compiler.autodiff.runtime.autocast import Narrowing
+from thunder_compiler.autodiff.runtime.join import Joined
+from thunder_compiler.autodiff.runtime.nodes import Backward
+from thunder_compiler.autodiff.tape.entries import Segment, Tape
 from thunder_compiler.executors import attention_seeds
 from thunder_compiler.ir import Expression, Op, Program, TorchCall, Trace, Value, effects, prims
 from thunder_compiler.options import Options

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.tape import Tape
+from thunder_compiler.autodiff.tape.entries import Tape
 from thunder_compiler.capture.recording import aliasing
 from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.capture.recording.writes import Rebuilder

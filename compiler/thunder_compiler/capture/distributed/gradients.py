@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.graph import INPUT, Graph, Port
-from thunder_compiler.autodiff.tape import Tape, View
+from thunder_compiler.autodiff.tape.entries import Tape, View
+from thunder_compiler.autodiff.tape.graph import INPUT, Graph, Port
 from thunder_compiler.capture.distributed.boundary import Carry, carrier_type
 from thunder_compiler.capture.distributed.subclasses import Subclasses
 from thunder_compiler.capture.recording.reads import Reads

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_compiler.autodiff import hooks
-from thunder_compiler.autodiff.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
-from thunder_compiler.autodiff.split import copy_with_gaps
-from thunder_compiler.autodiff.tape import Applied, Link, Noted
+from thunder_compiler.autodiff.partition.split import copy_with_gaps
+from thunder_compiler.autodiff.tape import hooks
+from thunder_compiler.autodiff.tape.entries import Applied, Link, Noted
+from thunder_compiler.autodiff.tape.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
 from thunder_compiler.capture.recording.reads import Reads
 from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.capture.status import Status

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from thunder_compiler.autodiff.hooks import repeating_first_call
+from thunder_compiler.autodiff.tape.hooks import repeating_first_call
 from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.substitution import Substitutes

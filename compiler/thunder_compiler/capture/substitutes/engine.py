@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.graph import INPUT, Edge, Graph, edge_of
+from thunder_compiler.autodiff.tape.graph import INPUT, Edge, Graph, edge_of
 from thunder_compiler.capture.recording.recorder import tensors_in
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.substitutes.functions import observing

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-from thunder_compiler.autodiff.tape import Applied
+from thunder_compiler.autodiff.tape.entries import Applied
 from thunder_compiler.capture.python.attributes import get_attribute
 from thunder_compiler.capture.recording.recorder import tensors_in
 from thunder_compiler.capture.recording.training import link_of

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.graph import leads_nowhere
+from thunder_compiler.autodiff.tape.graph import leads_nowhere
 from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.capture.session import Session, observed
 from thunder_compiler.capture.substitution import Substitutes

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_compiler.autodiff.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
-from thunder_compiler.autodiff.tape import View
+from thunder_compiler.autodiff.tape.entries import View
+from thunder_compiler.autodiff.tape.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
 from thunder_compiler.capture.recording.recorder import Recorder, root_of
 from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.errors import Unsupported

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff import segments
-from thunder_compiler.autodiff.graph import INPUT, Graph, Port, edge_of, leads_nowhere
-from thunder_compiler.autodiff.replay import node_name
-from thunder_compiler.autodiff.rerun import watch_first_call
-from thunder_compiler.autodiff.tape import Applied, Noted, Tape
+from thunder_compiler.autodiff.runtime.replay import node_name
+from thunder_compiler.autodiff.runtime.rerun import watch_first_call
+from thunder_compiler.autodiff.tape import segments
+from thunder_compiler.autodiff.tape.entries import Applied, Noted, Tape
+from thunder_compiler.autodiff.tape.graph import INPUT, Graph, Port, edge_of, leads_nowhere
 from thunder_compiler.capture.distributed.gradients import Gradients
 from thunder_compiler.capture.distributed.subclasses import Subclasses
 from thunder_compiler.capture.recording.training import Training

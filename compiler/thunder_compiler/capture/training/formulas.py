@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.graph import INPUT, Graph, Port, Propagation
-from thunder_compiler.autodiff.tape import Segment
+from thunder_compiler.autodiff.tape.entries import Segment
+from thunder_compiler.autodiff.tape.graph import INPUT, Graph, Port, Propagation
 from thunder_compiler.capture.distributed.gradients import Gradients
 from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.errors import Unsupported, is_out_of_memory

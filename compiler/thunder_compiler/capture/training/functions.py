@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-from thunder_compiler.autodiff.graph import Graph
-from thunder_compiler.autodiff.tape import Applied
+from thunder_compiler.autodiff.tape.entries import Applied
+from thunder_compiler.autodiff.tape.graph import Graph
 from thunder_compiler.capture.kinds import VALUE_TYPES
 from thunder_compiler.capture.recording.reads import Reads
 from thunder_compiler.capture.recording.training import Training

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff import replay, rerun
-from thunder_compiler.autodiff.autocast import Narrowing
-from thunder_compiler.autodiff.tape import Segment
+from thunder_compiler.autodiff.runtime import replay, rerun
+from thunder_compiler.autodiff.runtime.autocast import Narrowing
+from thunder_compiler.autodiff.tape.entries import Segment
 from thunder_compiler.errors import CheckFailed
 from thunder_compiler.executors.results import copy_as
 from thunder_compiler.ir import TensorType, Value

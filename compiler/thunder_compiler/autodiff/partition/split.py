@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from thunder_compiler.autodiff import saving
-from thunder_compiler.autodiff.masks import narrow_masks
-from thunder_compiler.autodiff.saving import Atoms
+from thunder_compiler.autodiff.partition import saving
+from thunder_compiler.autodiff.partition.masks import narrow_masks
+from thunder_compiler.autodiff.partition.saving import Atoms
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import (
     Op,

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.graph import Graph, Port, Propagation, edge_of
-from thunder_compiler.autodiff.tape import Applied, Link, Noted, Segment, Tape
+from thunder_compiler.autodiff.tape.entries import Applied, Link, Noted, Segment, Tape
+from thunder_compiler.autodiff.tape.graph import Graph, Port, Propagation, edge_of
 from thunder_compiler.ir import Value, interpreter, map_values
 from thunder_compiler.torch_private import autograd
 

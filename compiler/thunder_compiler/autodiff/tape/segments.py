@@ -10,8 +10,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from thunder_compiler.autodiff.graph import INPUT, Graph, Port
-from thunder_compiler.autodiff.tape import Leaf, Segment, Step, View
+from thunder_compiler.autodiff.tape.entries import Leaf, Segment, Step, View
+from thunder_compiler.autodiff.tape.graph import INPUT, Graph, Port
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.torch_private import autograd
 

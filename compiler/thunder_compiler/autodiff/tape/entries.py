@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from thunder_compiler.autodiff.graph import Port
-from thunder_compiler.autodiff.hooks import FirstGraph
+from thunder_compiler.autodiff.tape.graph import Port
+from thunder_compiler.autodiff.tape.hooks import FirstGraph
 from thunder_compiler.ir import Op, Origin, TensorType, Value
 
 

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff import replay, rerun
-from thunder_compiler.autodiff.graph import INPUT, Port
-from thunder_compiler.autodiff.hooks import repeating_first_call
-from thunder_compiler.autodiff.nodes import (
+from thunder_compiler.autodiff.runtime import replay, rerun
+from thunder_compiler.autodiff.runtime.nodes import (
     UNRECORDED,
     Backward,
     apply_compiled,
     overwritten,
     stand_in,
 )
-from thunder_compiler.autodiff.tape import Leaf, Segment, Tape, View
+from thunder_compiler.autodiff.tape.entries import Leaf, Segment, Tape, View
+from thunder_compiler.autodiff.tape.graph import INPUT, Port
+from thunder_compiler.autodiff.tape.hooks import repeating_first_call
 from thunder_compiler.errors import CheckFailed
 from thunder_compiler.ir import Trace, Value, interpreter, map_values
 from thunder_compiler.torch_private import ambient, autograd

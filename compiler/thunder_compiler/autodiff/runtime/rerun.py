@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.graph import Graph
-from thunder_compiler.autodiff.replay import Replay
-from thunder_compiler.autodiff.tape import Tape
+from thunder_compiler.autodiff.runtime.replay import Replay
+from thunder_compiler.autodiff.tape.entries import Tape
+from thunder_compiler.autodiff.tape.graph import Graph
 from thunder_compiler.executors.torch import collectives
 from thunder_compiler.ir import Trace, effects, generators
 from thunder_compiler.torch_private import ambient, autograd, dispatch

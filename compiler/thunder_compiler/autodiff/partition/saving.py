@@ -6,7 +6,7 @@ Cutting at a value costs its bytes, and each operation beyond the cut costs a li
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from thunder_compiler.autodiff.flow import UNCUTTABLE, Network
+from thunder_compiler.autodiff.partition.flow import UNCUTTABLE, Network
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Kind, Op, Origin, Primitive, TorchCall, Value, effects, prims
 from thunder_compiler.ir.mutation import OnCopy

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from thunder_compiler.autodiff import saving
-from thunder_compiler.autodiff.masks import narrow_masks
-from thunder_compiler.autodiff.saving import Atoms
-from thunder_compiler.autodiff.split import Renaming, schedule
+from thunder_compiler.autodiff.partition import saving
+from thunder_compiler.autodiff.partition.masks import narrow_masks
+from thunder_compiler.autodiff.partition.saving import Atoms
+from thunder_compiler.autodiff.partition.split import Renaming, schedule
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Op, Origin, Trace, prims
 from thunder_compiler.passes.dead_code import remove_dead_code

@@ -1,0 +1,1 @@
+"""Joins a compiled forward and backward to `torch.autograd` in each call."""
