@@ -1,4 +1,4 @@
-"""Compiles the backward of a call, and joins both halves to `torch.autograd`."""
+"""Compiles the backward of a call, and joins forward and backward to `torch.autograd`."""
 
 from thunder_compiler.autodiff.pipeline import build
 from thunder_compiler.autodiff.runtime.join import Escaped

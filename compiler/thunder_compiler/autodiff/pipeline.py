@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from thunder_compiler.autodiff.partition.saving import describe
-from thunder_compiler.autodiff.partition.split import Half, split
+from thunder_compiler.autodiff.partition.split import BackwardGraph, split
 from thunder_compiler.autodiff.partition.whole_step import recompute
 from thunder_compiler.autodiff.runtime.autocast import Narrowing
 from thunder_compiler.autodiff.runtime.join import Joined
@@ -42,8 +42,8 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
     joint, count = traces[-1], len(computation.inputs)
     seeds, outputs = iter(joint.inputs[count:]), iter(joint.outputs)
     prepared = [next(outputs) for _ in results]
-    halves = [
-        Half(
+    graphs = [
+        BackwardGraph(
             [next(seeds) for _ in segment.seeds],
             [next(outputs) for grad in segment.grads if grad],
             {op.origin for op in segment.ops},
@@ -62,8 +62,8 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
     def save_or_recompute(joint: Trace) -> Trace:
         present = [*joint.inputs[:count], *prepared]
         kept = [present[i] for i in free]
-        forward = split(joint, prepared, halves, kept, tape.regions, options.executors)
-        saved = [value for half in halves for value in half.saved]
+        forward = split(joint, prepared, graphs, kept, tape.regions, options.executors)
+        saved = [value for graph in graphs for value in graph.saved]
         eager = None if tape.regions else set().union(*eager_saves)
         return forward.replace(notes=describe(saved, {*forward.inputs, *computation.inputs}, eager))
 
@@ -74,15 +74,15 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
     positions = {v: i for i, v in reversed(list(enumerate((*forward.inputs, *forward.outputs))))}
     backwards = {}
     histories = []
-    for segment, half, row in zip(segments, halves, watched, strict=True):
-        history = [half.trace.replace(stage=_SPLIT)]
+    for segment, graph, row in zip(segments, graphs, watched, strict=True):
+        history = [graph.trace.replace(stage=_SPLIT)]
         history += pipeline.optimize(history[0], options, progress)
         histories.append(history)
-        tensors = [positions[value] for value in half.saved if value.is_tensor]
-        movable = attention_seeds.among(half.trace.ops)
-        taken = half.trace.inputs[: len(half.saved)]
+        tensors = [positions[value] for value in graph.saved if value.is_tensor]
+        movable = attention_seeds.among(graph.trace.ops)
+        taken = graph.trace.inputs[: len(graph.saved)]
         types = [None if v in movable else v.tensor for v in taken if v.is_tensor]
-        numbers = [(i, positions[v]) for i, v in enumerate(half.saved) if not v.is_tensor]
+        numbers = [(i, positions[v]) for i, v in enumerate(graph.saved) if not v.is_tensor]
         also = [i for i in row if i not in tensors]
         backwards[segment] = Backward(
             _consuming(history[-1]), tensors, types, numbers, also, Narrowing(segment.ops)

@@ -17,8 +17,8 @@ _KEEP = 64  # per byte
 _STORE_AND_KEEP = 80  # per byte of a value that a fused forward would not have written at all
 _COPY_AND_KEEP = 192  # per byte of an input that the caller may overwrite
 _KEEP_IN_CHECKPOINT = 1 << 20  # per byte
-_CHEAP, _DEAR = 4, 32  # per element that is computed again
-_DEAR_PRIMITIVES = frozenset(
+_CHEAP, _EXPENSIVE = 4, 32  # per element that is computed again
+_EXPENSIVE_PRIMITIVES = frozenset(
     [prims.exp, prims.expm1, prims.log, prims.log1p, prims.sin, prims.cos, prims.tanh, prims.erf]
 ) | {prims.pow, prims.fmod, prims.gather, prims.dropout_mask}
 
@@ -230,7 +230,7 @@ def _slow_to_repeat(atoms: Atoms, backward: Collection[Op]) -> set[Op]:
 def _cost_to_repeat(atoms: Atoms, op: Op) -> int:
     if atoms.is_alias(op) or not op.inputs:
         return 0
-    rate = _DEAR if op.target in _DEAR_PRIMITIVES else _CHEAP
+    rate = _EXPENSIVE if op.target in _EXPENSIVE_PRIMITIVES else _CHEAP
     return rate * sum(value.tensor.numel for value in op.outputs if value.is_tensor)
 
 

@@ -26,7 +26,7 @@ from thunder_compiler.passes.dead_code import open_where_needed, remove_dead_cod
 
 
 @dataclass
-class Half:
+class BackwardGraph:
     """One backward. `split` adds `trace`, which takes `saved` and then the seeds."""
 
     seeds: Sequence[Value]
@@ -39,53 +39,53 @@ class Half:
 def split(
     joint: Trace,
     results: Sequence[Value],
-    halves: Sequence[Half],
+    graphs: Sequence[BackwardGraph],
     watched: Iterable[Value],
     regions: Mapping[Origin, int],
     executors: Sequence[Executor],
 ) -> Trace:
-    """The forward, which returns `results` and then whatever else the halves save.
+    """The forward, which returns `results` and then whatever else the backwards read.
 
     Eager saves the `watched` inputs and results too. The caller is free to overwrite the others
     before the backward, so they are saved only as copies.
     """
     atoms = Atoms(narrow_masks(joint.ops, executors, regions), executors)
-    seeds = {seed for half in halves for seed in half.seeds}
+    seeds = {seed for graph in graphs for seed in graph.seeds}
     inputs = [value for value in joint.inputs if value not in seeds]
-    late = {origin for half in halves for origin in half.origins} - {None}
+    late = {origin for graph in graphs for origin in graph.origins} - {None}
     backward = _bound_to_backward(atoms, seeds, late, strict=bool(regions))
     written = {atoms.root(value) for op in atoms.ops for value in effects.written(op)}
     free = {atoms.root(value) for value in watched} - written
     exposed = {*inputs, *map(atoms.root, results)} - free
 
     needed = [op for op in backward if not op.outputs or isinstance(op.target, Collective | Wait)]
-    checks = [[op for op in needed if op.origin in half.origins] for half in halves]
+    checks = [[op for op in needed if op.origin in graph.origins] for graph in graphs]
     goals = [
-        [*half.grads, *(value for op in ops for value in op.inputs)]
-        for half, ops in zip(halves, checks, strict=True)
+        [*graph.grads, *(value for op in ops for value in op.inputs)]
+        for graph, ops in zip(graphs, checks, strict=True)
     ]
     wanted = [value for values in goals for value in values]
     bound = atoms.ancestors(wanted, lambda value: atoms.maker[value] not in backward)
     wanted += [value for op in backward if op in bound for value in op.inputs]
     wanted = [v for v in wanted if v not in seeds and atoms.maker.get(v) not in backward]
     saved = {*saving.choose(atoms, backward, wanted, free, regions)}
-    for half, values, ops in zip(halves, goals, checks, strict=True):
+    for graph, values, ops in zip(graphs, goals, checks, strict=True):
         chosen = atoms.ancestors(values, saved.__contains__).union(ops)
         ops = schedule(atoms, chosen, saved, late)
-        read = [*(value for op in ops for value in op.inputs), *half.grads]
-        half.saved = [value for value in dict.fromkeys(read) if value in saved]
-        taken = {value: Value(value.name, value.type) for value in (*half.saved, *half.seeds)}
+        read = [*(value for op in ops for value in op.inputs), *graph.grads]
+        graph.saved = [value for value in dict.fromkeys(read) if value in saved]
+        taken = {value: Value(value.name, value.type) for value in (*graph.saved, *graph.seeds)}
         rename = Renaming(taken)
         ops = list(map(rename, ops))
-        grads = tuple(map(rename.read, half.grads))
+        grads = tuple(map(rename.read, graph.grads))
         ops = open_where_needed(ops, grads)
-        half.trace = Trace(f"{joint.name}_backward", tuple(taken.values()), tuple(ops), grads)
+        graph.trace = Trace(f"{joint.name}_backward", tuple(taken.values()), tuple(ops), grads)
 
-    kept = dict.fromkeys(value for half in halves for value in half.saved)
+    kept = dict.fromkeys(value for graph in graphs for value in graph.saved)
     copies = {v: _copy(v, atoms) for v in kept if v.is_tensor and atoms.root(v) in exposed}
-    for half in halves:
-        half.saved = [copies[value].result if value in copies else value for value in half.saved]
-    extra = dict.fromkeys(value for half in halves for value in half.saved)
+    for graph in graphs:
+        graph.saved = [copies[value].result if value in copies else value for value in graph.saved]
+    extra = dict.fromkeys(value for graph in graphs for value in graph.saved)
     ops = []
     for op in atoms.top:
         parts = atoms.of[op]

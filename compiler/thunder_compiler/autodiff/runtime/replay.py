@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.autodiff.tape.entries import Applied, Link, Noted, Segment, Tape
+from thunder_compiler.autodiff.tape.entries import FunctionCall, Link, Segment, Tape, TapeEntry
 from thunder_compiler.autodiff.tape.graph import Graph, Port, Propagation, edge_of
 from thunder_compiler.ir import Value, interpreter, map_values
 from thunder_compiler.torch_private import autograd
@@ -31,7 +31,7 @@ class Replay:
         }
         with torch.enable_grad():
             for entry in tape.script or ():
-                self._apply(entry) if isinstance(entry, Applied) else self._run(entry)
+                self._apply(entry) if isinstance(entry, FunctionCall) else self._run(entry)
 
     def results(self, values: Sequence[Value]) -> list[Any]:
         """The results and bases of the call, each as differentiable as it was."""
@@ -67,7 +67,7 @@ class Replay:
             return self._leaves[value]
         return found
 
-    def _run(self, entry: Noted) -> None:
+    def _run(self, entry: TapeEntry) -> None:
         op, links = entry.op, iter(entry.links)
 
         def read(value: Value) -> Any:
@@ -78,7 +78,7 @@ class Replay:
         args, kwargs = map_values(read, (op.args, op.kwargs))
         self._held.update(interpreter.results(op.result, interpreter.call(op, args, kwargs)))
 
-    def _apply(self, applied: Applied) -> None:
+    def _apply(self, applied: FunctionCall) -> None:
         arguments = [self._read(value, link) for value, link in applied.arguments]
         held = self._held | {v: x for (v, _), x in zip(applied.arguments, arguments, strict=True)}
         made = {v: held[v].detach() for v, _ in applied.outputs if v}
@@ -95,7 +95,9 @@ class _Custom(torch.autograd.Function):
     """A custom Function whose forward has been replayed already."""
 
     @staticmethod
-    def forward(ctx: Any, applied: Applied, held: dict[Value, Any], *_: Tensor) -> tuple[Any, ...]:
+    def forward(
+        ctx: Any, applied: FunctionCall, held: dict[Value, Any], *_: Tensor
+    ) -> tuple[Any, ...]:
         ctx.applied, ctx.attributes = applied, map_values(held.get, applied.attributes)
         ctx.save_for_backward(*map_values(held.get, applied.saved))
         ctx.mark_non_differentiable(*(held[v] for v, needs in applied.outputs if v and not needs))

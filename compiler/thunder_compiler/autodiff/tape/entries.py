@@ -21,7 +21,7 @@ class Link(enum.Enum):
     NOWHERE = "nowhere"  # a view that was made under `no_grad`
 
 
-class Noted(NamedTuple):
+class TapeEntry(NamedTuple):
     """An ATen operation of the forward, with the link of each tensor that it reads."""
 
     op: Op
@@ -29,7 +29,7 @@ class Noted(NamedTuple):
 
 
 @dataclass(eq=False)
-class Applied:
+class FunctionCall:
     """One `apply` of a custom Function. `backward` takes `(grads, saved, attributes)`."""
 
     name: str
@@ -57,7 +57,7 @@ class Segment:
     recorded: bool = False  # if not, its formulas raised, and autograd gets to raise again
     keeps: bool = False  # whether eager's nodes save any tensor
     spent: bool = False  # a `backward()` inside the call has freed it
-    custom: Applied | None = None
+    custom: FunctionCall | None = None
     needed: frozenset[Port] = frozenset()  # entries where zeros are no stand-in for no gradient
 
 
@@ -102,7 +102,7 @@ class Tape:
     read_only: set[Port] = field(default_factory=set)  # the views that custom Functions return
     cut_views: dict[int, Port] = field(default_factory=dict)  # made under `no_grad`, by result
     overwritten: set[int] = field(default_factory=set)  # inputs seen to change before a slow path
-    script: list[Noted | Applied] | None = None
+    script: list[TapeEntry | FunctionCall] | None = None
     no_script: str = ""  # why there is none, unless a `backward()` has freed the graph
     node_names: list[str] = field(default_factory=list)
 

@@ -11,7 +11,7 @@ import torch
 
 from thunder_compiler.autodiff.partition.split import copy_with_gaps
 from thunder_compiler.autodiff.tape import hooks
-from thunder_compiler.autodiff.tape.entries import Applied, Link, Noted
+from thunder_compiler.autodiff.tape.entries import FunctionCall, Link, TapeEntry
 from thunder_compiler.autodiff.tape.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
 from thunder_compiler.capture.recording.reads import Reads
 from thunder_compiler.capture.recording.recorder import Recorder
@@ -54,10 +54,14 @@ class Training(contextlib.ExitStack):
         self.recorder = recorder
         self.first_node = autograd.next_sequence_number()
         self.links: dict[Op, tuple[Link, ...]] = {}
-        self.applied: dict[autograd.Node, tuple[int, Applied]] = {}  # with how many ops came before
+        self.applied: dict[
+            autograd.Node, tuple[int, FunctionCall]
+        ] = {}  # with how many ops came before
         self.first_edges: dict[Value, Edge | None] = {}  # of inputs; None for leaves
         self.library_calls: dict[int, Op] = {}  # by the sequence number of the node
-        self.instead: dict[Op, Noted] = {}  # what autograd saw, where it is not what was recorded
+        self.instead: dict[
+            Op, TapeEntry
+        ] = {}  # what autograd saw, where it is not what was recorded
         self._resolved: dict[Value, tuple[Op, Link]] = {}  # the clones of conjugate views
         self.regions: dict[Origin, int] = {}
         self.region: int | None = None
@@ -117,7 +121,7 @@ class Training(contextlib.ExitStack):
                     sources[value] = clone.args[0]
                 links.append(link if value in sources else link_of(tensor))
             if sources:
-                self.instead[op] = Noted(op.substitute(sources), tuple(links))
+                self.instead[op] = TapeEntry(op.substitute(sources), tuple(links))
         if op.name == "clone" and operands[0].is_conj() and operands[0].requires_grad:
             if torch.is_grad_enabled():
                 self._resolved[op.result] = (op, link_of(operands[0]))
@@ -130,7 +134,7 @@ class Training(contextlib.ExitStack):
             if new is old:  # it has changed nothing, but autograd makes a node all the same
                 new = recorder.window(tensor, old)
             op = Op(operator, (old, *recorder.convert(args[1:])), kwargs, new)
-            self.instead[recorder.ops[-1]] = Noted(op, (link_of(tensor),))
+            self.instead[recorder.ops[-1]] = TapeEntry(op, (link_of(tensor),))
 
     def value_at(self, edge: Edge) -> Value | None:
         """The value whose gradient arrives there, if that has been noted."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-from thunder_compiler.autodiff.tape.entries import Applied
+from thunder_compiler.autodiff.tape.entries import FunctionCall
 from thunder_compiler.capture.python.attributes import get_attribute
 from thunder_compiler.capture.recording.recorder import tensors_in
 from thunder_compiler.capture.recording.training import link_of
@@ -61,7 +61,9 @@ def _apply(session: Session, cls: type[Function], *args: Any, **kwargs: Any) -> 
             is_tensor = [isinstance(x, Tensor) for x in args]
             backward = Backward(cls, node, is_tensor, made, notes.get("materialize", True))
             saved, attributes = convert_saved(session.reads, ([*notes["saved"]], vars(node)), cls)
-            applied = Applied(cls.__name__, backward, arguments, made, saved, attributes, origin)
+            applied = FunctionCall(
+                cls.__name__, backward, arguments, made, saved, attributes, origin
+            )
             session.training.applied[node] = (len(recorder.ops), applied)
             recorder.origins_by_node[autograd.sequence_number(node)] = origin
     return result

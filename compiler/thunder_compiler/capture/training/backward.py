@@ -10,7 +10,7 @@ import torch
 from thunder_compiler.autodiff.runtime.replay import node_name
 from thunder_compiler.autodiff.runtime.rerun import watch_first_call
 from thunder_compiler.autodiff.tape import segments
-from thunder_compiler.autodiff.tape.entries import Applied, Noted, Tape
+from thunder_compiler.autodiff.tape.entries import FunctionCall, Tape, TapeEntry
 from thunder_compiler.autodiff.tape.graph import INPUT, Graph, Port, edge_of, leads_nowhere
 from thunder_compiler.capture.distributed.gradients import Gradients
 from thunder_compiler.capture.distributed.subclasses import Subclasses
@@ -116,7 +116,7 @@ def _find_steps(
     return graph, ports
 
 
-def _script(training: Training) -> Iterator[Noted | Applied]:
+def _script(training: Training) -> Iterator[TapeEntry | FunctionCall]:
     """The forward as autograd saw it."""
     recorder = training.recorder
     applied = sorted(training.applied.values(), key=lambda pair: pair[0], reverse=True)
@@ -125,4 +125,4 @@ def _script(training: Training) -> Iterator[Noted | Applied]:
             yield applied.pop()[1]
         for op in call.leaves() if call else ():
             if op.target is not prims.advance_versions:
-                yield training.instead.get(op) or Noted(op, training.links.get(op, ()))
+                yield training.instead.get(op) or TapeEntry(op, training.links.get(op, ()))

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-from thunder_compiler.autodiff.tape.entries import Applied
+from thunder_compiler.autodiff.tape.entries import FunctionCall
 from thunder_compiler.autodiff.tape.graph import Graph
 from thunder_compiler.capture.kinds import VALUE_TYPES
 from thunder_compiler.capture.recording.reads import Reads
@@ -64,7 +64,7 @@ def note_library_node(training: Training, node: autograd.Node) -> None:
     saved, attributes = convert_saved(training.reads, ([*node.saved_tensors], vars(node)), cls)
     backward = Backward(cls, node, is_tensor, made, materialize=True)
     backward.detached = [x is not None and not x.requires_grad for x in node.saved_tensors]
-    applied = Applied(op.name, backward, arguments, made, saved, attributes, op.origin)
+    applied = FunctionCall(op.name, backward, arguments, made, saved, attributes, op.origin)
     ops = training.recorder.ops
     last = max(i for i, other in enumerate(ops) if other.origin is op.origin)
     training.applied[node] = (last + 1, applied)
