@@ -54,14 +54,11 @@ class Training(contextlib.ExitStack):
         self.recorder = recorder
         self.first_node = autograd.next_sequence_number()
         self.links: dict[Op, tuple[Link, ...]] = {}
-        self.applied: dict[
-            autograd.Node, tuple[int, FunctionCall]
-        ] = {}  # with how many ops came before
+        # Each call of a custom Function comes with the number of operations before it.
+        self.applied: dict[autograd.Node, tuple[int, FunctionCall]] = {}
         self.first_edges: dict[Value, Edge | None] = {}  # of inputs; None for leaves
         self.library_calls: dict[int, Op] = {}  # by the sequence number of the node
-        self.instead: dict[
-            Op, TapeEntry
-        ] = {}  # what autograd saw, where it is not what was recorded
+        self.instead: dict[Op, TapeEntry] = {}  # where autograd saw another operation
         self._resolved: dict[Value, tuple[Op, Link]] = {}  # the clones of conjugate views
         self.regions: dict[Origin, int] = {}
         self.region: int | None = None
