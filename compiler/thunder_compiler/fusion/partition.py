@@ -3,6 +3,9 @@
 A group of primitives waits until something needs it, and takes in each primitive that reads what
 it makes or reads. So no waiting group needs another, and any of them can merge or run without
 making a cycle. Groups have a bounded size and patience, so the time is linear in the trace.
+
+nvFuser's compile time grows with the number of paths through a definition, so a region has at most
+about 1,024 paths and 160 primitives.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """Takes a code object apart, and puts it together with each instruction replaced by several.
 
 The formats are those of CPython 3.11 to 3.13. Offsets count units of two bytes.
+
+This module lays the new code out itself, because a general bytecode library takes over four times
+as long, which is a quarter of the time to compile a model.
 """
 
 import dis

@@ -17,7 +17,8 @@ lock = threading.RLock()  # for all captures and replays; torch allows one captu
 class Queue:
     """The graphs on one device run one after another, whichever streams they are replayed on.
 
-    They share pools, and in some releases of torch the generator's state and cuBLAS's workspace.
+    They share pools, and in some releases of torch the generator's state. Torch 2.10 also keeps one
+    cuBLAS workspace for all of them.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -1,4 +1,9 @@
-"""The memory that the graphs of one function share, and the parts of it that are lent out."""
+"""Manages the memory pools that the CUDA graphs of one function share.
+
+A graph *lends* the outputs that only compiled code reads, and the use counts of their storages tell
+when they are back. A replay overwrites its own loans and those of graphs that were captured later
+in its pool, so it needs all of those back. Otherwise another graph serves the call.
+"""
 
 import contextlib
 import itertools
