@@ -7,7 +7,7 @@ from thunder_compiler.ir.targets import TorchCall
 
 @dataclass(frozen=True)
 class Attention(TorchCall):
-    """`softmax(q @ kt * scale, -1) @ v`, with the arguments `(q, kt, v, mask)`.
+    """Computes `softmax(q @ kt * scale, -1) @ v` from the arguments `(q, kt, v, mask)`.
 
     A bool mask puts `fill` in place of scores, and a float mask is added to them. It may be None.
     The parts are the calls that the user wrote.

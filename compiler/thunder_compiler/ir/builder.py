@@ -26,14 +26,14 @@ class Inexpressible(Exception):
 
 
 def computed_in(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which arithmetic on `dtype` is done."""
+    """Returns the dtype in which arithmetic on `dtype` is done."""
     if dtype is torch.bool:
         return torch.int32
     return torch.float32 if dtype in SIXTEEN_BIT else dtype
 
 
 def converted(number: Number, dtype: torch.dtype) -> Number:
-    """A number as an element of `dtype`. Integers wrap, and 16-bit floats are rounded."""
+    """Converts a number to `dtype`. Integers wrap, and 16-bit floats are rounded."""
     if dtype is torch.bool:
         return bool(number)
     if dtype in SIXTEEN_BIT:
@@ -85,7 +85,7 @@ class Builder:
         return Term(self, result)
 
     def term(self, value: Value) -> Term:
-        """A tensor, or a run-time number, to compute with."""
+        """Wraps a tensor or a run-time number, so that expressions can use it."""
         if value.is_tensor:
             return Term(self, value)
         if value.type not in _NUMBER_DTYPES:
@@ -101,11 +101,11 @@ class Builder:
         return term
 
     def tensor(self, x: Operand, dtype: torch.dtype) -> Term:
-        """A tensor or a number as a tensor of this dtype."""
+        """Returns a tensor or a number as a tensor of this dtype."""
         return x.cast(dtype) if isinstance(x, Term) else self.full((), x, dtype)
 
     def iota(self, length: int, axis: int = 0, rank: int = 1) -> Term:
-        """0, 1, ... along one axis of a tensor whose other axes have size 1."""
+        """Returns 0, 1, ... along one axis of a tensor whose other axes have size 1."""
         return self.emit(prims.iota, length, self.device).along(axis, rank)
 
     def pointwise(self, primitive: Primitive, *operands: Operand) -> Term:
@@ -113,12 +113,12 @@ class Builder:
         return self.emit(primitive, *self._aligned(operands, shape))
 
     def where(self, condition: Term, a: Operand, b: Operand) -> Term:
-        """One of `a` and `b` is a tensor, and gives the dtype."""
+        """Selects `a` or `b` by the condition. One of them is a tensor, and gives the dtype."""
         shape = _common_shape([x.shape for x in (condition, a, b) if isinstance(x, Term)])
         return self.emit(prims.where, condition.expand(shape).value, *self._aligned((a, b), shape))
 
     def _aligned(self, operands: Sequence[Operand], shape: Shape) -> list[Any]:
-        """Arguments of one shape. A filled tensor becomes its number while a tensor remains."""
+        """Broadcasts the operands. A filled tensor becomes its number, if a tensor remains."""
         terms = [x for x in operands if isinstance(x, Term)]
         kept = next((x for x in terms if x.filling is None), terms[0])
         args: list[Any] = []
@@ -138,7 +138,7 @@ class Builder:
         return self.emit(prims.cat, [piece.value for piece in pieces], axis)
 
     def require(self, condition: Term) -> None:
-        """Where this is false eager raises, so the call must run eagerly."""
+        """Emits a check. Where the condition is false eager raises, so the call runs eagerly."""
         self.ops.append(Op(prims.require, (condition.value,), {}, None, self.origin))
 
 
@@ -214,11 +214,11 @@ class Term:
     sum, amax, amin = _reduction(prims.sum), _reduction(prims.amax), _reduction(prims.amin)
 
     def where(self, a: Operand, b: Operand) -> Term:
-        """`a` where this condition holds, and `b` elsewhere."""
+        """Selects `a` where this condition holds, and `b` elsewhere."""
         return self.builder.where(self, a, b)
 
     def fma(self, factor: Operand, addend: Operand) -> Term:
-        """`self * factor + addend`, where floats are rounded once."""
+        """Computes `self * factor + addend`, and rounds floats only once."""
         if not self.dtype.is_floating_point:
             return self * factor + addend
         return self.builder.pointwise(prims.fma, self, factor, addend)
@@ -227,7 +227,7 @@ class Term:
         return self.ne(self)
 
     def count(self, axes: Sequence[int]) -> int:
-        """How many elements a reduction over these axes combines."""
+        """Counts the elements that a reduction over these axes combines."""
         return math.prod(self.shape[axis] for axis in axes)
 
     def mean(self, axes: Sequence[int]) -> Term:
@@ -241,7 +241,7 @@ class Term:
         return self.builder.emit(prims.cast, self.value, dtype)
 
     def widened(self, dtype: torch.dtype | None = None) -> Term:
-        """Converted to `dtype`, by default its own, and then to the one that that computes in."""
+        """Casts to `dtype`, by default its own, and then to the dtype for its arithmetic."""
         dtype = dtype or self.dtype
         return self.cast(dtype).cast(computed_in(dtype))
 
@@ -249,7 +249,7 @@ class Term:
         return self.builder.emit(prims.copy, self.value, strides or dense_strides(self.shape))
 
     def reshape(self, shape: Sequence[int]) -> Term:
-        """A view where the strides allow one, and otherwise a copy."""
+        """Returns a view where the strides allow one, and otherwise a copy."""
         shape = tuple(shape)
         if shape == self.shape:
             return self
@@ -257,7 +257,7 @@ class Term:
         return self.builder.emit(prims.reshape, source.value, shape)
 
     def along(self, axis: int, rank: int) -> Term:
-        """All the elements on one axis of a tensor whose other axes have size 1."""
+        """Puts all the elements on one axis of a tensor whose other axes have size 1."""
         return self.reshape([self.numel if i == axis else 1 for i in range(rank)])
 
     def unsqueeze(self, axis: int) -> Term:
@@ -283,11 +283,11 @@ class Term:
         return self.builder.emit(prims.slice, self.value, axis, start, stop, step)
 
     def resized(self, axis: int, size: int) -> Shape:
-        """This shape with another size on one axis."""
+        """Returns this shape with another size on one axis."""
         return (*self.shape[:axis], size, *self.shape[axis + 1 :])
 
     def gather(self, axis: int, index: Term) -> Term:
-        """`index` has this rank, and broadcasts off the axis. What is out of range is clamped."""
+        """Gathers along `axis`. `index` has this rank, broadcasts on other axes and is clamped."""
         index = index.cast(torch.int64).expand(self.resized(axis, index.shape[axis]))
         return self.builder.emit(prims.gather, self.value, axis, index.value)
 

@@ -13,7 +13,7 @@ from thunder_compiler.torch_private.operators import schema
 
 
 def check(trace: Trace) -> None:
-    """Raises `InvalidTrace`, with the operation and the line that it came from."""
+    """Raises `InvalidTrace` if a rule is broken, and names the operation and its source line."""
     defined = set(trace.inputs)
     if len(defined) != len(trace.inputs):
         raise InvalidTrace("one value stands for two inputs")
@@ -31,7 +31,7 @@ def _fault(op: Op, problem: str) -> InvalidTrace:
 
 
 def _check_ops(ops: Iterable[Op], defined: set[Value]) -> None:
-    """Adds to `defined`. The values inside an operation count, as it can be opened."""
+    """Checks the operations, and adds their results and those of their parts to `defined`."""
     for op in ops:
         if not isinstance(op, Op):
             raise InvalidTrace(f"{op!r} is not an operation")
@@ -103,7 +103,7 @@ def _fits(found: object, expected: object, strides: bool) -> bool:
 
 
 def _check_order(trace: Trace) -> None:
-    """A call that fails runs again eagerly, which is sound only while its inputs are untouched."""
+    """Checks that nothing can fail after a write to an input, as a failed call runs again."""
     root, inputs, wrote = effects.Storages(trace.ops).root, set(trace.inputs), False
     for op in trace.ops:
         if wrote and not isinstance(op.target, Expression) and effects.can_fail(op):

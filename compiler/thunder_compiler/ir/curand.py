@@ -17,7 +17,7 @@ _SMALLEST_PIECE = 4096
 
 
 def philox(key: int, counter: Sequence[Any]) -> tuple[Any, ...]:
-    """Four random words from a key of 64 bits and four words, which are integers or tensors."""
+    """Returns four random words for a 64-bit key and a counter of four integers or tensors."""
     a, b, c, d = counter
     for step in range(_ROUNDS):
         low_key, high_key = key + step * _KEY_STEPS[0], (key >> 32) + step * _KEY_STEPS[1]

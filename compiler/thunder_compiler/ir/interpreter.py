@@ -12,14 +12,14 @@ from thunder_compiler.ir.values import Value
 
 
 def call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs the operation on real arguments. A guard gives whether it holds."""
+    """Runs the operation on real arguments. For a guard, it returns whether that holds."""
     if isinstance(op.target, Expression | Guard):
         return evaluate(op.target.template, args)
     return (op.target.fn if isinstance(op.target, TorchCall) else op.target)(*args, **kwargs)
 
 
 def evaluate(template: str, args: Sequence[Any]) -> Any:
-    """Templates are the compiler's own text: whatever came from the user is an argument."""
+    """Evaluates a template, which is the compiler's own text. User data is only in `args`."""
     return _function(template, len(args))(*args)
 
 

@@ -22,7 +22,7 @@ def _tensors(operands: Sequence[Any]) -> list[TensorType]:
 
 
 def _like(types: Sequence[TensorType], shape: Shape, dtype: torch.dtype) -> TensorType:
-    """New memory, in the axis order of the largest operand, or of the first of those."""
+    """Returns a new tensor's type, in the axis order of the first of the largest operands."""
     leader = max(types, key=_stored) if len(types) > 1 else types[0]
     strides = leader.strides
     is_plain = 0 in strides or all(map(operator.ge, strides, strides[1:]))
@@ -65,7 +65,7 @@ def permuted(x: Value, axes: Sequence[int]) -> TensorType:
 
 
 def view_strides(old: TensorType, shape: Shape) -> Shape | None:
-    """The strides with which `old` can be seen in another shape, or None if it takes a copy."""
+    """Returns the strides that view `old` in another shape, or None if that takes a copy."""
     if old.numel <= 1:
         return dense_strides(shape)
     runs: list[tuple[int, int]] = []  # evenly spaced stretches: (length, stride), outermost first

@@ -46,7 +46,7 @@ class Origin:
 
 
 def values_in(tree: Any, found: list[Value] | None = None) -> list[Value]:
-    """The values in nested tuples, lists, dicts and slices, in order."""
+    """Lists the values in nested tuples, lists, dicts and slices, in order."""
     found = [] if found is None else found
     kind = type(tree)
     if kind is Value:
@@ -63,7 +63,7 @@ def values_in(tree: Any, found: list[Value] | None = None) -> list[Value]:
 
 
 def map_values(fn: Callable[[Value], Any], tree: Any) -> Any:
-    """A copy of nested tuples, lists, dicts and slices with `fn` applied to each value."""
+    """Copies nested tuples, lists, dicts and slices, with `fn` applied to each value."""
     kind = type(tree)
     if kind is Value:
         return fn(tree)
@@ -101,12 +101,12 @@ class Op:
 
     @property
     def is_aten(self) -> bool:
-        """Whether the target is a dispatcher operator: ATen's, or a `torch.library` one."""
+        """Tells whether the target is a dispatcher operator: ATen's, or a `torch.library` one."""
         return isinstance(self.target, OpOverload)
 
     @property
     def is_from_foreach(self) -> bool:
-        """Whether it stems from a call that does the same to each tensor of a list."""
+        """Tells whether the operation stems from a foreach call on a list of tensors."""
         return self.origin is not None and is_foreach(self.origin.name)
 
     @property
@@ -119,7 +119,7 @@ class Op:
         return values_in(self.result)
 
     def leaves(self) -> Iterator[Op]:
-        """The deepest decomposition."""
+        """Returns the deepest decomposition."""
         if not self.parts:
             yield self
         for part in self.parts:
@@ -129,7 +129,7 @@ class Op:
         return dataclasses.replace(self, **changes)
 
     def substitute(self, mapping: Mapping[Value, Any]) -> Op:
-        """This operation reading other values, at every level. Results stay."""
+        """Returns this operation with its inputs replaced, in its parts too. Results stay."""
         if not any(value in mapping for value in self.inputs):
             return self
         args, kwargs = map_values(lambda v: mapping.get(v, v), (self.args, self.kwargs))

@@ -38,13 +38,13 @@ def _as_tensor(x: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def as_element(number: bool | int | float, dtype: torch.dtype) -> bool | int | float:
-    """What a primitive makes of a number among tensors of this dtype."""
+    """Converts a number as a primitive does among tensors of this dtype."""
     return _as_element(repr(number), number, dtype)
 
 
 @functools.lru_cache(1024)
 def _as_element(_text: str, number: Any, dtype: torch.dtype) -> Any:
-    """The text keeps -0.0 and 0.0 apart in the cache."""
+    """Converts the number. `_text` only keeps -0.0 and 0.0 apart in the cache."""
     return _as_tensor(number, dtype, torch.device("cpu")).item()
 
 
@@ -97,7 +97,7 @@ ge = _pointwise("ge", torch.ge, torch.bool)
 
 @_primitive(Kind.POINTWISE, lambda condition, a, b: layouts.selected(condition, a, b))
 def where(condition: Tensor, a: Any, b: Any) -> Tensor:
-    """At least one of `a` and `b` is a tensor."""
+    """Selects `a` or `b` by the condition. At least one of them is a tensor."""
     like = a if isinstance(a, Tensor) else b
     a, b = (_as_tensor(x, like.dtype, like.device) for x in (a, b))
     return torch.where(condition, a, b)
@@ -110,7 +110,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @_primitive(Kind.POINTWISE, lambda x, strides: replace(x.tensor, strides=tuple(strides)))
 def copy(x: Tensor, strides: Shape) -> Tensor:
-    """The same elements in new memory with these strides."""
+    """Returns the same elements in new memory with these strides."""
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
@@ -128,7 +128,7 @@ def iota(length: int, device: torch.device) -> Tensor:
 def dropout_mask(
     length: int, seed: int, offset: int, bound: int, threads: int, width: int, device: torch.device
 ) -> Tensor:
-    """Whether each element's random word is below `bound`, as torch's dropout on CUDA draws them.
+    """Tells which elements' random words are below `bound`, as torch's dropout on CUDA does.
 
     The `threads` take `width` elements each in turn, and each reads its own Philox subsequence of
     `seed` from `offset` on. With a width of 2, half of the words go unused.
@@ -138,7 +138,7 @@ def dropout_mask(
 
 @_primitive(Kind.CREATE, TensorType.of)
 def constant(data: Tensor) -> Tensor:
-    """A tensor that the trace owns. It is never written, and never handed to the user."""
+    """Returns a tensor that the trace owns. It is never written or handed to the user."""
     return data
 
 
@@ -155,19 +155,19 @@ def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @_primitive(Kind.VIEW, layouts.reshaped)
 def reshape(x: Tensor, shape: Shape) -> Tensor:
-    """Always a view: the operand's strides must allow it."""
+    """Returns a view in another shape. The operand's strides must allow it."""
     return x.view(shape)
 
 
 @_primitive(Kind.VIEW, layouts.sliced)
 def slice(x: Tensor, axis: int, start: int, stop: int, step: int) -> Tensor:
-    """With `0 <= start <= stop <= size` and a positive step."""
+    """Slices one axis. It needs `0 <= start <= stop <= size` and a positive step."""
     return torch.ops.aten.slice(x, axis, start, stop, step)
 
 
 @_primitive(Kind.VIEW, lambda x, shape, strides, _: replace(x.tensor, shape=shape, strides=strides))
 def strided(x: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
-    """Any window on the memory of `x`, starting `offset` elements after its first."""
+    """Views the memory of `x` with any strides, from `offset` elements after its first."""
     return x.as_strided(shape, strides, x.storage_offset() + offset)
 
 
@@ -178,13 +178,13 @@ def cat(tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 @_primitive(Kind.MOVE, lambda x, _, index: layouts.pointwise([index], x.tensor.dtype))
 def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    """As `torch.gather`, with sizes that agree off the axis. An index out of range is clamped."""
+    """Gathers as `torch.gather`, with equal sizes on the other axes. It clamps a bad index."""
     return x.gather(axis, index.clamp(0, x.shape[axis] - 1))
 
 
 @_primitive(Kind.MOVE, lambda base, *_: base.tensor)
 def update(base: Tensor, new: Tensor, strides: Shape, offset: int) -> Tensor:
-    """A copy of `base`, with its strides, in which `new` has replaced a `strided` window."""
+    """Copies `base`, with its strides, and puts `new` into a `strided` window of the copy."""
     result = copy(base, base.stride())
     strided(result, new.shape, strides, offset).copy_(new)
     return result
@@ -201,13 +201,13 @@ def _nothing(*_: Value) -> None:
 
 
 def asserts_on(device: torch.device) -> bool:
-    """Whether eager's kernels check their data on this device, without the host's waiting."""
+    """Tells whether eager checks data on this device by assertions, with no wait on the host."""
     return device.type == "cuda"
 
 
 @_primitive(Kind.CHECK, _nothing)
 def require(condition: Tensor) -> None:
-    """Every element is true. Where one is not, eager would raise, and the call runs eagerly.
+    """Checks that every element is true. If not, eager would raise, so the call runs eagerly.
 
     On a GPU it is a device-side assertion, as in eager.
     """
@@ -219,7 +219,7 @@ def require(condition: Tensor) -> None:
 
 @_primitive(Kind.CHECK, _nothing)
 def check(found: Any, expected: Any, index: int | None) -> None:
-    """A Python value that came from the data is the recorded one. `index` numbers the checks.
+    """Checks that a Python value from the data is the recorded one. `index` numbers the checks.
 
     Without an `index` there is no other path, and the call runs eagerly.
     """

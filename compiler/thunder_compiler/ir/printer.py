@@ -44,7 +44,7 @@ class Line(NamedTuple):
 
 
 def identifier(text: str) -> str:
-    """A Python name that resembles any text."""
+    """Returns a Python name that resembles any text."""
     if text.isascii():
         text = text if text.isidentifier() else _GAPS.sub("_", text).strip("_")
         return text if text.isidentifier() else f"v{text}"
@@ -57,7 +57,7 @@ def identifier(text: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _fields(template: str) -> tuple[int, ...]:
-    """The arguments that a template uses."""
+    """Returns the arguments that a template uses."""
     return tuple({int(name): 0 for _, name, _, _ in string.Formatter().parse(template) if name})
 
 
@@ -89,7 +89,7 @@ class Printer:
         return name
 
     def text(self, thing: Any) -> str:
-        """An expression for an argument."""
+        """Returns an expression for an argument."""
         kind = type(thing)
         if kind is Value:
             return self._names.get(id(thing)) or self._name(thing, thing.name)
@@ -214,7 +214,7 @@ class Printer:
 
 
 def lines(trace: Trace, depth: int = 0) -> Iterator[Line]:
-    """The trace with types and source lines, and its parts down to `depth` as comments."""
+    """Yields the trace with types and source lines, and its parts down to `depth` as comments."""
     printer = Printer()
     for note in trace.notes:
         yield Line(_comment(note))

@@ -83,7 +83,7 @@ class Scope:
 
 @dataclass(frozen=True, eq=False)
 class Held:
-    """An argument that is this very object, even if it is a container. It prints as `name`."""
+    """An argument that is passed by identity, even if it is a container. It prints as `name`."""
 
     name: str
     thing: Any = field(repr=False)
@@ -93,9 +93,9 @@ class Held:
 class Kernel:
     """Code that an executor made, or supplies, for the parts of an operation.
 
-    `fn` takes the operation's arguments, and returns what has the structure of its result.
-    `code` gives the generated source, in `language`. `boundary` says why the fusion ends there.
-    Of its first so many arguments, `addresses`, it takes nothing but where their data begins.
+    `fn` takes the operation's arguments, and returns what has the structure of its result. `code`
+    gives the generated source, in `language`. `boundary` says why the fusion ends there. Of its
+    first `addresses` arguments, `fn` uses only the address at which their data begins.
     """
 
     name: str

@@ -35,7 +35,7 @@ class Trace:
         return self.replace(ops=tuple(ops), notes=())
 
     def to_function(self) -> Callable[..., Any]:
-        """The printed trace, as a Python function."""
+        """Returns the printed trace, as a Python function."""
         return printer.to_function(self)
 
     def __str__(self) -> str:

@@ -16,7 +16,7 @@ _PREFIXES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("co
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """The short name that traces show, such as `f32`."""
+    """Returns the short name that traces show, such as `f32`."""
     name = str(dtype).removeprefix("torch.")
     for long, short in _PREFIXES:
         if name.startswith(long):
@@ -25,7 +25,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
-    """Strides without gaps. `order` lists the axes outermost first; the default is row-major."""
+    """Returns strides without gaps. `order` lists the axes outermost first (default: row-major)."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
@@ -35,7 +35,7 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """A tensor that exists in memory at run time has exactly these strides."""
+    """A tensor's shape, strides, dtype and device. At run time it has exactly these strides."""
 
     shape: Shape
     strides: Shape
@@ -64,14 +64,14 @@ class TensorType:
 
     @property
     def extent(self) -> int:
-        """How many elements of memory lie between the first and the last element, inclusive."""
+        """Counts the elements of memory from the first element to the last, inclusive."""
         if 0 in self.shape:
             return 0
         return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The axes in memory order, outermost first."""
+        """Returns the axes in memory order, outermost first."""
         return tuple(sorted(range(self.ndim), key=lambda axis: -self.strides[axis]))
 
     @property
@@ -80,12 +80,12 @@ class TensorType:
 
     @property
     def is_dense(self) -> bool:
-        """Whether the elements neither overlap nor leave gaps, in some order of the axes."""
+        """Tells whether the elements neither overlap nor leave gaps, in some order of the axes."""
         return self._strides_match(dense_strides(self.shape, self.order))
 
     @property
     def overlaps(self) -> bool:
-        """Whether two elements may lie at one address."""
+        """Tells whether two elements may lie at one address."""
         reach = 1
         for axis in reversed(self.order):
             if self.shape[axis] > 1 and self.strides[axis] < reach:
@@ -129,14 +129,14 @@ class Value:
 
     @property
     def tensor(self) -> TensorType:
-        """The type of a value that is known to be a tensor."""
+        """Returns the type of a value that is known to be a tensor."""
         if not isinstance(self.type, TensorType):
             raise TypeError(f"{self.name} is a {self.type.__name__}, not a tensor")
         return self.type
 
     @property
     def root(self) -> Value:
-        """The recorded tensor that owns its memory."""
+        """Returns the recorded tensor that owns its memory."""
         return self.place.root if self.place else self
 
     @property
@@ -145,7 +145,7 @@ class Value:
 
     @property
     def span(self) -> int:
-        """The bytes from its first element to its last, gaps included. 0 if it is no tensor."""
+        """Counts the bytes from the first element to the last, with gaps. A non-tensor has 0."""
         return self.tensor.extent * self.tensor.dtype.itemsize if self.is_tensor else 0
 
     @property
