@@ -15,7 +15,7 @@ _HIDDEN = -1e30  # adding this much to a score is the same as replacing the scor
 
 
 def group_attention(trace: Trace, is_wanted: Callable[[Op], bool]) -> Trace:
-    """Nothing else may read the scores or the weights, as they will not exist."""
+    """Groups each hand-written attention whose scores and weights nothing else reads."""
     uses = Counter(trace.outputs + [value for op in trace.ops for value in op.inputs])
     makers = {
         op.result: op for op in trace.ops if type(op.result) is Value and uses[op.result] == 1
@@ -29,7 +29,7 @@ def group_attention(trace: Trace, is_wanted: Callable[[Op], bool]) -> Trace:
 
 
 def _is_product(op: Op) -> bool:
-    """Whether it multiplies two batches of matrices, with no broadcasting."""
+    """Tells whether the operation multiplies two batches of matrices, with no broadcasting."""
     if not isinstance(op.target, TorchCall) or op.name not in ("matmul", "bmm") or op.kwargs:
         return False
     a, b = (value.tensor.shape for value in op.inputs)
@@ -40,7 +40,7 @@ def _match(last: Op, makers: dict[Value, Op]) -> Op | None:
     chain, scores = [last], last.args[0]
 
     def step(*operators: Any) -> tuple[Any, ...] | None:
-        """If one of these gave `scores`, go back over it. Gives its other arguments."""
+        """Steps back over the operator that made `scores`, if listed. Returns its other args."""
         nonlocal scores
         call = makers.get(scores)
         op = call.parts[0] if call and not call.is_aten and len(call.parts) == 1 else call
@@ -78,7 +78,7 @@ def _match(last: Op, makers: dict[Value, Op]) -> Op | None:
 
 
 def _fits(mask: Any, masking: list[Op]) -> bool:
-    """A bool tensor that is added to the scores is no mask."""
+    """Tells whether the mask suits its use: bool for `masked_fill`, and not bool for a sum."""
     if not isinstance(mask, Value) or not mask.is_tensor:
         return mask is None
     return (mask.tensor.dtype is torch.bool) == (masking[0].name == "masked_fill")

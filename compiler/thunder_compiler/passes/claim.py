@@ -16,7 +16,7 @@ _IN_PLACE = "torch stores it in place, where a kernel would copy the whole tenso
 
 
 def claim(trace: Trace, executors: Sequence[Executor], strict: bool = False) -> Trace:
-    """`executors` are in order of priority. The last is `torch`, which takes anything."""
+    """Assigns each operation an executor, by priority. The last, `torch`, takes anything."""
     trace = trace.with_ops(open_where_needed(trace.ops, trace.outputs))
     claimer = _Claimer(trace, executors[:-1], strict)
     trace = claimer.trace = group_attention(trace, claimer.is_wanted)
@@ -55,7 +55,7 @@ class _Claimer:
         yield op.replace(executor="torch", declined=declined)
 
     def _claim_parts(self, op: Op, declined: dict[str, str]) -> Iterator[Op]:
-        """A reason that was given for the whole says more than one for a part."""
+        """Claims each part. A reason for declining the whole replaces that for a part."""
         for part in op.parts:
             for claimed in self.claim(part):
                 if declined:
@@ -69,7 +69,7 @@ class _Claimer:
         return any(self._ask(executor, op) is None for executor in self.executors)
 
     def _is_better_in_place(self, op: Op) -> bool:
-        """A kernel can store into the trace's own tensors, but not early into an input."""
+        """Tells whether torch should do this write, as a kernel could not do it in place."""
         if op.target is prims.update:
             if type(op.args[3]) is Value:  # a kernel's offsets are fixed
                 return True
@@ -91,7 +91,7 @@ class _Claimer:
         return self.answers[key]
 
     def _is_worth_opening(self, executor: Executor, op: Op) -> bool:
-        """Whether the executor takes some of the work inside an operation.
+        """Tells whether the executor takes some of the work inside an operation.
 
         One operator on torch beats its primitives on torch, so that is opened only if torch gets
         none of them.
@@ -119,13 +119,13 @@ class _Claimer:
 
     @cached_property
     def _live_leaves(self) -> set[Op]:
-        """Without those for results that nothing uses, such as the statistics of a norm."""
+        """Returns the live leaf operations, without such as a norm's unused statistics."""
         leaves = (leaf for op in self.trace.ops for leaf in op.leaves())
         return set(remove_dead_code(self.trace.with_ops(leaves)).ops)
 
     @cached_property
     def _exposed(self) -> set[Value]:
-        """The views of those inputs of which the caller gets a view back."""
+        """Returns the views of each input whose memory one of the trace's results shares."""
         root = effects.Storages(self.trace.ops).root
         returned = set(map(root, self.trace.outputs)).intersection(self.trace.inputs)
         return {v for op in self.trace.ops for v in op.outputs if root(v) in returned}

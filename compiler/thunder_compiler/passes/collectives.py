@@ -5,7 +5,7 @@ from thunder_compiler.ir.collectives import Wait
 
 
 def delay_waits(trace: Trace) -> Trace:
-    """The views and copies of a result move with its wait. Nothing else changes its order."""
+    """Moves each wait down, with the views and copies of its result. Nothing else moves."""
     order = {op: position for position, op in enumerate(trace.ops)}
     ops: list[Op] = []
     delayed: dict[Op, None] = {}

@@ -33,12 +33,14 @@ def merge_common_subexpressions(trace: Trace) -> Trace:
 
 
 def _gaps(op: Op) -> Any:
-    """Which of several results an operation names."""
+    """Marks which of an operation's several results are None."""
     return [x is None for x in op.result] if isinstance(op.result, list | tuple) else None
 
 
 def _key(x: Any) -> Any:
-    """Equal only for arguments that torch cannot tell apart, unlike 1 and True, or 0.0 and -0.0."""
+    """Returns a key that is equal only if torch sees no difference: 1 and True, 0.0 and -0.0
+    differ.
+    """
     kind = type(x)
     if kind is Value:
         return x

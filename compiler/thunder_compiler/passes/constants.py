@@ -53,7 +53,7 @@ def fold_constants(trace: Trace) -> Trace:
 
 
 def _is_uniform(op: Op) -> bool:
-    """A kernel has one number in a register, where it would have to load a constant."""
+    """Tells whether the operation is a fill, which costs a kernel less than loading a constant."""
     return not op.inputs and any(leaf.target is prims.full for leaf in op.leaves())
 
 

@@ -6,7 +6,7 @@ from thunder_compiler.ir import Op, Trace, Value, effects, liveness
 
 
 def remove_dead_code(trace: Trace) -> Trace:
-    """An unused operation stays if it can fail, writes, or advances a random generator."""
+    """Drops unused operations, unless they can fail, write, or advance a random generator."""
     return trace.with_ops(liveness.needed(trace.ops, trace.outputs, effects.is_pure))
 
 

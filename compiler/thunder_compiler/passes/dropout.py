@@ -36,7 +36,7 @@ def _is_dropout(op: Op) -> bool:
 
 
 def _refuse_capture() -> None:
-    """A graph would replay the offset that it was captured with. Nothing has been launched yet."""
+    """Raises under a CUDA graph's capture, whose replays would repeat one random offset."""
     if is_capturing():
         raise _UnderCapture
 
@@ -47,7 +47,7 @@ def _refuse_unaligned(tensor: torch.Tensor, start: int) -> None:
 
 
 def open_dropout(trace: Trace, options: Options) -> Trace:
-    """A dropout that torch keeps has the executor's reason in its `declined`."""
+    """Writes dropout in primitives. One that torch keeps has the reason in its `declined`."""
     within, inputs = _starts(trace), set(trace.inputs)
     starts = {value: start for value, start in within.items() if value.root not in inputs}
     faults: dict[Executor, str] = {}
@@ -84,9 +84,9 @@ def open_dropout(trace: Trace, options: Options) -> Trace:
 
 
 def _alignment_checks(trace: Trace, starts: dict[Value, int], options: Options) -> Iterator[Op]:
-    """Torch's dropout gets an aligned copy of what was written in place, or enters a CUDA graph.
+    """Yields checks that eager's operand is aligned, where the compiled dropout gets a copy.
 
-    Its mask is then eager's only if eager's operand is aligned too.
+    That is so after a write in place, or in a CUDA graph. The mask depends on the alignment.
     """
     leaves = [leaf for op in trace.ops for leaf in op.leaves()]
     written = {value.root for op in leaves for value in effects.written(op)}
@@ -101,7 +101,9 @@ def _alignment_checks(trace: Trace, starts: dict[Value, int], options: Options) 
 
 
 def _drawer(op: Op, options: Options) -> Executor | None:
-    """The first executor that takes the mask, unless one before it takes the whole operator."""
+    """Returns the first executor that takes the mask, unless one before it takes the whole
+    operator.
+    """
     args = (1, 0, 0, 0, 1, 1, op.args[0].tensor.device)
     mask = Op(prims.dropout_mask, args, {}, Value("mask", prims.dropout_mask.infer(*args)))
     for executor in options.executors[:-1]:
@@ -128,7 +130,7 @@ def _why_not(executor: Executor, op: Op, start: int | None, options: Options) ->
 
 
 def _starts(trace: Trace) -> dict[Value, int]:
-    """The tensors at a fixed place in an input or in new memory, with their first byte there."""
+    """Maps each tensor at a fixed offset in an input or in new memory to that offset, in bytes."""
     starts = {value: 0 for value in trace.inputs if value.is_tensor}
     for op in (leaf for call in trace.ops for leaf in call.leaves()):
         if not op.is_aten or op.target.namespace != "aten":
@@ -140,6 +142,6 @@ def _starts(trace: Trace) -> dict[Value, int]:
 
 
 def _is_fixed_view(op: Op, view: Value, starts: dict[Value, int]) -> bool:
-    """A run-time index moves a view, and is not among the `starts`."""
+    """Tells whether a view's offset is fixed. A run-time index is not in `starts`, so it is not."""
     is_known = view.root in starts and all(value in starts for value in op.inputs)
     return is_known and view.tensor.dtype == view.root.tensor.dtype

@@ -16,7 +16,7 @@ _SYNONYMS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
 
 def split(op: Op, executors: Sequence[Executor]) -> list[Op]:
-    """The operations that stand for this one. Torch does better with the whole list."""
+    """Splits a foreach operation by tensor, if its pieces can be fused or share memory."""
     pieces = _pieces(op)
     if pieces and _writes_shared_memory(op):
         return pieces  # only they say in which order the tensors meet
@@ -48,7 +48,7 @@ def _is_wanted(piece: Op, executors: Sequence[Executor]) -> bool:
 
 
 def _pieces(op: Op) -> list[Op]:
-    """One operation for each tensor, or none if this is no known foreach operator."""
+    """Returns one operation for each tensor, or none if this is no known foreach operator."""
     if not op.is_aten or op.target.namespace != "aten" or not is_foreach(op.name):
         return []
     arguments = bind(op.target, op.args, op.kwargs)

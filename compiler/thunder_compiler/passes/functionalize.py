@@ -94,7 +94,7 @@ class _State:
         self.ops[start:] = [call.replace(args=args, kwargs=kwargs, result=result, parts=parts)]
 
     def read(self, value: Value) -> Value:
-        """What holds the present contents of a recorded value."""
+        """Returns what holds the present contents of a recorded value."""
         root = value.root
         known = self.current.get(root)
         if known is None:
@@ -121,7 +121,7 @@ class _State:
         return known[view]
 
     def _steps(self, view: Value) -> Iterator[Op]:
-        """The operations that lead from the root to a view, the last one first."""
+        """Yields the operations that lead from the root to a view, the last one first."""
         root = view.root
         while view is not root:
             op = self.makers.get(view)
@@ -142,7 +142,7 @@ class _State:
         return result
 
     def _seen_as(self, new: Value, root: Value) -> Value:
-        """`new` fills the memory of `root`, in another shape or order."""
+        """Views `new`, which fills the memory of `root`, in the shape and order of `root`."""
         order = root.tensor.order
         new = self._emit(prims.permute, root.name, new, new.tensor.order)
         new = self._emit(prims.reshape, root.name, new, tuple(root.tensor.shape[i] for i in order))
@@ -152,7 +152,7 @@ class _State:
         return result
 
     def _is_plain(self, view: Value) -> bool:
-        """Whether each element of the view is another element of its root, unchanged."""
+        """Tells whether each element of the view is a distinct, unchanged element of its root."""
         dtype = view.tensor.dtype
         if dtype.is_complex or view.tensor.overlaps:
             return False
@@ -208,7 +208,7 @@ class _State:
         return tuple(self._steps(view))[::-1]
 
     def _moves(self, view: Value) -> list[tuple[Value, str, int]]:
-        """Each run-time index that leads to a view, with its share of the offset: now, and then."""
+        """Lists a view's run-time indices, each with its offset's formula and recorded value."""
         moves = []
         for step in self._steps(view):
             if len(step.inputs) > 1:
@@ -245,7 +245,7 @@ class _State:
             self.current[root][view] = new
 
     def finish(self, trace: Trace) -> object:
-        """Write the inputs back. Gives the result, whose aliasing is the recorded one."""
+        """Writes the inputs back, and returns the result with its recorded aliasing."""
         changed = [value for value in trace.inputs if value in self.current]
         writes = []
         for root in changed:
@@ -268,7 +268,7 @@ class _State:
 
 
 def _piece(op: Op, view: Value) -> Op | None:
-    """The operation that gives only this one of the views that `op` gives."""
+    """Returns the operation that gives only this one of the views that `op` gives."""
     if op.name not in _SPLITS:
         return None
     base, axis = op.args[0], bind(op.target, op.args, op.kwargs)["dim"]

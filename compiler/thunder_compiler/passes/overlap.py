@@ -18,7 +18,7 @@ def reads_what_it_writes(op: Op, written: list[Value]) -> bool:
 
 
 def _overlap(a: Value, b: Value, in_step: bool) -> bool:
-    """Whether `b` holds elements of `a`. With `in_step`, each may meet itself."""
+    """Tells whether `b` shares elements with `a`. With `in_step`, identical views do not count."""
     if a.root is not b.root or a.tensor.numel <= 1:
         return False
     axes = [

@@ -29,13 +29,13 @@ REUSE_MEMORY = "reuse memory"  # This pass and the later ones only choose how to
 
 
 def run_passes(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:
-    """The captured trace and one for each pass. The last is the one to execute."""
+    """Returns the captured trace and one for each pass. The last is the one to execute."""
     traces = [trace, *prepare(trace, options, progress)]
     return traces + optimize(traces[-1], options, progress)
 
 
 def prepare(trace: Trace, options: Options, progress: Progress = None) -> list[Trace]:
-    """One new trace for each pass. The last is pure but for its final writes, and decomposed."""
+    """Returns one trace per pass. The last is decomposed, and pure but for its final writes."""
     transformed = apply(map(as_pass, options.transforms), trace, progress, checker.check)
     trace = [trace, *transformed][-1]
     passes: list[Pass] = [
@@ -52,9 +52,9 @@ def prepare(trace: Trace, options: Options, progress: Progress = None) -> list[T
 def optimize(
     trace: Trace, options: Options, progress: Progress = None, results: int | None = None
 ) -> list[Trace]:
-    """One new trace for each pass, from a prepared trace to the one to execute.
+    """Returns one trace per pass, from a prepared trace to the one to execute.
 
-    If only the first so many outputs are `results`, the others are saved for a backward.
+    If `results` is given, the user gets that many outputs, and the rest are saved for a backward.
     """
     *executors, torch = options.executors
     claiming = partial(claim, executors=options.executors, strict=options.strict)

@@ -21,14 +21,14 @@ _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 
 
 def packed(type: TensorType) -> TensorType:
-    """The type without gaps in memory, and with its axes in the same order."""
+    """Returns the type without gaps in memory, and with its axes in the same order."""
     return type if type.is_dense else replace(type, strides=dense_strides(type.shape, type.order))
 
 
 def on_copy(
     op: Op, operands: Sequence[Value], slots: Mapping[int, tuple[Op, ...]], copies: dict[int, Value]
 ) -> Op:
-    """`op` on `operands` in place of its inputs, giving `copies` of those that it would write."""
+    """Returns `op` as an `OnCopy` on `operands`, which gives `copies` of those that it writes."""
     supply = iter(operands)
     args, kwargs = map_values(lambda _: next(supply), (op.args, op.kwargs))
     new = tuple(copies.values())
@@ -44,7 +44,7 @@ def on_copy(
 
 
 def is_elementwise(op: Op) -> bool:
-    """Whether the operation has a pure form that does not depend on the layout of its result."""
+    """Tells whether the operation has a pure form that does not depend on its result's layout."""
     return (
         traits.is_pointwise(op.target)
         and not traits.is_seeded(op.target)
@@ -53,7 +53,7 @@ def is_elementwise(op: Op) -> bool:
 
 
 def written_slots(op: Op) -> list[int]:
-    """The positions of the written tensors among the inputs. One may be read as well."""
+    """Lists the positions of the written tensors among the inputs. One may be read as well."""
     marks = [Value(value.name, value.type) for value in op.inputs]
     supply = iter(marks)
     args, kwargs = map_values(lambda _: next(supply), (op.args, op.kwargs))
@@ -87,7 +87,7 @@ def _parts(op: Op, own_result: Any, copies: tuple[Value, ...]) -> Iterator[Op]:
 
 
 def _reserve(op: Op, results: Sequence[Value]) -> Op:
-    """What cuDNN's batch norm leaves for its own backward. This is dead if that is fused too."""
+    """Makes the reserve that cuDNN's batch norm backward needs. It is dead if that is fused too."""
     *others, reserve = results
     type = reserve.tensor
     if not type.numel:
@@ -97,7 +97,7 @@ def _reserve(op: Op, results: Sequence[Value]) -> Op:
 
 
 def _result_dtype(op: Op) -> torch.dtype | None:
-    """Torch promotes the operands first, and then casts to the dtype of the destination."""
+    """Returns the dtype that torch promotes the operands to, before it casts to the destination."""
 
     def describe(x: Any) -> Any:
         if isinstance(x, Value):

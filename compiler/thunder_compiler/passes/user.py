@@ -7,7 +7,7 @@ from thunder_compiler.ir import Trace
 
 
 def as_pass(transform: Callable[[Trace], Trace]) -> tuple[str, Callable[[Trace], Trace]]:
-    """The name under which the transform is shown, and the pass that runs it."""
+    """Returns the name under which the transform is shown, and the pass that runs it."""
     inner = getattr(transform, "func", transform)  # a `functools.partial` has no name
     name = getattr(inner, "__name__", type(inner).__name__)
 
