@@ -37,11 +37,11 @@ class Budget:
             self.unrewarded = 0
 
     def refund(self) -> None:
-        """The recorded call raised, which says nothing about how often situations repeat."""
+        """Takes back the count of a recorded call that raised, as it says nothing of reuse."""
         self.unrewarded = max(self.unrewarded - 1, 0)
 
     def refusal(self, key: Hashable, entries: int, key_has_entries: bool) -> tuple[str, str] | None:
-        """The reason and the remedy if this miss is not to be recorded."""
+        """Returns the reason and the remedy if this miss is not to be recorded."""
         self._streak = self._streak + 1 if key == self._streak_key else 1
         self._streak_key = key
         has_room, excess = entries < self.max_traces, self.unrewarded - _FREE_RECORDINGS

@@ -1,4 +1,4 @@
-"""The traces of one jitted function, and the way of a call that the latest does not fit."""
+"""The cache holds a jitted function's traces, and serves the calls that the latest does not."""
 
 from __future__ import annotations
 
@@ -177,7 +177,7 @@ class Cache:
         reruns.begin_eager(call)
 
     def _after_error(self, call: Call, key: Hashable, entry: Entry, failure: Exception) -> Any:
-        """Eager decides what is raised. If nothing goes wrong there, the fault was ours."""
+        """Runs the call eagerly after compiled code raised. If that works, the fault was ours."""
         if isinstance(failure, Escaped):
             raise failure.__cause__ or failure from None
         if is_out_of_memory(failure):
@@ -322,7 +322,7 @@ class Cache:
 
 
 def _goes_on(entry: Entry, tried: Entry, failure: CheckFailed) -> bool:
-    """Whether the entry's path agrees with what is now known of this call's data."""
+    """Tells whether the entry's path agrees with what is now known of this call's data."""
     if entry.capture.gave_up or entry.capture.history_version != tried.capture.history_version:
         return True
     known = [*tried.checks[: failure.index], failure.found]

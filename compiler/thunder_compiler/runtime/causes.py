@@ -19,7 +19,7 @@ def _resolve(arg: Any, values: dict[Value, Any]) -> Any:
 
 
 def find_cause(prologue: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:
-    """Runs the prologue one operation at a time. None if all of it holds."""
+    """Runs the prologue step by step, and returns the first guard that fails, or None."""
     values = dict(zip(prologue.inputs, (args, kwargs), strict=True))
     for op in prologue.ops:
         operands = _resolve(op.args, values)

@@ -25,7 +25,7 @@ class Claim:
 
 
 def claims_of(traces: Sequence[Trace]) -> list[Claim]:
-    """The claims of one list of traces, in the order in which their operations run.
+    """Returns the claims of one list of traces, in the order in which their operations run.
 
     The primitives that one call was opened into count as one operation in each kernel.
     """

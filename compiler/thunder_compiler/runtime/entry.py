@@ -24,7 +24,7 @@ _SHORTAGES = 3  # calls that only eager has memory for, beyond one for every six
 
 
 class Entry:
-    """With a `fallback`, calls in this situation run eagerly."""
+    """An entry serves the calls in one situation. With a `fallback`, they run eagerly."""
 
     compilation: Compilation
     run: Callable[..., Any]
@@ -45,7 +45,7 @@ class Entry:
         return self.prologue(args, kwargs)
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What the prologue gives, or None where a guard fails or a read raises."""
+        """Returns what the prologue gives, or None where a guard fails or a read raises."""
         try:
             return self.prologue(args, kwargs)
         except Exception:
@@ -125,7 +125,7 @@ class Entry:
         self.fallback = note_fallback(self.record, fallback)
 
     def note_shortage(self) -> Fallback:
-        """Eager had the memory for a call, and the entry had not. If that is usual, it gives up."""
+        """Notes that only eager had enough memory. If that is frequent, the entry gives up."""
         reason = "there was too little memory to compile the call or to run it compiled"
         fallback = note_fallback(self.record, Fallback(reason, "Free some memory.", calls=0))
         self._shortages += 1
@@ -134,7 +134,7 @@ class Entry:
         return fallback
 
     def fail(self, reason: str, details: str) -> None:
-        """The fault is the compiler's, an executor's or a transform's."""
+        """Falls back after a fault of the compiler, an executor or a transform, and reports it."""
         self.fallback = report_fault(self.record, reason, details, warns=not self.options.strict)
 
 
@@ -154,7 +154,7 @@ def warn_of_fault(name: str, reason: str) -> None:
 
 
 def note_fallback(record: Record, fallback: Fallback) -> Fallback:
-    """The record's fall back with this reason and line, which is added if it is new."""
+    """Returns the record's fall back with this reason and line, and adds it if it is new."""
     for known in record.fallbacks:
         if (known.reason, known.source) == (fallback.reason, fallback.source):
             known.calls += fallback.calls

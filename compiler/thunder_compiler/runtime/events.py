@@ -14,6 +14,6 @@ miss_listeners: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = [
 
 
 def announce(record: Record, event: Event, detail: str = "") -> None:
-    """`compiling` is sent before each pass, with its name as the detail."""
+    """Sends an event to the listeners. `compiling` precedes each pass, with its name as detail."""
     for listener in tuple(listeners):
         listener(record, event, detail)

@@ -1,4 +1,4 @@
-"""A record as text."""
+"""Writes a function's record as the text that `explain` returns."""
 
 import textwrap
 from collections.abc import Iterator

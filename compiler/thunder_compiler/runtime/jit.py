@@ -18,7 +18,7 @@ from thunder_compiler.runtime.record import Record
 
 
 def with_options(fn: Any, options: Options) -> Any:
-    """Jitting what is jitted already starts afresh from the original."""
+    """Jits `fn`. If it is jitted already, this starts afresh from the original."""
     fn = original_of(fn)
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(with_options(fn.__func__, options))
@@ -74,7 +74,7 @@ def _cache(thing: Any) -> Cache | None:
 
 
 def record_of(thing: Any) -> Record | None:
-    """The record of something jitted, or of a module whose `forward` is jitted."""
+    """Returns the record of something jitted, or of a module whose `forward` is jitted."""
     cache = _cache(thing)
     if cache is None and isinstance(thing, torch.nn.Module | type):
         cache = _cache(getattr(thing, "forward", None))
@@ -82,7 +82,7 @@ def record_of(thing: Any) -> Record | None:
 
 
 def original_of(thing: Any) -> Any:
-    """What was jitted. Anything else stands for itself."""
+    """Returns the original of something jitted. Anything else is returned as it is."""
     cache = _cache(thing)
     if cache is None:
         return thing

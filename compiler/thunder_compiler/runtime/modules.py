@@ -47,7 +47,7 @@ class _Hook:
 
 
 def _twin_class(module: torch.nn.Module, jitted: Any, jit: Jit) -> type:
-    """Parametrizations, lazy modules and FSDP change a module's class, and the twin follows."""
+    """Makes the wrapper's class. It follows when FSDP or a parametrization changes the module's."""
     cls, options = type(module), cache_of(jitted).options
 
     def change_class(self: Any, new: type) -> None:
@@ -95,13 +95,13 @@ def _twin_class(module: torch.nn.Module, jitted: Any, jit: Jit) -> type:
 
 
 def _quiet_subclass(cls: type, members: dict[str, Any]) -> type:
-    """A subclass that the class's `__init_subclass__` does not hear of: it may keep a registry."""
+    """Makes a subclass without calling `__init_subclass__`, which may keep a registry."""
     muffler = type("Jitted", (), {"__init_subclass__": classmethod(lambda cls: None)})
     return type(cls)(cls.__name__, (muffler, cls), members)
 
 
 def _unpickle(jit: Jit, module: torch.nn.Module, fields: dict[str, Any]) -> Any:
-    """An executor that is missing where the module is loaded is left out."""
+    """Jits a loaded module again, without any executor that is missing in this process."""
     available = {executor.name for executor in known() if not executor.unavailable()}
     executors = [
         each for each in fields["executors"] if not isinstance(each, str) or each in available

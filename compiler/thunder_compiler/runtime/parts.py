@@ -26,15 +26,15 @@ Codes = frozenset[tuple[str, int]]
 
 
 def call_module(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """One jitted copy of this serves all the modules of a class."""
+    """Calls a module. One jitted copy of this function serves all the modules of a class."""
     return type(self).__call__(self, *args, **kwargs)
 
 
 class Parts:
-    """The jitted functions that stand in for modules, shared by a function and all its parts.
+    """Holds the *parts* of a function that fell back: jitted functions that run its modules.
 
     The modules of a class share a part. But layers that differ, if only in an index or in their
-    hooks, each need a trace, so a full part is given no further module.
+    hooks, each need a trace, so a part with several traces is given no further module.
     """
 
     def __init__(self, record: Record, options: Options, jit: Callable[..., Any]) -> None:
@@ -67,7 +67,7 @@ class Parts:
         report_fault(self._record, reason, "".join(traceback.format_exception(error)), warns=True)
 
     def counts(self, but: Record) -> tuple[int, int]:
-        """The hits and the misses of all parts but one."""
+        """Returns the hits and the misses of all parts but one."""
         others = [part for part in self._record.parts if part is not but]
         return sum(part.hits for part in others), sum(part.misses for part in others)
 
@@ -93,7 +93,7 @@ class Router:
         return fn
 
     def _is_whole_forward(self, fn: types.FunctionType, cls: type) -> bool:
-        """A `forward` is compiled on its own if the cause lay outside it, as in a hook."""
+        """Tells whether `fn` is a `forward` that did not lead to the fall back, so can compile."""
         is_forward = issubclass(cls, torch.nn.Module) and find_in_class(cls, "forward") is fn
         return is_forward and not cache_of(fn) and not self._is_on_the_way(fn.__code__)
 

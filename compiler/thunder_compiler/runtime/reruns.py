@@ -21,7 +21,7 @@ _watchers = _Watchers()
 
 
 def journaled(run: Callable[..., Any]) -> Callable[..., Any]:
-    """If `run` fails, the next run on this thread is owed the results of its collectives."""
+    """Wraps `run`. If it fails, the next run on this thread reuses its collectives' results."""
 
     def run_journaled(*inputs: Any) -> Any:
         outer, state.journal = state.journal, (journal := Journal())
@@ -54,7 +54,7 @@ def _owe(journal: Journal, error: Exception) -> None:
 
 
 def begin_eager(call: object) -> None:
-    """The call is about to run as Python. Its first collectives are answered with what is owed."""
+    """Prepares a call to run as Python: its first collectives return the failed run's results."""
     owed, state.owed = state.owed, None
     if owed:
         watcher = _watchers.by_call[id(call)] = dispatch.Watcher(functools.partial(_answer, owed))

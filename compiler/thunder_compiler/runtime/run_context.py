@@ -38,7 +38,7 @@ def _inference(mode: bool) -> Any:
 
 
 def _freeing_grads(run: Run, positions: tuple[int, ...]) -> Run:
-    """If the old gradients stayed until the epilogue, a step would hold two sets of them."""
+    """Wraps `run` to free old gradients first. Otherwise a step would hold two sets of them."""
 
     def run_freeing_grads(*inputs: Any) -> Any:
         for position in positions:
@@ -70,7 +70,7 @@ def _within(run: Run, context: Callable[[], Any]) -> Run:
 
 
 def _undoing_draws(run: Run, context: RunContext) -> Run:
-    """A run that fails is done again eagerly, which must draw the same numbers."""
+    """Wraps `run` to restore the random state if it fails, so that eager draws the same numbers."""
     defaults = [ambient.default_generator(device) for device in context.random_devices]
 
     def run_undoing_draws(*inputs: Any) -> Any:

@@ -9,7 +9,7 @@ _OPERATOR_CALL = OpOverload.__call__.__code__
 
 
 def without_our_frames(trace: TracebackType | None) -> TracebackType | None:
-    """If all the frames are ours, they stay."""
+    """Removes the compiler's frames from a traceback, unless it has no others."""
     frames, theirs, after_ours = [], [], False
     while trace is not None:
         code = trace.tb_frame.f_code

@@ -12,7 +12,7 @@ _captured: set[Trace] = set()
 
 
 def capturable(program: Program) -> Callable[..., Any]:
-    """The program's `run`, for one on a GPU in a form that notices a capture.
+    """Returns the program's `run`. On a GPU it is wrapped, to notice a CUDA graph's capture.
 
     The graph holds only the addresses of constants and kernels, and may outlive the function.
     Nothing tells when it goes, so those stay for good.
