@@ -49,7 +49,7 @@ def by_size(steps: Sequence[Group | Op], flow: Dataflow) -> Iterator[Bundle | Op
 
 
 def by_peak(steps: Sequence[Group | Op], flow: Dataflow, reads: Reads) -> list[Bundle | Op]:
-    """As few calls as leave the trace's peak of memory as it is, since each is a launch on a GPU.
+    """Makes as few calls as the trace's peak of memory allows, since each is a launch on a GPU.
 
     A bundle also moves across foreign operations to join the one before or after them.
     `reads` gives the values that a bundle's call takes.
@@ -86,7 +86,7 @@ class _Call:
     spare: int = 0  # how far the memory in use during the call is below the peak
 
     def join(self, first: _Call, second: _Call) -> None:
-        """Become both, one of which is this call. The other is left empty."""
+        """Merges two calls into this one, which is one of them. The other is left empty."""
         groups = first.groups + second.groups
         other = second if first is self else first
         self.groups, other.groups = groups, []
@@ -183,7 +183,7 @@ def _may_pass(moving: _Call, between: Sequence[_Call], other: _Call) -> bool:
 
 
 def _reserve(calls: Sequence[_Call], size: int) -> bool:
-    """Hold so much more memory during these calls, if they can spare it."""
+    """Reserves `size` more bytes during these calls, and tells whether they could spare them."""
     if any(call.spare < size for call in calls):
         return False
     for call in calls:

@@ -32,7 +32,7 @@ _MAX_COPIES = 64
 
 
 def work(name: str) -> int:
-    """The time of a primitive or a node for one element, roughly, in additions."""
+    """Estimates the time of a primitive or a node for one element, in additions."""
     return _WORK.get(name, 1)
 
 
@@ -46,7 +46,7 @@ class _Formula(NamedTuple):
 
 
 class Storage:
-    """`inlined` values have no nest. `repeatable` ones have one, and may be recomputed anyway."""
+    """Decides what to store. `inlined` values have no nest; `repeatable` ones may be recomputed."""
 
     def __init__(self, flow: Dataflow, on_gpu: bool = False) -> None:
         self._flow = flow
@@ -110,7 +110,7 @@ class Storage:
         return is_cheap and traffic <= 1.25 * size
 
     def _most_to_repeat(self, value: Value, formula: _Formula, visits: int) -> int:
-        """The work that may be done again for each element of a broadcast."""
+        """Returns how much work may be repeated for each element of a broadcast."""
         if not self._on_gpu or len(formula.reads) > 4:
             return _CHEAP_TO_REPEAT
         views = [use.view.tensor for use in self._flow.uses[value]]
@@ -120,7 +120,7 @@ class Storage:
         return _WORTH_A_LAUNCH if is_per_row or visits <= _FEW_ELEMENTS else _CHEAP_TO_REPEAT
 
     def _visits(self, value: Value) -> list[int]:
-        """How many elements each separate evaluation of the value would compute."""
+        """Counts the elements that each separate evaluation of the value would compute."""
         visits = {}
         for position, view in self._flow.uses[value]:
             reader = self._flow.ops[position]
@@ -137,7 +137,7 @@ def _can_inline(op: Op) -> bool:
 
 
 def _homes(flow: Dataflow) -> list[int]:
-    """For each operation, the last one that it surely shares a loop body and an index with."""
+    """Maps each operation to the last one that surely shares its loop body and its index."""
     homes = list(range(len(flow.ops) + 1))
     for position in reversed(range(len(flow.ops))):
         op = flow.ops[position]

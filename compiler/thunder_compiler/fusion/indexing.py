@@ -37,7 +37,7 @@ Index = tuple[Affine, ...]  # one for each axis
 
 
 def combine(parts: Iterable[tuple[Affine, int]], constant: int = 0) -> Affine:
-    """A weighted sum."""
+    """Returns a weighted sum."""
     factors: dict[int, int] = {}
     for part, weight in parts:
         constant += part.constant * weight
@@ -51,21 +51,21 @@ def address(tensor: TensorType, index: Index, offset: int = 0) -> Affine:
 
 
 class Split(NamedTuple):
-    """The position would be affine if this variable were two: `size * high + low`."""
+    """Asks to split a variable into `size * high + low`, which makes a position affine."""
 
     variable: int
     size: int
 
 
 class Cut(NamedTuple):
-    """The iterations before `at` and those from `at` on read different pieces of a `cat`."""
+    """Asks to cut a loop at `at`, because the two sides read different pieces of a `cat`."""
 
     variable: int
     at: int
 
 
 def unravel(tensor: TensorType, where: Affine, sizes: Mapping[int, int]) -> Index | Split | None:
-    """The index of the element at an address, or the split that might give one."""
+    """Returns the index of the element at an address, or the split that might give one."""
     axes = [axis for axis in tensor.order if tensor.shape[axis] > 1]
 
     def digits(number: int) -> list[int] | None:

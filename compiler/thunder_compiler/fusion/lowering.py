@@ -36,7 +36,7 @@ class NeedsMemory(Exception):
 
 
 class _Refine(Exception):
-    """The loops must change for the sake of this inlined value."""
+    """Says that the loops must be split or cut before this value can be inlined."""
 
     def __init__(self, value: Value, change: Split | Cut) -> None:
         self.value = value
@@ -44,7 +44,7 @@ class _Refine(Exception):
 
 
 class _Domain(NamedTuple):
-    """Loops, and the element of the operation at which each iteration stands."""
+    """An iteration domain: the loops' sizes, and the element that each iteration computes."""
 
     sizes: Shape
     element: Index
@@ -233,7 +233,7 @@ class _Body:
         return node if self.nodes.nodes[node].dtype is dtype else self.add("cast", dtype, node)
 
     def _fold(self, name: str, args: list[int]) -> Affine | None:
-        """Arithmetic on loop variables stays affine, so that a flip needs no gather."""
+        """Folds arithmetic on loop variables into an affine form, so a flip needs no gather."""
         if not all(arg in self._affine for arg in args):
             return None
         a, b = self._affine[args[0]], self._affine[args[-1]]

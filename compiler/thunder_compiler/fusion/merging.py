@@ -20,11 +20,11 @@ Memory = Callable[[Value], Value]  # the tensor whose memory a buffer is, or is 
 
 
 class Unmergeable(Exception):
-    """Its text says why."""
+    """Two nests cannot be merged. The message says why."""
 
 
 def merge(first: Nest, second: Nest, memory: Memory, on_gpu: bool = False) -> Nest:
-    """One nest that does what `first` and then `second` do.
+    """Returns one nest that does what `first` and then `second` do.
 
     A GPU's code generator cuts a nest with few rows into stages itself, and to repeat a check
     costs less there than a launch.
@@ -43,7 +43,7 @@ def merge(first: Nest, second: Nest, memory: Memory, on_gpu: bool = False) -> Ne
 
 
 def joined(nests: Sequence[Nest]) -> Nest:
-    """Nests with the same loops, in one body. A value that was stored is not loaded again."""
+    """Joins nests with the same loops into one body, which does not reload what it has stored."""
     nodes = NodeList()
     stored: dict[Access, Node] = {}
     for nest in nests:
@@ -76,7 +76,7 @@ def side_by_side(parts: Sequence[Nest]) -> list[Nest]:
 
 
 def _with_edges(parts: Sequence[Nest]) -> list[Nest]:
-    """A part that adds one element to each short row of another is done along with that row."""
+    """Joins a nest over short rows with those that add one more element to each of its rows."""
     largest = max(parts, key=lambda nest: math.prod(nest.sizes))
     last = len(largest.sizes) - 1
     if not any(store.detail.strides[last] == 1 for store in largest.stores):
@@ -93,7 +93,7 @@ def _with_edges(parts: Sequence[Nest]) -> list[Nest]:
 
 
 def are_apart(a: Access, a_sizes: Shape, b: Access, b_sizes: Shape) -> bool:
-    """Whether two accesses to the same memory surely share no element."""
+    """Tells whether two accesses to the same memory surely share no element."""
     if a.buffer is not b.buffer:
         return False
     (a_low, a_high), (b_low, b_high) = a.span(a_sizes), b.span(b_sizes)
@@ -118,7 +118,7 @@ def _check_hazards(first: Nest, second: Nest, memory: Memory) -> None:
 
 
 def _lined_up(first: Nest, second: Nest, repeats_checks: bool) -> tuple[Nest, Nest]:
-    """Both nests under the same loops, such that they meet the same elements where they can."""
+    """Gives both nests the same loops, so that they visit the same elements where they can."""
     left = [[loop for loop in nest.loops() if loop.size > 1] for nest in (first, second)]
     pairs: list[tuple[Loop, Loop]] = []
 
@@ -168,7 +168,7 @@ def _lined_up(first: Nest, second: Nest, repeats_checks: bool) -> tuple[Nest, Ne
 
 
 def _shared_accesses(first: Nest, second: Nest) -> list[tuple[Access, Access]]:
-    """Pairs of accesses to one buffer: those with a store first, then the largest."""
+    """Lists pairs of accesses to one buffer: those with a store first, then the largest."""
     earlier = defaultdict(list)
     for node in first.stores + first.loads:
         earlier[node.detail.buffer].append(node)

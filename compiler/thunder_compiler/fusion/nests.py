@@ -59,7 +59,7 @@ class Access(NamedTuple):
     strides: Shape
 
     def span(self, sizes: Shape) -> tuple[int, int]:
-        """The lowest and the highest address."""
+        """Returns the lowest and the highest address."""
         reach = [stride * (size - 1) for stride, size in zip(self.strides, sizes, strict=True)]
         return (
             self.offset + sum(r for r in reach if r < 0),
@@ -67,7 +67,7 @@ class Access(NamedTuple):
         )
 
     def count(self, sizes: Shape) -> int:  # type: ignore[override]
-        """How many elements it visits, repeats aside."""
+        """Counts the distinct elements that the access visits."""
         return math.prod(size for size, stride in zip(sizes, self.strides, strict=True) if stride)
 
 
@@ -102,7 +102,7 @@ class NodeList:
         return position
 
     def apply(self, op: str, *args: int, dtype: torch.dtype | None = None) -> int:
-        """The result has the dtype of the last operand, unless one is given."""
+        """Adds a node. Its result has the dtype of the last operand, unless one is given."""
         return self.add(Node(op, dtype or self.nodes[args[-1]].dtype, args))
 
     def number(self, number: float, dtype: torch.dtype) -> int:
@@ -145,7 +145,7 @@ class Nest:
 
     @property
     def operands(self) -> list[Value]:
-        """The buffers and run-time numbers, in order of first use."""
+        """Lists the buffers and run-time numbers, in order of first use."""
         found = (
             node.detail if node.op == "scalar" else node.detail.buffer
             for node in self.nodes
@@ -154,7 +154,7 @@ class Nest:
         return list(dict.fromkeys(found))
 
     def varying(self) -> list[int]:
-        """For each node, the loops along which it changes: bit `k` stands for loop `k`."""
+        """Gives each node a mask of the loops along which it changes: bit `k` is loop `k`."""
         masks: list[int] = []
         for node in self.nodes:
             mask = 0
@@ -166,7 +166,7 @@ class Nest:
         return masks
 
     def phases(self) -> list[int]:
-        """For each node, how many sweeps over the row must be complete before it is known."""
+        """Counts, for each node, the sweeps over the row that must end before it is known."""
         phases: list[int] = []
         for node in self.nodes:
             before = max([phases[arg] for arg in node.args], default=0)
@@ -181,7 +181,7 @@ class Nest:
         return Nest(sizes, inner, tuple(nodes))
 
     def with_loops(self, loops: Sequence[Loop], inner: int) -> Nest:
-        """The same work under loops that are split, joined or reordered."""
+        """Returns the same work under loops that are split, joined or reordered."""
         if inner == self.inner and list(loops) == self.loops():
             return self
 
@@ -196,14 +196,14 @@ class Nest:
         return [Loop(size, k) for k, size in enumerate(self.sizes)]
 
     def part(self, loop: int, start: int, stop: int) -> Nest:
-        """Only these iterations of one loop."""
+        """Returns the nest with one loop limited to these iterations."""
         sizes = (*self.sizes[:loop], stop - start, *self.sizes[loop + 1 :])
         return self.with_accesses(
             sizes, self.inner, lambda a: a._replace(offset=a.offset + start * a.strides[loop])
         )
 
     def simplified(self) -> Nest:
-        """With the loops in the memory order of the largest access, and as few as can be."""
+        """Puts the loops in the memory order of the largest access, and joins all that it can."""
         accesses = [node.detail for node in self.nodes if type(node.detail) is Access]
         leading = [node.detail for node in self.stores + self.loads]
         leading.sort(key=lambda access: -access.count(self.sizes))
@@ -225,7 +225,7 @@ class Nest:
         return self.with_loops(arrange(range(self.outer)) + row, len(row))
 
     def keeping(self, roots: Iterable[int]) -> Nest:
-        """Only these nodes, and what they need."""
+        """Returns the nest with only these nodes, and those that they need."""
         live = set(roots)
         for position in reversed(range(len(self.nodes))):
             if position in live:
@@ -238,7 +238,7 @@ class Nest:
         return Nest(self.sizes, self.inner, tuple(nodes))
 
     def pruned(self, is_wanted: Callable[[Value], bool] = lambda _: True) -> Nest:
-        """Without the stores to buffers that are not wanted, and without unused nodes."""
+        """Drops the stores to buffers that are not wanted, and then the unused nodes."""
         return self.keeping(
             position
             for position, node in enumerate(self.nodes)

@@ -30,7 +30,7 @@ _TOO_LARGE = "a larger region would take too long to compile"
 
 
 def fuse_whole(trace: Trace, executor: str, build: Callable[[Region], Kernel]) -> Trace:
-    """As `regions.fuse`, with regions as large as can be. They have no loop nests."""
+    """Fuses as `regions.fuse` does, but into the largest possible regions, with no loop nests."""
     flow = Dataflow(trace, executor)
     steps = _Partition(flow).steps
     calls = [step if isinstance(step, Op) else _region(step, flow) for step in steps]
@@ -103,7 +103,7 @@ class _Partition:
         self.steps.append(op)
 
     def _holds_more(self, group: _Group, position: int) -> bool:
-        """Whether the operands that only wait for it outweigh its results, or its time is up."""
+        """Tells whether a group has waited too long, or keeps more memory alive than it makes."""
         flow = self._flow
         group.age += 1
         kept = {flow.memory(value) for value in group.operands if flow.is_owned(value)}
@@ -148,7 +148,7 @@ class _Partition:
         return self._paths[root] if self._alive([self._makers.get(root)]) else 1
 
     def _limit_paths(self, op: Op, roots: list[Value]) -> None:
-        """The cut comes before a call that would make too many paths, where it stores least."""
+        """Ends a region before a call that would make too many paths, where it stores least."""
         for root in roots:
             if (paths := self._paths_to(root)) > 1 and op.target is not prims.write:
                 is_entering = self._flow.producer(root).origin is not op.origin
@@ -156,7 +156,7 @@ class _Partition:
                     self._release([self._makers[root]], _TOO_LARGE)
 
     def _joined(self, op: Op, roots: list[Value]) -> _Group:
-        """One waiting group for the operation, of all that it can join. Other producers run."""
+        """Merges the waiting groups that the operation can join, and runs its other producers."""
         flow = self._flow
         extent = max(value.tensor.numel for value in op.inputs + op.outputs if value.is_tensor)
         large = [root for root in roots if _SMALLER * root.tensor.numel >= extent]
@@ -189,7 +189,7 @@ class _Partition:
         return large
 
     def _alive(self, groups: Iterable[_Group | None]) -> set[_Group]:
-        """What has become of these groups, of those that still wait."""
+        """Returns the groups that these have merged into, if those still wait."""
         return {found for group in groups if (found := _current(group)) in self._waiting and found}
 
     def _release(self, groups: Iterable[_Group | None], reason: str) -> None:
@@ -212,7 +212,8 @@ class _Partition:
             self._ran_on |= dict.fromkeys(met, group)
 
     def _earlier(self, group: _Group) -> _Group | None:
-        """A group that has met the same data already, and can compute this one's small results.
+        """Finds a group that has met the same data already, and can compute this one's small
+        results.
 
         This is how the sum for a bias's gradient joins what computed the summands.
         """
@@ -237,7 +238,7 @@ def _weight(op: Op, flow: Dataflow) -> int:
 
 
 def _paths_within_calls(flow: Dataflow) -> dict[Origin | None, int]:
-    """For each recorded call, the most paths that lead through its primitives to one result."""
+    """Counts, for each recorded call, the most paths through its primitives to one result."""
     paths: dict[tuple[Origin | None, Value], int] = {}
     most: dict[Origin | None, int] = defaultdict(lambda: 1)
     for position, op in enumerate(flow.ops):
@@ -255,7 +256,7 @@ def _current(group: _Group | None) -> _Group | None:
 
 
 def _is_repeated(op: Op, flow: Dataflow) -> bool:
-    """Whether each region that needs the result makes it again, as that moves no data."""
+    """Tells whether each region that needs the result makes it again, as that moves no data."""
     if op.target.kind is Kind.CREATE:
         return not flow.is_exposed(op.result) and op.result not in flow.destinations
     return op.target.kind is Kind.VIEW
@@ -267,7 +268,7 @@ def _is_made_again(value: Value, flow: Dataflow) -> bool:
 
 
 def _closure(group: _Group, flow: Dataflow) -> tuple[list[Op], list[Value]]:
-    """The group's operations in order, with those that it repeats, and their inputs."""
+    """Returns the group's operations in order, with those that it repeats, and their inputs."""
     positions, todo = set(group.positions), list(group.positions)
     while todo:
         for value in flow.ops[todo.pop()].inputs:

@@ -43,7 +43,7 @@ class Region:
 
 
 def why_not(op: Op) -> str | None:
-    """Why no loop nest can hold this operation, on any device."""
+    """Returns why no loop nest can hold this operation, on any device."""
     if not isinstance(op.target, Primitive):
         return "it is not a primitive"
     if op.target is prims.constant:
@@ -66,7 +66,7 @@ def fuse(
 ) -> Trace:
     """Replace the executor's primitives by kernels: `kernel.fn(*inputs)` gives a tuple of outputs.
 
-    `on_gpu` says that launches are dear, so that more nests merge and share a region.
+    `on_gpu` says that launches are expensive, so that more nests merge and share a region.
     """
     if not any(op.executor == executor for op in trace.ops):
         return trace
@@ -86,7 +86,7 @@ def fuse(
 def with_kernels(
     trace: Trace, calls: list[Op | Region], flow: Dataflow, build: Callable[[Region], Kernel]
 ) -> Trace:
-    """The trace of these calls. A region's outputs that nothing reads later become temporaries."""
+    """Builds the trace of these calls. Outputs that nothing reads later become temporaries."""
     last_use = {flow.memory(v): number for number, call in enumerate(calls) for v in call.inputs}
     last_use |= {flow.memory(value): len(calls) for value in trace.outputs}
     viewed: set[Value] = set()
@@ -128,7 +128,7 @@ def _without_dead_stores(steps: list[Group | Op], flow: Dataflow) -> list[Group 
 
 
 def _draft(groups: list[Group], flow: Dataflow) -> Region:
-    """The region of these groups, with all that it makes as outputs."""
+    """Returns the region of these groups, with all that it makes as outputs."""
     nests = [nest for group in groups for nest in group.nests]
     ops = {position: op for group in groups for position, op in group.ops.items()}
     defined = {op.result for op in ops.values()}
@@ -158,7 +158,7 @@ def _draft(groups: list[Group], flow: Dataflow) -> Region:
 
 
 def _views(values: list[Value], flow: Dataflow, made: set[Value]) -> Iterator[Op]:
-    """Our views that a foreign operation needs as tensors, handed to torch."""
+    """Hands to torch the claimed views that another executor's operation needs as tensors."""
     reason = {flow.executor: "a view that no kernel reads moves no data"}
     for value in values:
         chain = []

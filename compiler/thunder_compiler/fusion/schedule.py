@@ -69,7 +69,7 @@ class Schedule:
         self.steps.append(op)
 
     def _concerned(self, op: Op) -> set[Group]:
-        """The groups that must run before an operation with effects.
+        """Returns the groups that must run before an operation with effects.
 
         A plain write holds up only checks, and the users of its two operands. With no later reader
         of the new contents, those can be computed in the destination itself.
@@ -89,7 +89,7 @@ class Schedule:
             self.steps.append(group)
 
     def _alive(self, groups: list[Group | None] | list[Group]) -> set[Group]:
-        """What has become of these groups, of those that still wait."""
+        """Returns the groups that these have merged into, if those still wait."""
         return {found for g in groups if g and (found := _current(g)) in self._waiting}
 
     def _add(self, position: int, op: Op) -> None:
@@ -108,7 +108,7 @@ class Schedule:
                 self._add(self._flow.position[problem.value], self._flow.producer(problem.value))
 
     def _overlaps(self, nests: list[Nest]) -> bool:
-        """Whether a write would change elements that other iterations still have to read."""
+        """Tells whether a write would change elements that other iterations still have to read."""
         memory = self._flow.memory
         stores = [(nest, nest.stores[0].detail) for nest in nests]
         for nest in nests:
@@ -203,7 +203,7 @@ class Schedule:
 
 
 def has_effects(op: Op) -> bool:
-    """Whether it does what running the call again, eagerly, would not undo or could not repeat."""
+    """Tells whether an eager rerun of the call would not undo the operation, or not repeat it."""
     if isinstance(op.target, Collective | Wait) or effects.is_writing(op):
         return True
     if op.is_aten and op.target.namespace != "aten":

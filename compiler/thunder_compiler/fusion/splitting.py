@@ -18,7 +18,7 @@ _CACHED = 1 << 16  # elements
 
 
 def reduces_columns(nest: Nest) -> bool:
-    """Whether neighbours in memory mostly belong to different rows."""
+    """Tells whether neighbours in memory mostly belong to different rows."""
     lead = 0
     for node in nest.loads + nest.stores:
         access = node.detail
@@ -29,7 +29,7 @@ def reduces_columns(nest: Nest) -> bool:
 
 
 def is_hard_to_share(nest: Nest) -> bool:
-    """Whether whole rows would leave threads idle, or walk through memory in long steps."""
+    """Tells whether whole rows would leave threads idle, or walk through memory in long steps."""
     if nest.rows * nest.row_length <= _CACHED:
         return False
     if reduces_columns(nest):
@@ -38,13 +38,13 @@ def is_hard_to_share(nest: Nest) -> bool:
 
 
 def has_second_sweep(nest: Nest) -> bool:
-    """Whether some work on the elements of a row waits for a reduction over it."""
+    """Tells whether some work on the elements of a row waits for a reduction over it."""
     rows = zip(nest.phases(), nest.varying(), strict=True)
     return any(phase > 1 or (phase and mask >> nest.outer) for phase, mask in rows)
 
 
 def split_reduction(nest: Nest, chunk: int) -> tuple[list[Nest], list[Value]]:
-    """Nests that reduce about `chunk` elements at a time, and then the partial results.
+    """Returns nests that reduce about `chunk` elements at a time, and then the partial results.
 
     Also returns the temporaries that hold those. The nest must have no second sweep.
     """
@@ -61,7 +61,7 @@ def split_reduction(nest: Nest, chunk: int) -> tuple[list[Nest], list[Value]]:
 def partial_results(
     nest: Nest, chunk: int, saved: Sequence[int], effects: Sequence[int], device: torch.device
 ) -> tuple[list[Nest], dict[int, Value]]:
-    """Nests whose rows are chunks of this one's. They keep these effects, and store `saved` nodes.
+    """Returns nests over chunks of this one's rows, which keep `effects` and store `saved` nodes.
 
     Also returns the temporary for each of those: the chunks come first in it, and then the rows.
     """
@@ -98,7 +98,7 @@ def partial_results(
 
 
 def over_partials(nest: Nest, partials: dict[int, Value], effects: Sequence[int]) -> Nest:
-    """These effects of a nest, whose reductions now combine their partial results."""
+    """Returns a nest with only these effects, whose reductions combine the partial results."""
     count = math.prod(next(iter(partials.values())).tensor.shape) // nest.rows
     last = nest.with_loops([*nest.loops()[: nest.outer], Loop(count, None)], 1)
     across = (*dense_strides(nest.sizes[: nest.outer]), nest.rows)

@@ -30,7 +30,7 @@ def updates_as_writes(trace: Trace, executor: str) -> Trace:
 
 
 def foreach_in_place(trace: Trace, executor: str) -> Trace:
-    """The results of a foreach call, such as clipped gradients, take their operands' memory.
+    """Makes a foreach call, such as gradient clipping, store its results over its operands.
 
     One launch makes all of them, and would else hold the old and the new ones at once.
     """
@@ -55,7 +55,7 @@ def _is_foreach_step(flow: Dataflow, position: int) -> bool:
 
 
 def _spent_operand(flow: Dataflow, op: Op, new: Value) -> Value | None:
-    """A tensor like `new` that torch made, and that nothing reads after the steps to `new`."""
+    """Finds a tensor like `new` that torch made, and that nothing reads once `new` is computed."""
     for value in op.inputs:
         root = flow.place(value).root
         position = flow.position.get(root)
@@ -71,5 +71,5 @@ def _spent_operand(flow: Dataflow, op: Op, new: Value) -> Value | None:
 
 
 def _is_spent(flow: Dataflow, base: Value, position: int) -> bool:
-    """Whether `base` is a whole tensor of the trace's own that is never read again."""
+    """Tells whether `base` is a whole tensor that the trace made and never reads again."""
     return flow.memory(base) is base and flow.is_owned(base) and flow.last_use[base] == position
