@@ -144,7 +144,7 @@ def _from_outside(ops: Iterable[Op], own: Iterable[Value]) -> list[Value]:
 def _read_by(
     segment: Segment, root: Callable[[Value], Value], made_again: set[Value]
 ) -> set[Value]:
-    """The memory that eager's nodes keep. What a checkpoint makes again comes as an alias."""
+    """Finds the memory that eager's nodes keep, less what a checkpoint recomputes."""
     unpacked = {op for op in segment.ops if op.name == "alias" and root(op.args[0]) in made_again}
     own = [*segment.seeds, *(op.result for op in unpacked)]
     ops = (op for op in segment.ops if op not in unpacked)
@@ -152,7 +152,7 @@ def _read_by(
 
 
 def _consuming(trace: Trace) -> Callable[[list[Any]], Any]:
-    """The trace as a function that empties a list of its inputs, to free each when it is spent."""
+    """Compiles the trace to a function that empties its list of inputs, to free each when done."""
     box = Value("saved_and_seeds", list)
     ops = [
         Op(Expression("unpack", "{0}"), (box,), {}, trace.inputs),
@@ -163,7 +163,7 @@ def _consuming(trace: Trace) -> Callable[[list[Any]], Any]:
 
 
 def _recorded(computation: Trace, segments: Sequence[Segment]) -> Trace:
-    """The backward as PyTorch's formulas gave it, from what eager saves."""
+    """Returns the backward as PyTorch's formulas gave it, from what eager saves."""
     ops = tuple(op for segment in reversed(segments) for op in segment.ops)
     seeds = [seed for segment in reversed(segments) for seed in segment.seeds]
     grads = tuple(grad for segment in reversed(segments) for grad in segment.grads if grad)
@@ -172,7 +172,7 @@ def _recorded(computation: Trace, segments: Sequence[Segment]) -> Trace:
 
 
 def _side_by_side(histories: Sequence[list[Trace]]) -> list[Trace]:
-    """One trace for each pass, that shows all segments in the order in which they run."""
+    """Returns one trace per pass, which shows all segments in the order in which they run."""
     stages: list[str] = []
     for history in histories:  # an executor's pass is missing where it has claimed nothing
         after = -1

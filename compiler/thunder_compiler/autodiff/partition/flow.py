@@ -22,7 +22,7 @@ class Network:
         self._room += (capacity, 0)
 
     def sink_side(self, source: Hashable, sink: Hashable) -> set[Hashable]:
-        """The nodes beyond the minimum cut that lies nearest to the sink."""
+        """Returns the nodes beyond the minimum cut that lies nearest to the sink."""
         while source in (distance := self._distances_to(sink)):
             self._saturate(source, sink, distance)
         return set(distance)

@@ -19,7 +19,7 @@ _STATE = TensorType.of(torch.default_generator.get_state())
 def narrow_masks(
     ops: Iterable[Op], executors: Sequence[Executor], checkpointed: Collection[Origin | None]
 ) -> Iterator[Op]:
-    """Each mask can then be saved as bytes, or under a checkpoint as the generator's state."""
+    """Rewrites dropout to save each mask as bytes or, under a checkpoint, as a random state."""
     renaming: dict[Value, Value] = {}
 
     def visit(op: Op) -> Iterator[Op]:
@@ -51,7 +51,7 @@ def _is_mask(op: Op) -> bool:
 
 
 def _from_state(op: Op) -> list[Op]:
-    """The draw as a function of the default generator's state, which it then advances."""
+    """Rewrites a draw as a function of the default generator's state, which it then advances."""
     arguments, type, origin = bind(_BERNOULLI, op.args, op.kwargs), op.result.tensor, op.origin
     if arguments["generator"] or type.device.type != "cpu" or type.numel <= _STATE.numel:
         return [op]

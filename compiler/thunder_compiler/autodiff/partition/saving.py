@@ -71,7 +71,7 @@ class Atoms:
         return is_call or self.is_fusible(op)
 
     def ancestors(self, values: Iterable[Value], stops: Callable[[Value], bool]) -> set[Op]:
-        """The atoms that lead to these values from those where `stops` holds."""
+        """Returns the atoms that lead to these values from those where `stops` holds."""
         found, pending = set(), list(values)
         for value in pending:  # grows meanwhile
             op = self.maker.get(value)
@@ -81,7 +81,7 @@ class Atoms:
         return found
 
     def is_cheap(self, op: Op) -> bool:
-        """Whether computing it again takes no pass over memory of its own."""
+        """Tells whether recomputing the operation takes no pass over memory of its own."""
         if self.is_alias(op) or op.target is prims.constant:
             return effects.is_repeatable(op)
         kind = op.target.kind if isinstance(op.target, Primitive) else None
@@ -89,7 +89,7 @@ class Atoms:
 
 
 def _is_idle(op: Op) -> bool:
-    """Whether it needs no kernel: a view, or a result without elements."""
+    """Tells whether the operation needs no kernel: it is a view, or its result is empty."""
     return effects.is_view(op) or (op.target is prims.full and not op.result.tensor.numel)
 
 
@@ -100,7 +100,7 @@ def choose(
     free: Collection[Value],
     regions: Mapping[Origin, int],
 ) -> list[Value]:
-    """The values to save, from which the forward's atoms can make all that is `wanted`.
+    """Returns the values to save, from which the forward's atoms can make all that is `wanted`.
 
     `free` values stay in memory anyway. `regions` numbers the checkpoints.
     """
@@ -167,7 +167,7 @@ def choose(
 
 
 def _compared_exactly(atoms: Atoms, is_inside: Callable[[Value], bool]) -> set[Op]:
-    """The arithmetic on a GPU whose result is tested for equality with another tensor.
+    """Finds the arithmetic on a GPU whose result is tested for equality with another tensor.
 
     That is how the position of a maximum is found. Another kernel may round the repeated
     arithmetic otherwise, and then find none. A checkpoint that repeats both sides is safe.
@@ -199,7 +199,7 @@ def _is_float_on_gpu(value: Value) -> bool:
 
 
 def _slow_to_repeat(atoms: Atoms, backward: Collection[Op]) -> set[Op]:
-    """The cheap operations that a GPU does not repeat, because memory traffic is its time.
+    """Finds the cheap operations that a GPU does not repeat, because memory traffic is its time.
 
     One kind has a result that both directions hand to torch: it would need a launch of its own.
     The other joins tensors into one that outlives a kernel, as a residual connection does: each

@@ -27,7 +27,7 @@ from thunder_compiler.passes.dead_code import open_where_needed, remove_dead_cod
 
 @dataclass
 class BackwardGraph:
-    """One backward. `split` adds `trace`, which takes `saved` and then the seeds."""
+    """One backward. `split` adds `trace`, which takes `saved` and then the incoming gradients."""
 
     seeds: Sequence[Value]
     grads: Sequence[Value]
@@ -44,7 +44,7 @@ def split(
     regions: Mapping[Origin, int],
     executors: Sequence[Executor],
 ) -> Trace:
-    """The forward, which returns `results` and then whatever else the backwards read.
+    """Returns the forward, which returns `results` and then whatever else the backwards read.
 
     Eager saves the `watched` inputs and results too. The caller is free to overwrite the others
     before the backward, so they are saved only as copies.
@@ -101,7 +101,7 @@ def split(
 def _bound_to_backward(
     atoms: Atoms, seeds: Collection[Value], late: Collection[Origin | None], strict: bool
 ) -> dict[Op, None]:
-    """The atoms that cannot run in the forward, in order.
+    """Returns the atoms that cannot run in the forward, in order.
 
     Unless `strict`, the cheap ones of a formula can: a ReLU then saves a mask for its result.
     """
@@ -130,7 +130,7 @@ def copy_with_gaps(x: torch.Tensor) -> torch.Tensor:
 def schedule(
     atoms: Atoms, chosen: set[Op], saved: Collection[Value], late: Collection[Origin | None]
 ) -> list[Op]:
-    """The chosen atoms as whole operations where possible, each recomputed as late as can be."""
+    """Orders the chosen atoms, as whole operations where possible, each as late as it can run."""
     known = {*saved, *(value for op in chosen for value in (*op.inputs, *op.outputs))}
 
     def units(op: Op) -> Iterator[Op]:

@@ -10,7 +10,7 @@ from thunder_compiler.torch_private import ambient, autograd, dispatch
 
 
 class Narrowing:
-    """Whether the autocast in force would run one of some operations in fewer bits."""
+    """Tells whether the autocast in force would run one of these operations in fewer bits."""
 
     def __init__(self, ops: Iterable[Op]) -> None:
         self._ops = ops

@@ -24,7 +24,7 @@ Tensor = torch.Tensor
 
 
 class Escaped(Exception):
-    """The forward has run, so the call must not run again. The cause is for the caller."""
+    """An error after which the call must not run again. The caller raises its `__cause__`."""
 
 
 class Joined:
@@ -63,9 +63,10 @@ class Joined:
             ambient.set_grad_enabled(was_enabled)
 
     def _as_first_call(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        """A checkpoint around this call needs the same tensors saved when it runs it again.
+        """Replays the forward on torch, to save the same tensors as the first call, which was
+        eager.
 
-        The first call saved eager's. So do all calls, until the last of those has been let go.
+        A checkpoint around the call needs that. All calls do so until those tensors are freed.
         """
         try:
             with self.tape.first_graph.extended():
@@ -79,7 +80,7 @@ class Joined:
         return tuple(found[: self.count])
 
     def _carrier(self, port: Port, made: Sequence[Any]) -> Tensor:
-        """Autograd refuses writes into a view that a Function returns."""
+        """Returns a port's tensor. If it is read-only it is a view, which autograd won't write."""
         tensor = made[self.carriers[port]].detach()
         return tensor.view_as(tensor) if port in self.tape.read_only else tensor
 

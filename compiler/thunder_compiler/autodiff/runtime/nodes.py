@@ -39,7 +39,7 @@ UNRECORDED = Backward(None, [], [], [], [], Narrowing(()))
 
 
 class Compiled(torch.autograd.Function):
-    """One segment of one call. Its outputs have been computed already."""
+    """The autograd node of one segment of one call, whose outputs are computed already."""
 
     @staticmethod
     def forward(ctx: Any, payload: Any, *_: Tensor) -> tuple[Tensor, ...]:
@@ -89,7 +89,7 @@ apply_compiled = autograd.bare_apply(Compiled)
 
 
 class Overwritten(torch.autograd.Function):
-    """Gives an input, which holds its new elements already, the history of those."""
+    """Gives an input that was overwritten in place the autograd history of its new elements."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, new: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def _as_seed(grad: Tensor | None, seed: Value) -> Tensor:
 
 
 def _as_typed(tensor: Tensor, type: TensorType | None) -> Tensor:
-    """Kernels trust their types. A gradient, or what an unpack hook gives, has any strides."""
+    """Gives a gradient or an unpacked tensor the strides of `type`, which kernels rely on."""
     if type is None:
         return tensor
     if tensor.shape != type.shape or tensor.dtype is not type.dtype or tensor.device != type.device:
@@ -134,5 +134,5 @@ def _empty(type: TensorType) -> Tensor:
 
 
 def stand_in(type: TensorType) -> Tensor:
-    """Carries a gradient from one segment to another, and holds one element."""
+    """Makes a tensor with one element in memory, which carries a gradient between segments."""
     return _empty(TensorType(type.shape, (0,) * type.ndim, type.dtype, type.device))

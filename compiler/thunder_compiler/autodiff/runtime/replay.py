@@ -34,7 +34,7 @@ class Replay:
                 self._apply(entry) if isinstance(entry, FunctionCall) else self._run(entry)
 
     def results(self, values: Sequence[Value]) -> list[Any]:
-        """The results and bases of the call, each as differentiable as it was."""
+        """Returns the call's results and bases, each attached to autograd as it was."""
         links = dict.fromkeys(self._tape.cut_views, Link.NOWHERE)
         return [
             self._read(value, Link.COMPUTED if port else links.get(i, Link.CONSTANT))
@@ -114,7 +114,7 @@ def node_name(node: autograd.Node) -> str:
 
 
 def gradients(graph: Graph, segment: Segment, grads: Sequence[Tensor | None]) -> list[Any]:
-    """What eager's own nodes give for one segment."""
+    """Returns what eager's own nodes give for one segment."""
     seeds: dict[Port, Tensor] = {
         port: grad for port, grad in zip(segment.entries, grads, strict=True) if grad is not None
     }

@@ -42,7 +42,7 @@ class Plan:
 
 
 class Call:
-    """Made before the forward runs."""
+    """Keeps what the slow path needs of one call. It is made before the forward runs."""
 
     def __init__(self, plan: Plan, inputs: Sequence[Any]) -> None:
         self._plan = plan
@@ -57,7 +57,7 @@ class Call:
         self._journal = collectives.state.journal
 
     def note_versions(self) -> None:
-        """The forward has run."""
+        """Notes the version counters of the inputs, once the forward has run."""
         self._versions = self._versions_now()
 
     def _versions_now(self) -> list[int]:
@@ -102,7 +102,7 @@ class Call:
 
 
 def _copies(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-    """A GPU copies those without a history together, such as the statistics of each batch norm."""
+    """Copies the tensors. On a GPU those that need no gradient are copied together."""
     copies, batches = {}, defaultdict(list)
     with torch.enable_grad():
         for i, x in tensors.items():

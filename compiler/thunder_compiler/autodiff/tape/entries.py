@@ -13,7 +13,7 @@ from thunder_compiler.ir import Op, Origin, TensorType, Value
 
 
 class Link(enum.Enum):
-    """How a tensor stood to autograd when an operation read it."""
+    """Says how a tensor was attached to autograd's graph when an operation read it."""
 
     CONSTANT = "constant"
     LEAF = "leaf"

@@ -25,7 +25,7 @@ class Port(NamedTuple):
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
-    """Where the gradient of a tensor that requires one goes."""
+    """Returns the edge to which a tensor's gradient goes. The tensor must require one."""
     if tensor.grad_fn is not None:
         return tensor.grad_fn, tensor.output_nr
     with torch.enable_grad():
@@ -39,7 +39,7 @@ def leads_nowhere(tensor: torch.Tensor) -> bool:
 
 
 def has_no_edge(tensor: torch.Tensor) -> bool:
-    """Unlike `leads_nowhere` this notices a later `requires_grad_()`, but it needs autograd on."""
+    """Is like `leads_nowhere`, but notices a later `requires_grad_()` and needs autograd on."""
     return tensor.requires_grad and edge_of(tensor)[0] is None
 
 
@@ -72,7 +72,7 @@ class Graph:
         return node in self._numbers
 
     def expected(self, port: Port) -> Any:
-        """The `shape`, `dtype` and `device` of the gradient at a port."""
+        """Returns the `shape`, `dtype` and `device` of the gradient at a port."""
         is_input = port.node == INPUT
         node, slot = (
             self._input_edges[port.slot] if is_input else (self.nodes[port.node], port.slot)

@@ -23,7 +23,7 @@ class Packed:
 
 
 class FirstGraph:
-    """True while some graph holds tensors that eager's nodes saved through the caller's hooks."""
+    """This is true while a graph holds tensors that eager saved through the caller's hooks."""
 
     def __init__(self) -> None:
         self._alive: weakref.WeakSet[Packed] = weakref.WeakSet()
@@ -36,7 +36,7 @@ class FirstGraph:
 
     @contextlib.contextmanager
     def extended(self) -> Iterator[None]:
-        """Count what is saved meanwhile, too."""
+        """Also counts the tensors that are saved inside the block."""
         with wrapped(lambda _: None, lambda packed, unpack: unpack(packed.inner), self.add):
             yield
 
@@ -46,7 +46,7 @@ def wrapped(
     unpack: Callable[[Packed, Callable[[Any], torch.Tensor]], torch.Tensor],
     made: Callable[[Packed], None] = lambda _: None,
 ) -> contextlib.AbstractContextManager[Any]:
-    """Hooks around those that are in force, if any."""
+    """Returns saved tensor hooks that wrap those in force. With none in force it does nothing."""
     outer = autograd.saved_tensor_hooks()
     if outer is None:
         return contextlib.nullcontext()

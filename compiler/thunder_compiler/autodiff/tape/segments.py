@@ -24,7 +24,7 @@ def group(
     pieces: int,
     in_order: bool = False,
 ) -> list[Step]:
-    """The steps of a call, inputs first. The nodes in `alone` get a segment each.
+    """Returns the steps of a call, inputs first. The nodes in `alone` get a segment each.
 
     No segment holds much more than `1 / pieces` of the inputs' gradients. With `in_order` the
     nodes run exactly in eager's order, which other ranks rely on where nodes communicate.
@@ -77,7 +77,7 @@ def group(
 
 
 def _in_engine_order(graph: Graph, views: Iterable[View]) -> Iterator[int]:
-    """The latest of the nodes whose gradients have all arrived, again and again.
+    """Yields the nodes in the engine's order: always the latest whose gradients have all arrived.
 
     Age alone is not enough: after a write, a view gets its new node only when it is next used.
     """
@@ -123,7 +123,7 @@ def _find_entries(
 
 
 def _cut(graph: Graph, numbers: list[int], share: float) -> list[list[int]]:
-    """Runs of nodes that each finish about `share` elements of the inputs' gradients.
+    """Cuts the nodes into runs that each finish about `share` elements of the inputs' gradients.
 
     Each cut falls where the fewest elements are in flight, which is between layers.
     """
