@@ -94,7 +94,7 @@ def _inspect_object(session: Session, thing: Any, seen: set[int] | None) -> bool
 
 
 def key(session: Session, thing: Any) -> Any:
-    """The thing is about to be hashed, and perhaps compared."""
+    """Guards what hashing the thing, and perhaps comparing it, can learn."""
     if inspect(session, thing):
         _expect_plain_hash(session, thing)
     return thing

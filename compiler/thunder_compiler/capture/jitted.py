@@ -9,6 +9,6 @@ CACHE = "_thunder_cache"  # the attribute in which a jitted function holds its c
 
 
 def cache_of(fn: Any) -> Any:
-    """The cache of a jitted function, or None. `functools.wraps` copies the attribute to others."""
+    """Returns a jitted function's cache, or None, also where `functools.wraps` copied it."""
     cache = fn.__dict__.get(CACHE) if type(fn) is FunctionType else None
     return cache if cache is not None and cache.entry_code is fn.__code__ else None

@@ -61,12 +61,12 @@ mro = type.__dict__["__mro__"].__get__
 
 
 def is_a(thing: Any, kinds: Any) -> bool:
-    """`isinstance` that never asks the object, so that none of its Python runs."""
+    """Works as `isinstance`, but never asks the object, so that none of its Python runs."""
     return issubclass(type(thing), kinds)
 
 
 def is_builtin_class(cls: type) -> bool:
-    """Whether the class is written in C."""
+    """Tells whether the class is written in C."""
     flags = _flags(cls)
     if not flags & _HEAP_TYPE or flags & _IMMUTABLE_TYPE:
         return True
@@ -74,12 +74,12 @@ def is_builtin_class(cls: type) -> bool:
 
 
 def builtin_base(cls: type) -> Any:
-    """The C class that decides what an instance holds beside its attributes."""
+    """Returns the C class that decides what an instance holds beside its attributes."""
     return next(base for base in mro(cls) if is_builtin_class(base))
 
 
 def find_in_class(cls: type, name: str) -> Any:
-    """The attribute as it stands in the class or a base, with no guard."""
+    """Returns the attribute as it stands in the class or a base, with no guard."""
     for base in mro(cls):
         if (found := class_dict(base).get(name, MISSING)) is not MISSING:
             return found
@@ -87,7 +87,7 @@ def find_in_class(cls: type, name: str) -> Any:
 
 
 def is_plain_value(thing: Any) -> bool:
-    """Whether it has a value type, or is an immutable container of nothing else."""
+    """Tells whether the thing has a value type, or is an immutable container of only such."""
     kind = type(thing)
     if kind is slice:
         return is_plain_value((thing.start, thing.stop, thing.step))
@@ -109,7 +109,7 @@ def same(a: Any, b: Any) -> bool:
 
 
 def brief(thing: Any) -> str:
-    """A short description that runs none of the user's code."""
+    """Returns a short description that runs none of the user's code."""
     kind = type(thing)
     if kind is torch.Tensor or kind is torch.nn.Parameter:
         if thing.layout is not torch.strided or thing.is_nested:

@@ -146,7 +146,7 @@ class Session:
         return self.call(self._bind(self, method, owner, type(owner), name), *args, **kwargs)
 
     def count_jitted_call(self, jitted: Any, args: tuple[Any, ...]) -> None:
-        """A loop around a jitted function is better left to Python than unrolled."""
+        """Counts calls of a jitted function, as a long loop around one is better not unrolled."""
         layer = id(args[0]) if args and is_a(args[0], torch.nn.Module) else None
         key = (id(jitted), layer, self.frames.stack())
         self._jitted_calls[key] += 1
@@ -169,7 +169,7 @@ current = _Current()
 
 
 def observed(fn: Any) -> Callable[..., Any]:
-    """`fn` as a callback for C code, which may also call it when the capture is over."""
+    """Wraps `fn` as a callback for C code, which may also call it after the capture."""
 
     def callback(*args: Any, **kwargs: Any) -> Any:
         session = current.session

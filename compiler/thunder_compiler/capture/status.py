@@ -17,7 +17,7 @@ _FREE_STEPS, _STEPS_PER_OPERATION = 200_000, 200
 
 @dataclass
 class GaveUp:
-    """`lasting` is False where the same call might be captured the next time."""
+    """Says why a capture gave up. `lasting` is False if the next such call might be captured."""
 
     reason: str
     remedy: str
@@ -62,7 +62,7 @@ class Status:
 
     @contextlib.contextmanager
     def guarded(self, dry: bool = False) -> Iterator[None]:
-        """The block is bookkeeping, whose failure must not reach the user's call."""
+        """Runs a block of bookkeeping, whose failure must not reach the user's call."""
         try:
             yield
         except Unsupported as error:

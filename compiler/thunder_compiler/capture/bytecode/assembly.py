@@ -46,7 +46,7 @@ def disassemble(code: CodeType) -> list[Instruction]:
 
 
 def boundaries(code: CodeType, instructions: Sequence[Instruction]) -> set[int]:
-    """The offsets at which a jump or an exception lands, or another handler takes over."""
+    """Returns the offsets at which a jump or an exception lands, or another handler takes over."""
     found = {arg for name, arg, _ in instructions if name in _JUMPS}
     return found.union(*(entry[:3] for entry in _handlers(code)))
 
@@ -54,7 +54,9 @@ def boundaries(code: CodeType, instructions: Sequence[Instruction]) -> set[int]:
 def assemble(
     code: CodeType, instructions: Sequence[Instruction], steps: Sequence[Sequence[Step]]
 ) -> dict[str, Any]:
-    """The fields of `code` with `steps` for each instruction, which keep its line and handler."""
+    """Returns the fields of `code` with `steps` for each instruction, which keep its line and
+    handler.
+    """
     offsets = [*(instruction.offset for instruction in instructions), len(code.co_code) // 2]
     chunks = [b"".join([_encoded(*step) for step in own]) for own in steps]
     jumping = [k for k, instruction in enumerate(instructions) if instruction.name in _JUMPS]
@@ -80,7 +82,7 @@ def assemble(
 
 @functools.lru_cache(4096)
 def _encoded(name: str, arg: int, least: int = 1) -> bytes:
-    """The instruction takes at least `least` bytes for its argument."""
+    """Encodes an instruction, with at least `least` bytes for its argument."""
     number = dis.opmap[name]
     *high, low = arg.to_bytes(max(-(-arg.bit_length() // 8), least), "big")
     caches = _CACHES.get(name, 0) if isinstance(_CACHES, dict) else _CACHES[number]
@@ -89,7 +91,7 @@ def _encoded(name: str, arg: int, least: int = 1) -> bytes:
 
 
 def _with_distance(steps: Sequence[Step], length: int, end: int, moved: dict[int, int]) -> bytes:
-    """Steps of which one is a jump. They never get shorter, so the layout settles."""
+    """Encodes steps of which one is a jump. They never get shorter, so the layout settles."""
     at = next(k for k, (name, _) in enumerate(steps) if name in _JUMPS)
     before, after = (b"".join([_encoded(*s) for s in own]) for own in (steps[:at], steps[at + 1 :]))
     name, target = steps[at]
@@ -98,7 +100,7 @@ def _with_distance(steps: Sequence[Step], length: int, end: int, moved: dict[int
 
 
 def _handlers(code: CodeType) -> Iterator[tuple[int, int, int, int]]:
-    """The start and the end of what each covers, its own offset, and its depth of stack."""
+    """Yields each exception handler's start, end, target offset and stack depth."""
     numbers, number = [], 0
     for byte in code.co_exceptiontable:
         number = number << 6 | byte & 0x3F
@@ -128,7 +130,7 @@ def _place(change: int, more_lines: int, *columns: int | None) -> bytes:
 
 
 def _digits(number: int) -> list[int]:
-    """The digits are in base 64, and the lowest comes first."""
+    """Returns the digits of a number in base 64, the lowest first."""
     return [number >> shift & 0x3F for shift in range(0, number.bit_length() or 1, 6)]
 
 

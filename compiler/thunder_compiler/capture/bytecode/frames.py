@@ -39,7 +39,7 @@ class Frames:
         self.root, self._sources, self._codes = None, {}, []
 
     def observed(self) -> Iterator[types.FrameType]:
-        """The observed frames, innermost first."""
+        """Yields the observed frames, innermost first."""
         frame: types.FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self.root:
             if is_rewritten(code := frame.f_code) and not code.co_filename.startswith(PACKAGE):
@@ -55,7 +55,9 @@ class Frames:
         return self._sources[key]
 
     def stack(self) -> tuple[Source, ...]:
-        """The lines that led here, outermost first. Torch's count only if there are no others."""
+        """Returns the lines that led here, outermost first. Torch's count only if there are no
+        others.
+        """
         frames = list(self.observed())
         shown = [frame for frame in frames if not is_torch(frame.f_code)]
         shown = shown or [f for f in frames if f.f_code.co_name == "forward"][:1] or frames[:1]
@@ -65,7 +67,9 @@ class Frames:
         return next((self._source(f) for f in self.observed() if not is_torch(f.f_code)), None)
 
     def caller(self, depth: int) -> types.FrameType:
-        """What `sys._getframe(depth - 1)` would give in the observed code without the capture."""
+        """Returns what `sys._getframe(depth - 1)` would give in the observed code without the
+        capture.
+        """
         frame = found = sys._getframe(1)
         while depth and frame.f_back is not None:
             frame = frame.f_back

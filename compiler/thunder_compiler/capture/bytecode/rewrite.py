@@ -83,7 +83,7 @@ def is_rewritten(code: CodeType) -> bool:
 
 
 def rewritten(code: CodeType, hook: HookFactory, calls_only: bool, names: bool) -> CodeType:
-    """The code with hooks. With `names`, it also reports which variable a result is stored in."""
+    """Returns the code with hooks. With `names`, it also reports where each result is stored."""
     key = (id(code), calls_only)
     if key not in _cache:
         new = _Rewriter(code, hook, calls_only, names).run()

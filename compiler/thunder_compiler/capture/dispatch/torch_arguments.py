@@ -23,7 +23,7 @@ _INTEGERS = (torch.int64, torch.int32)
 
 
 def prepared(session: Session, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Arguments that mean the same to torch, and whose numbers can be followed."""
+    """Returns arguments that mean the same to torch, and whose numbers can be followed."""
     if name in FROM_DATA:  # the type of a NumPy number decides the dtype here
         args = tuple([_item_by_item(session, arg) for arg in args])
     elif session.scalars.tracked:
@@ -35,7 +35,7 @@ def prepared(session: Session, name: str, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _with_integers(session: Session, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The arguments of an indexing call, with a number for each tensor that torch takes as one."""
+    """Returns an indexing call's arguments, with a number for each tensor that is used as one."""
 
     def convert(index: Any) -> Any:
         if type(index) is slice:
@@ -66,7 +66,7 @@ def _with_integers(session: Session, name: str, args: tuple[Any, ...]) -> tuple[
 
 
 def _item_by_item(session: Session, data: Any) -> Any:
-    """A short list from outside as one whose numbers are run-time values."""
+    """Copies a short list from outside item by item, so that its numbers are run-time values."""
     if type(data) is not list or not session.reads.is_outside(data) or len(data) > _SHORT_LIST:
         return data
     session.containers.measure(data)

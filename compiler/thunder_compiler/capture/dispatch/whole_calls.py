@@ -18,7 +18,7 @@ _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
 def keeping_whole(session: Session, fn: Callable[..., Any], observed: Any) -> Any:
-    """`observed` is what the capture calls in place of `fn`."""
+    """Wraps `observed`, which the capture calls in place of `fn`, to record one operation."""
     if any(fn in executor.whole_functions for executor in session.options.executors):
         return functools.partial(_call, session, fn, observed)
     return observed
@@ -37,7 +37,7 @@ def _call(session: Session, fn: Any, observed: Any, /, *args: Any, **kwargs: Any
 def _operation(
     session: Session, fn: Any, calls: list[Op], args: Any, kwargs: dict[str, Any], out: Any
 ) -> Op | None:
-    """The result is None unless the call only computes new tensors from its arguments."""
+    """Returns the call as one operation, or None unless it only computes new tensors."""
 
     def convert(thing: Any) -> Any:
         if type(thing) in _LITERALS:

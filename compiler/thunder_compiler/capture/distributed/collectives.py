@@ -31,7 +31,7 @@ class Collectives:
         self.after_start: Callable[[], object] | None = None
 
     def concerns(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether `handle` is to run this operator, in place of the recorder."""
+        """Tells whether `handle` is to run this operator, in place of the recorder."""
         if operator.namespace in distributed.NAMESPACES:
             return True
         if self.distributed.is_used and distributed.is_planning(self.status.frames.root):
@@ -81,7 +81,7 @@ class Collectives:
         return out
 
     def _expect_arrival(self, tensor: torch.Tensor) -> None:
-        """The trace has waited for its own collectives, and the prologue for a wrapper's."""
+        """Refuses a wait for a collective that was started outside the call, on a plain input."""
         recorder = self.recorder
         root = root_of(recorder.value_of(tensor))
         if root in recorder.input_tensors and root not in self.subclasses.inputs:
@@ -142,7 +142,7 @@ def _wrappers_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Te
 
 
 def _made_up(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-    """Zeros with the layout of a functional collective's result."""
+    """Returns zeros with the layout of a functional collective's result."""
     if distributed.COLLECTIVES[operator.name()].in_place:
         raise Unsupported("a derivative formula communicates in place")
     like = operator(args[0].to("meta"), *args[1:], **kwargs)
@@ -150,7 +150,7 @@ def _made_up(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> to
 
 
 def _refuse_late_checks(ops: Sequence[Op]) -> None:
-    """A check may only follow collectives whose results a second run can be given."""
+    """Refuses a check after collectives whose results could not be given to a second run."""
     received = 0
     for op in ops:
         if op.target is WAIT:

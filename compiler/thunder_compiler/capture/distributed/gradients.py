@@ -33,7 +33,7 @@ _NO_REPLAY = (
 
 
 class _Use:
-    """Whether a backward with `create_graph=True` has run through a recorded call."""
+    """Notes whether a backward with `create_graph=True` has run through a recorded call."""
 
     is_twice = False
 
@@ -74,7 +74,7 @@ class Gradients:
                     self._examples[port] = distributed.wrap(local, wrap.gradient)
 
     def seed(self, port: Port) -> Tensor | None:
-        """Zeros for a port at which a DTensor arrives."""
+        """Returns zeros for a port at which a DTensor arrives."""
         if (example := self._examples.get(port)) is None:
             return None
         with self.recorder.paused():
@@ -87,7 +87,7 @@ class Gradients:
         return (lambda *grads: _first(node.apply(*grads))) if node in self._formulas else node
 
     def arrive(self, port: Port, grad: Tensor) -> None:
-        """A gradient leaves its segment. Autograd will add up the local tensors of several."""
+        """Notes a gradient that leaves its segment. All at one port must have equal placements."""
         spec = distributed.spec_of(grad)
         if spec or self._is_wrapped_input(port):
             first = distributed.spec_of(self._examples.setdefault(port, grad))
@@ -119,7 +119,9 @@ class Gradients:
             segment.exits = [carriers.get(port, port) for port in segment.exits]
 
     def _refuse_second_derivatives(self) -> None:
-        """Only eager's graph has them. The real backward of this call shows if they are wanted."""
+        """Refuses the call if its real backward asks for second derivatives, as only eager has
+        them.
+        """
         origins = (op.origin for op in self.recorder.ops if op.origin)
         use = _uses.setdefault(hash(tuple((each.name, each.stack) for each in origins)), _Use())
         subject = "whether the backward has create_graph=True"
@@ -132,7 +134,7 @@ class Gradients:
             node.register_prehook(use.notice)
 
     def _carrier(self, port: Port) -> Port:
-        """A new input of the computation, which only autograd looks at."""
+        """Returns a new input of the computation, which only autograd looks at."""
         recorder, reads = self.recorder, self.reads
         value = recorder.inputs[port.slot]
         wrapper = recorder.input_tensors[value]

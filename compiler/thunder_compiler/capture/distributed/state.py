@@ -27,7 +27,7 @@ class Distributed:
                 guard("{0}() == {1}", (get, found), subject, "{0}()", found)
 
     def refuse_checkpoint(self) -> None:
-        """Eager communicates again when it recomputes, and so must every rank that it talks to."""
+        """Refuses a collective under a checkpoint, which eager repeats and a trace would not."""
         training = self.training
         if not self._is_hooks_guarded:
             self._is_hooks_guarded = True

@@ -92,7 +92,7 @@ class Subclasses:
             raise Unsupported(f"{operator.name()} changes the shape of a DTensor in place")
 
     def rebuild(self, rebuilder: Rebuilder, wrapper: Tensor) -> Value:
-        """The value of the epilogue for a wrapper that the call has made."""
+        """Returns the value of the epilogue for a wrapper that the call has made."""
         recorder, wrap = self.recorder, Wrap(distributed.spec_of(wrapper))
         if wrap.spec:
             _refuse_stateful(wrap.spec, "a result")

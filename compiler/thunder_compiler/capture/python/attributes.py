@@ -77,7 +77,7 @@ def _of_super(session: Session, proxy: Any, name: str) -> Any:
 
 
 def get_plainly(session: Session, owner: Any, name: str) -> Any:
-    """A `__getattribute__` that is written in C."""
+    """Reads an attribute as a `__getattribute__` that is written in C does."""
     session.scalars.specialize(name)
     kind = type(owner)
     if name == "__class__" and session.lookup(kind, name) is class_dict(object)[name]:
@@ -122,7 +122,7 @@ def _get_missing(session: Session, owner: Any, name: str) -> Any:
 
 
 def instance_dict(session: Session, owner: Any) -> Any:
-    """The object's `__dict__`, or None."""
+    """Returns the object's `__dict__`, or None."""
     kind = type(owner)
     if issubclass(kind, type):
         return session.classes.namespace(owner)
@@ -152,7 +152,9 @@ def _is_data_descriptor(found: Any) -> bool:
 
 
 def bind(session: Session, found: Any, owner: Any, cls: type, name: str) -> Any:
-    """What a class's attribute gives when it is read from `owner`, or if MISSING from the class."""
+    """Returns what a class's attribute gives when it is read from `owner`, or if MISSING from the
+    class.
+    """
     kind = type(found)
     if kind is types.FunctionType or kind in DESCRIPTORS:
         return found if owner is MISSING else types.MethodType(found, owner)
@@ -183,7 +185,7 @@ def _is_c_property(fget: Any) -> bool:
 
 
 def _field(session: Session, descriptor: Any, owner: Any, name: str) -> Any:
-    """A slot, or a field that C keeps."""
+    """Reads a slot, or a field that C keeps."""
     if getattr(descriptor, "__objclass__", None) is TensorBase:
         return fields.get_field(session, descriptor, owner, name)
     if id(owner) in session.arrays.drawn:
@@ -220,7 +222,7 @@ def delete_attribute(session: Session, owner: Any, name: str) -> None:
 
 
 def change(session: Session, method: Any, owner: Any, name: str, *new: Any) -> None:
-    """A `__setattr__` or, with no `new`, a `__delattr__` that is written in C."""
+    """Runs a `__setattr__` or, with no `new`, a `__delattr__` that is written in C."""
     inspection.inspect(session, name)
     in_class = session.lookup(type(owner), name)
     kind, verb = type(in_class), "__set__" if new else "__delete__"

@@ -122,7 +122,7 @@ def _function(session: Session, fn: types.FunctionType) -> Any:
 
 
 def _guard_function(session: Session, fn: types.FunctionType, ref: Value | Held) -> None:
-    """Autoreload changes a function's code and defaults in place."""
+    """Guards a function's code and defaults, which autoreload changes in place."""
     reads = session.reads
     reads.read("{0}.__code__", (ref,), f"the code of {ref.name}", fn.__code__)
     if isinstance(ref, Value):
@@ -174,7 +174,7 @@ def _partial(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _getter(session: Session, getter: Any, owner: Any) -> Any:
-    """An `itemgetter` or `attrgetter`."""
+    """Calls an `itemgetter` or `attrgetter`, one observed read at a time."""
     keys = session.reads.attribute(getter, "keys", getter.__reduce__()[1], "{0}.__reduce__()[1]")
     if type(getter) is operator.itemgetter:
         found = [protocols.get_item(session, owner, key) for key in keys]

@@ -199,14 +199,14 @@ def _sequence(session: Session, method: Any, name: str, owner: Any, args: Any, k
 
 
 def _is_table(session: Session, sequence: Any) -> bool:
-    """Whether it is a short row of numbers of one type, which can stand in an expression."""
+    """Tells whether the sequence is short and holds numbers of one type, so fits an expression."""
     is_short = type(sequence) in (tuple, list) and len(sequence) <= _SHORT_TABLE
     is_own = is_short and not session.reads.is_outside(sequence)
     return is_own and {*map(type, sequence)} in ({int}, {float})
 
 
 def _list(session: Session, method: Any, owner: list[Any], args: Any) -> Any:
-    """The writes that need not know all the items."""
+    """Runs a write to a list that need not guard all its items. For others it returns MISSING."""
     containers, result = session.containers, None
     if method is list.append:
         outside = containers.will_append(owner)

@@ -95,7 +95,7 @@ def _name(session: Session, thing: Any, name: str) -> Any:
 
 
 def _matched(session: Session, subject: Any) -> Any:
-    """A `match` statement is about to look into the subject."""
+    """Guards the subject that a `match` statement is about to look into."""
     if is_a(subject, (*SEQUENCES, dict)):
         session.containers.expand(subject)
     elif is_a(subject, torch.Tensor):

@@ -64,7 +64,7 @@ def call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _contents(things: list[Any]) -> list[tuple[Any, list[Any]]]:
-    """What each object and its namespace hold. Other caches and lazy C fields may fill up."""
+    """Lists what each object and its namespace hold. Other caches and lazy C fields may fill up."""
     things = [x for x in things if type(x) is not MEMOIZED]
     owners = [x for x in things if type(x).__dictoffset__ and not is_a(x, type)]
     for owner in owners:
@@ -83,7 +83,9 @@ def _is_unchanged(thing: Any, before: list[Any]) -> bool:
 
 
 def _find_entry(fn: Any, args: Any, kwargs: dict[str, Any]) -> tuple[dict[Any, Any], Any] | None:
-    """The table that C keeps, and the key in it. Only the garbage collector shows the table."""
+    """Returns the table that C keeps, and the key in it. Only the garbage collector shows the
+    table.
+    """
     held = gc.get_referents(fn)[::-1]
     table = next((x for x in held if type(x) is dict and x is not vars(fn)), {})
     mark = next((x for x in held if type(x) is object), None)

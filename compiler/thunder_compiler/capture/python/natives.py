@@ -80,7 +80,7 @@ _CONTAINERS = frozenset([*CONTAINERS, *DICTS])
 
 
 def call(session: Session, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`fn` is a function, an unbound method, a class method or a class."""
+    """Calls `fn`, which is a function, an unbound method, a class method or a class."""
     if target := torch_calls.target_of(fn):
         return torch_calls.call(session, target, *args, **kwargs)
     owner = getattr(fn, "__objclass__", None)
@@ -123,7 +123,7 @@ def instantiate(session: Session, cls: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _number(session: Session, thing: Any) -> Any:
-    """C would take a tensor's one number through `__float__` or `__index__`."""
+    """Takes the number out of a 0-dim tensor, as C would by `__float__` or `__index__`."""
     if type(thing) is torch.Tensor and not thing.ndim and not thing.is_complex():
         return session.call_method(thing, "__float__" if thing.is_floating_point() else "__index__")
     return thing
@@ -214,7 +214,7 @@ def _class_method(session: Session, fn: Any, args: Any, kwargs: Any) -> Any:
 
 
 def iter_natively(items: Any) -> Iterator[Any]:
-    """Being observed, this iterates as C can."""
+    """Yields the items. The capture observes this loop in place of one in C."""
     yield from items
 
 

@@ -62,7 +62,7 @@ def binary(session: Session, left: Any, right: Any, code: str) -> Any:
 
 
 def _numbers_to_format(session: Session, template: str, things: Any) -> Any:
-    """`"%.2f" % loss` formats the tensor's number."""
+    """Replaces the tensors in `"%.2f" % loss` by their numbers, which is what gets formatted."""
     if type(things) is tuple:
         session.containers.expand(things)
         return tuple([_numbers_to_format(session, template, thing) for thing in things])
@@ -136,7 +136,7 @@ def length(session: Session, thing: Any) -> int:
 
 
 def index(session: Session, thing: Any) -> Any:
-    """The specialized integer that the thing stands for, or else the thing."""
+    """Returns the specialized integer that the thing stands for, or else the thing."""
     if type(thing) not in VALUE_TYPES and session.lookup(type(thing), "__index__") is not MISSING:
         thing = session.call_method(thing, "__index__")
     inspection.inspect(session, thing)
@@ -180,7 +180,7 @@ def contains(session: Session, item: Any, owner: Any, negate: bool = False) -> b
 
 
 def iterable(session: Session, thing: Any) -> Any:
-    """What C code can iterate over in place of the thing, unobserved."""
+    """Returns what C code can iterate over in place of the thing, unobserved."""
     kind = type(thing)
     if kind is tuple or kind is list or kind is dict:
         by_item = session.containers.outline(thing) and kind is list
@@ -212,12 +212,12 @@ def _by_index(sequence: Any) -> Iterator[Any]:
 
 
 def keys(session: Session, thing: Any) -> list[Any]:
-    """The items of an iterable, ready to be hashed."""
+    """Returns the items of an iterable, ready to be hashed."""
     return [inspection.key(session, item) for item in iterable(session, thing)]
 
 
 def mapping(session: Session, thing: Any, pairs: bool = False) -> Any:
-    """What C code can copy into a dict in place of the thing. With `pairs`, as `dict` does."""
+    """Returns what C can copy into a dict in place of the thing. With `pairs`, as `dict` does."""
     kind = type(thing)
     if issubclass(kind, dict) and session.lookup(kind, "__iter__") is dict.__iter__:
         if session.containers.outline(thing):

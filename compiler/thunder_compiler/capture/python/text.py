@@ -12,7 +12,7 @@ from thunder_compiler.capture.session import Session
 
 
 def to_text(session: Session, thing: Any, convert: Any = str) -> str:
-    """`convert` is `str`, `repr` or `ascii`."""
+    """Converts the thing to text by `convert`, which is `str`, `repr` or `ascii`."""
     if type(thing) is str and convert is str:
         return thing
     if type(thing) in VALUE_TYPES or convert is ascii:
@@ -37,7 +37,7 @@ def _holds_tensors(session: Session, container: Any) -> bool:
 
 
 def _container_text(session: Session, container: Any) -> str:
-    """The text is that of `repr`, but it is made from run-time values."""
+    """Returns the `repr` of a container, built from run-time values."""
     pieces = []
     for item in container:
         pieces += [", ", to_text(session, item, repr)]

@@ -56,7 +56,7 @@ def delete_global(session: Session, frame: types.FrameType, name: str) -> None:
 
 
 def import_module(session: Session, frame: types.FrameType, *args: Any) -> Any:
-    """A module's code runs once per process, so it is no part of the call."""
+    """Imports a module. Its code runs once per process, so it is no part of the call."""
     with session.unobserved():
         return plain_import(frame, *args)
 

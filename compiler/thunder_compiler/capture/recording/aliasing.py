@@ -73,7 +73,7 @@ def finish(recorder: Recorder, reads: Reads) -> None:
 
 
 def written_groups(recorder: Recorder) -> list[list[Value]]:
-    """The groups of inputs that overlap, and of which one is written."""
+    """Finds the groups of inputs that overlap, and of which one is written."""
     tensors = {value: local_of(x) for value, x in recorder.input_tensors.items() if _size(value)}
     groups: list[list[Value]] = []
     end = 0

@@ -18,7 +18,7 @@ class Arrays:
         self.drawn: dict[int, tuple[numpy.ndarray, Value]] = {}  # from a random generator, by id
 
     def may_vary(self, thing: Any) -> bool:
-        """Whether it is a NumPy array that can hold other numbers in the next call."""
+        """Tells whether the thing is a NumPy array that can hold other numbers in the next call."""
         is_drawn = id(thing) in self.drawn
         return is_drawn or (type(thing) is numpy.ndarray and self.reads.is_outside(thing))
 

@@ -44,7 +44,7 @@ class Classes:
         return self._found[key]
 
     def bases(self, cls: type) -> tuple[type, ...]:
-        """Torch's classes are taken to keep theirs."""
+        """Returns the class's MRO, and guards it unless the class is torch's or built in."""
         bases = mro(cls)
         module = class_dict(cls).get("__module__")
         is_torchs = (type(module) is str and module.startswith("torch.")) or cls is torch.Tensor

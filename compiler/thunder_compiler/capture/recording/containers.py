@@ -84,7 +84,7 @@ class Containers:
         return state
 
     def _key(self, key: Any) -> tuple[Any, Any]:
-        """A token that equal keys share, and the key for the prologue: MISSING if made inside."""
+        """Returns a token that equal keys share, and the prologue's key: MISSING if made inside."""
         if type(key) is str or is_plain_value(key):
             return key, self.scalars.original(key)
         if type(key) is tuple:
@@ -95,7 +95,7 @@ class Containers:
         return (MISSING, id(key)), MISSING
 
     def get(self, mapping: Any, key: Any) -> Any:
-        """The item, or MISSING. The key has been inspected."""
+        """Reads an item, or returns MISSING. The key must have been inspected."""
         state = self._state(mapping)
         get = type(mapping).get if type(mapping) is types.MappingProxyType else dict.get
         found = get(mapping, key, MISSING)
@@ -114,12 +114,12 @@ class Containers:
         return state.seen[token]
 
     def _doubt_absence(self, container: Any, key: Any) -> None:
-        """A key that the call made is in no outside container, unless it is compared by value."""
+        """Guards the whole container if a key that the call made could equal one in it by value."""
         if find_in_class(type(key), "__hash__") not in (object.__hash__, torch.Tensor.__hash__):
             self.expand(container)
 
     def has_number(self, container: Any, number: Any) -> bool | None:
-        """Whether it holds a run-time number, guarded by the answer alone. None if not possible."""
+        """Tests for a run-time number, and guards only the answer. Returns None if it cannot."""
         state, tracked = self._state(container), self.scalars.tracked.get(id(number))
         if state is None or state.before is not None or tracked is None or not tracked.early:
             return None
@@ -148,7 +148,7 @@ class Containers:
         return MISSING
 
     def item(self, sequence: Any, index: int) -> Any:
-        """The item at an index that is in range."""
+        """Returns the item at an index that is in range."""
         state = self._state(sequence)
         found = builtin_base(type(sequence)).__getitem__(sequence, index)
         if state is None or state.expanded:
@@ -169,7 +169,9 @@ class Containers:
         return state.seen[index]
 
     def moving_item(self, sequence: Any, index: Any) -> Any:
-        """The item of a list at a run-time index, or MISSING if the index must be specialized."""
+        """Returns the item of a list at a run-time index, or MISSING if the index must be
+        specialized.
+        """
         state, tracked = self._state(sequence), self.scalars.tracked.get(id(index))
         if not (state and tracked and tracked.early and type(sequence) is list):
             return MISSING
@@ -182,7 +184,7 @@ class Containers:
         return state.seen.get(key, MISSING)
 
     def has(self, container: Any, key: Any) -> None:
-        """The call asks whether a set or a mapping holds the key, which has been inspected."""
+        """Guards whether a set or a mapping holds the key, which must have been inspected."""
         state = self._state(container)
         if state is None or state.expanded:
             return
@@ -202,7 +204,7 @@ class Containers:
             self.reads.read(path, (state.ref, ref, state.base), subject, found)
 
     def measure(self, container: Any, exactly: bool = True) -> None:
-        """The call reads the length, or only whether there is anything."""
+        """Guards the container's length or, unless `exactly`, only whether it is empty."""
         state = self._state(container)
         if state is None or state.expanded or state.sized:
             return
@@ -226,7 +228,7 @@ class Containers:
             self.reads.guard_length(state.ref, length, self._len(state))
 
     def length(self, container: Any, found: int) -> int:
-        """The length of a list is a run-time number, because histories grow."""
+        """Reads the length. That of a list is a run-time number, because logs of losses grow."""
         state = self._state(container)
         if (
             not state
@@ -275,11 +277,11 @@ class Containers:
         return True
 
     def behind(self, thing: Any) -> Any:
-        """The outlined dict that a view shows, or else the thing."""
+        """Returns the outlined dict that a view shows, or else the thing."""
         return self.viewed.get(id(thing), (thing, thing))[1]
 
     def one_by_one(self, container: Any) -> Iterator[Any]:
-        """The items of an outlined list, or the values of an outlined dict."""
+        """Yields the items of an outlined list, or the values of an outlined dict."""
         if type(container) is dict:
             return (self.get(container, key) for key in container)
         return (self.item(container, i) for i, _ in enumerate(container))
@@ -338,7 +340,7 @@ class Containers:
         return outside
 
     def forget(self, container: Any) -> None:
-        """The container is emptied, so nothing of what it held matters any more."""
+        """Notes that the container is emptied, so that what it held needs no guard."""
         if state := self._state(container):
             state.expanded = True
 
@@ -364,7 +366,7 @@ class Containers:
 
 
 def _sees(state: _State, keys: set[Any]) -> bool:
-    """Whether a write to these keys would matter if it went to this container."""
+    """Tells whether a write to these keys would change what the call read of this container."""
     if state.before is not None or state.expanded or state.sized or MISSING in state.seen:
         return True
     by_key = is_a(state.thing, MAPPINGS) and MISSING not in keys

@@ -23,7 +23,7 @@ def autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
 
 
 def obstacle() -> tuple[str, str] | None:
-    """Why no call on this thread can be compiled at the moment, if so, and the remedy."""
+    """Returns why no call on this thread can be compiled at the moment, if so, and the remedy."""
     if ambient.dispatch_modes() or (ambient.function_modes() and None in ambient.default_devices()):
         return "a torch dispatch mode or function mode is active", ""
     if ambient.in_functorch():
@@ -92,7 +92,7 @@ class GlobalState:
             torch.clear_autocast_cache()  # a cached cast would hide the weight that it came from
 
     def is_plain(self, names_device: bool = False) -> bool:
-        """Whether a torch call made now does the same as when the computation makes it.
+        """Tells whether a torch call made now does the same as when the computation makes it.
 
         `names_device` says that the call has been given the default device, if it takes that.
         """
@@ -109,7 +109,7 @@ class GlobalState:
             self.ask(ambient.attention_backends)
 
     def ask(self, getter: Any, *args: Any) -> Any:
-        """A setting that the call cannot change, or that it has not changed yet."""
+        """Reads and guards a setting that the call cannot change, or has not changed yet."""
         found = getter(*args)
         if (getter, args) in self._asked or (
             self.autocast_changed and "autocast" in getter.__name__

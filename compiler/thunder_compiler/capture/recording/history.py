@@ -9,7 +9,7 @@ from thunder_compiler.capture.kinds import same
 
 
 class Change(enum.IntEnum):
-    """How likely a scalar is to be another in the next call."""
+    """Says how likely a scalar is to have another value in the next call."""
 
     UNLIKELY = 0
     LIKELY = 1  # it is an argument

@@ -85,7 +85,7 @@ class Reads:
         return id(thing) in self._refs or is_a(thing, IDENTITY_TYPES)
 
     def ref(self, thing: Any) -> Ref | None:
-        """How the prologue names an outside object. None for one that was made inside."""
+        """Returns the prologue's name for an outside object, or None for one made inside."""
         if entry := self._refs.get(id(thing)):
             return entry[1]
         if copy := self._copies.get(id(thing)):
@@ -93,11 +93,13 @@ class Reads:
         return self.hold(thing, _name_of(thing)) if is_a(thing, IDENTITY_TYPES) else None
 
     def objects(self) -> list[Any]:
-        """The outside objects that the call has reached so far."""
+        """Returns the outside objects that the call has reached so far."""
         return [thing for thing, _ in self._refs.values()]
 
     def original(self, thing: Any) -> Any:
-        """The outside object of which the call was given this copy, or else the thing itself."""
+        """Returns the outside object of which the call was given this copy, or else the thing
+        itself.
+        """
         copy = self._copies.get(id(thing))
         return copy[1] if copy else thing
 
@@ -137,7 +139,7 @@ class Reads:
         return found
 
     def _known(self, found: Any) -> Ref | None:
-        """The earlier ref of an object, or a new one if it is guarded by identity."""
+        """Returns the earlier ref of an object, or a new one if it is guarded by identity."""
         kind = type(found)
         if kind is tuple or kind is frozenset:
             return None
@@ -173,7 +175,7 @@ class Reads:
         return found
 
     def _adopt_tuple(self, value: Value, found: tuple[Any, ...], track: bool) -> Any:
-        """Python shares equal constant tuples, so a tuple is never known by its own identity."""
+        """Reads a tuple item by item. Python shares equal tuples, so identity says nothing."""
         self.guard_length(value, len(found))
         items = [
             self.read("{0}[{1}]", (value, i), f"{value.name}[{i}]", item, track)
@@ -215,7 +217,7 @@ class Reads:
         return self._attributes[key]
 
     def has_attribute(self, owner: Any, name: str) -> bool:
-        """Whether the call has read or written this attribute so far."""
+        """Tells whether the call has read or written this attribute so far."""
         return (id(owner), name) in self._attributes
 
     def overwrite(self, owner: Any, name: str, new: Any) -> None:
@@ -267,7 +269,7 @@ class Reads:
         return ref
 
     def generator(self, generator: torch.Generator) -> Value:
-        """The outside generator behind the new Python object that an operator is given."""
+        """Finds the outside generator behind the new Python object that an operator is given."""
         for thing, ref in self._refs.values():
             if type(thing) is torch.Generator and same_generator(thing, generator):
                 self.probe(thing, "{0}.device", thing.device)
@@ -276,7 +278,7 @@ class Reads:
         raise Unsupported("a random generator came from a place that the capture cannot see")
 
     def note_identity(self, thing: Any) -> None:
-        """The call depends on this object's being none of the other ones."""
+        """Notes that the call depends on this object being distinct from the others."""
         if id(thing) in self._refs:
             self.identities[id(thing)] = thing
 
@@ -309,7 +311,7 @@ def is_unbound(builtin: Any) -> bool:
 
 
 def _is_capsule(owner: Any) -> bool:
-    """pybind11 keeps a function's record where `self` would be."""
+    """Tells whether `owner` is the record that pybind11 keeps where `self` would be."""
     return type(owner).__name__.startswith(("PyCapsule", "pybind11_detail_function_record"))
 
 

@@ -46,7 +46,7 @@ def tensors_in(tree: Any, found: list[Tensor] | None = None) -> list[Tensor]:
 
 
 def problem_with(tensor: Tensor) -> str | None:
-    """What keeps this tensor out of a trace, if anything."""
+    """Returns what keeps this tensor out of a trace, if anything."""
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
         return f"a tensor of the subclass {type(tensor).__name__}"
     if is_wrapped(tensor):
@@ -159,7 +159,7 @@ class Recorder:
         return value
 
     def define(self, tensor: Tensor, name: str = "") -> Value:
-        """A value for a tensor that has its memory to itself."""
+        """Returns a value for a tensor that has its memory to itself."""
         _expect_traceable(tensor)
         value = self.bind(tensor, self.new_value(TensorType.of(tensor), name))
         self._offsets[value] = int(tensor.storage_offset())
@@ -167,7 +167,7 @@ class Recorder:
         return value
 
     def alias(self, tensor: Tensor, value: Value) -> Value:
-        """A value of its own for a tensor that has shared one so far."""
+        """Returns a value of its own for a tensor that has shared one so far."""
         alias = self.bind(tensor, self.new_value(value.type, value.name))
         alias.place = value.place or Place(value, 0)
         return self.emit(aten.detach.default, (value,), alias)
@@ -180,7 +180,7 @@ class Recorder:
             value.name = name
 
     def pass_in(self, argument: Value) -> Value:
-        """The input through which a number or generator comes from the prologue."""
+        """Returns the input through which a number or generator comes from the prologue."""
         if argument not in self._passed:
             self._passed[argument] = Value(identifier(argument.name), argument.type)
             self.inputs.append(self._passed[argument])
@@ -195,7 +195,7 @@ class Recorder:
         return value
 
     def value_of(self, tensor: Tensor) -> Value:
-        """The tensor's value. One from outside becomes an input."""
+        """Returns the tensor's value. One from outside becomes an input."""
         if value := self.known(tensor):
             self.shapes.need(value)
             return value
@@ -244,7 +244,7 @@ class Recorder:
         return self.emit(prims.strided, (value.place.root, *window), value)
 
     def convert(self, tree: Any) -> Any:
-        """An operator's arguments, with values for tensors and generators."""
+        """Returns an operator's arguments, with values for tensors and generators."""
         if isinstance(tree, Tensor):
             return self.value_of(tree)
         kind = type(tree)
@@ -262,19 +262,19 @@ class Recorder:
         return tree
 
     def watch_version(self, root: Value) -> None:
-        """An operator is about to change this memory."""
+        """Notes the version of a root that an operator is about to write into."""
         if root in self.input_tensors:
             self._versions_before[root] = dispatch.version(self.input_tensors[root])
 
     def version_counts(self) -> Counter[Value]:
-        """By how much the call has advanced the version of each input."""
+        """Counts by how much the call has advanced the version of each input."""
         for value, before in self._versions_before.items():
             self._versions[value] += dispatch.version(self.input_tensors[value]) - before
         self._versions_before.clear()
         return self._versions
 
     def guard_offset(self, value: Value) -> None:
-        """The call depends on where in its storage this tensor starts."""
+        """Guards the storage offset of a tensor, because the call depends on it."""
         root = root_of(value)
         root = self.reinterpreted.get(root, root)
         self.fixed_roots.add(root)

@@ -27,7 +27,7 @@ _ZERO = 0
 
 
 class Tracked(NamedTuple):
-    """`early` values are known to the prologue; the others come from the data."""
+    """A run-time scalar. It is `early` if the prologue knows it, and else comes from the data."""
 
     copy: Any
     value: Value
@@ -36,7 +36,7 @@ class Tracked(NamedTuple):
 
 
 def _fresh(scalar: Any) -> Any:
-    """An equal object that nothing else refers to. The empty string has none."""
+    """Returns an equal object that nothing else refers to. The empty string has none."""
     if type(scalar) is str:
         return "".join([scalar, ""])
     if type(scalar) in NUMPY_NUMBERS:
@@ -89,13 +89,15 @@ class Scalars:
             self.recorder.check(tracked.value, scalar)
 
     def plain(self, thing: Any) -> Any:
-        """The Python number that torch takes a run-time NumPy number for, or else the thing."""
+        """Returns the Python number that torch takes a run-time NumPy number for, or else the
+        thing.
+        """
         if id(thing) not in self.tracked or not (kind := NUMPY_NUMBERS.get(type(thing))):
             return thing
         return self.compute(kind.__name__, kind.__name__ + "({0})", kind, (thing,))
 
     def operand(self, thing: Any) -> Any:
-        """The computation's value for a tracked scalar. Anything else stands for itself."""
+        """Returns the computation's value for a tracked scalar. Anything else stands for itself."""
         tracked = self.tracked.get(id(thing))
         if tracked is None:
             return thing
@@ -116,7 +118,7 @@ class Scalars:
     def compute(
         self, name: str, template: str, fn: Callable[..., Any], args: tuple[Any, ...], *extra: Any
     ) -> Any:
-        """`fn(*args)`, recorded as the template on the arguments and then `extra`.
+        """Calls `fn(*args)`, and records it as the template on the arguments and then `extra`.
 
         The arguments are such as `among` takes.
         """
@@ -156,7 +158,7 @@ class Scalars:
         return self.operand(args) if id(args) in self.tracked else self.original(args)
 
     def _words(self, template: str, args: tuple[Any, ...], name: str, words: list[str]) -> str:
-        """What to call an early result when its guard fails."""
+        """Names a result of the prologue, for the message that is shown when its guard fails."""
         if template.startswith("{0} ") and len(args) == 2:
             texts = [t.value.name if (t := self.tracked.get(id(a))) else repr(a) for a in args]
             text = template.format(*texts)

@@ -134,13 +134,15 @@ class Training(contextlib.ExitStack):
             self.instead[recorder.ops[-1]] = TapeEntry(op, (link_of(tensor),))
 
     def value_at(self, edge: Edge) -> Value | None:
-        """The value whose gradient arrives there, if that has been noted."""
+        """Returns the value whose gradient arrives there, if that has been noted."""
         if autograd.is_accumulator(edge[0]):
             return self.recorder.known(edge[0].variable)
         return self.values_by_edge.get(edge)
 
     def input_edges(self) -> dict[Edge, int]:
-        """Where the gradient of each input went when the call began, with the input's position."""
+        """Returns where the gradient of each input went when the call began, with the input's
+        position.
+        """
         recorder, edges = self.recorder, {}
         for position, value in enumerate(recorder.inputs):
             tensor = recorder.input_tensors.get(value)

@@ -42,13 +42,13 @@ class _Effect:
 
 
 def call_template(callee: str, count: int, named: bool = False) -> str:
-    """Gives the text of a call whose arguments are the fields from `{1}` on."""
+    """Returns the text of a call whose arguments are the fields from `{1}` on."""
     fields = [f"{{{1 + i}}}" for i in range(count)]
     return f"{callee}({', '.join([*fields, *[f'**{{{1 + count}}}'] * named])})"
 
 
 class Writes:
-    """Arguments are kept as the real objects, and rebuilt as they are when the call ends."""
+    """Collects the call's writes. Their arguments are rebuilt as they are when the call ends."""
 
     def __init__(self, status: Status, reads: Reads) -> None:
         self.status = status

@@ -151,7 +151,7 @@ def _register_unobserved(fn: Any) -> None:
 def _register_health_check(fn: Any) -> None:
     @substitute(fn)
     def run(session: Session, optimizer: Any) -> None:
-        """Under a CUDA graph's capture, an optimizer raises unless it is `capturable`."""
+        """Runs an optimizer's check, which raises under a CUDA graph unless it is `capturable`."""
         with session.unobserved():
             fn(optimizer)
             is_capturable = all(group.get("capturable") for group in optimizer.param_groups)
@@ -210,7 +210,7 @@ def _count_elements(session: Session, counts: Any, items: Any) -> None:
 
 @substitute(functools.cached_property.__get__)
 def _cached_property(session: Session, descriptor: Any, owner: Any, cls: Any = None) -> Any:
-    """Python 3.11 takes a lock here, which guards nothing that a trace needs."""
+    """Runs a `cached_property` without the lock of Python 3.11, which a trace does not need."""
     own = attributes.instance_dict(session, owner)
     name = attributes.get_attribute(session, descriptor, "attrname")
     if owner is None or type(own) is not dict or name is None:
@@ -229,7 +229,7 @@ def _class_statement(session: Session, body: Any, name: str, /, *bases: Any, **o
 
 @substitute(weakref.ref)
 def _weak_reference(session: Session, target: Any, callback: None = None) -> Any:
-    """Python has one for each object, and `functools.singledispatch` looks classes up by it."""
+    """Allows a weak reference to a class, by which `functools.singledispatch` looks it up."""
     if callback is not None or not is_a(target, type):
         raise Unsupported("the call makes a weak reference")
     reference = weakref.ref(target)

@@ -98,7 +98,7 @@ for _setter in devices.DEVICE_SETTERS:
 
 
 def _wait(session: Session, wait: Any, *args: Any) -> None:
-    """The wait keeps its place among copies. Kernels may move past it, so the call ends in one."""
+    """Records a synchronization. Kernels may move past it, so the call also ends with one."""
     with session.unobserved():
         wait(*args)
     wait = functools.update_wrapper(functools.partial(wait, *args), wait)

@@ -75,7 +75,7 @@ def _communicate(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _ask(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
-    """The answer follows from the arguments and from the default group."""
+    """Runs a query whose answer follows from its arguments and from the default group."""
     session.distributed.use()
     _guard_argument(session, (*args, *kwargs.values()))
     return _constant(session, fn, *args, **kwargs)
@@ -95,7 +95,7 @@ def _ask_dtensor(fn: Any, session: Session, tensor: torch.Tensor) -> Any:
 
 
 def _wait(fn: Any, session: Session, work: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The trace waits where the result is first used, so this leaves no operation."""
+    """Runs `Work.wait` unrecorded, because the trace waits where the result is first used."""
     if session.reads.is_outside(work) or args or kwargs:
         raise Unsupported(
             "the call waits with a timeout, or for a collective that was started outside",
@@ -172,7 +172,7 @@ _unregistered = {
 
 
 def register(table: Substitutes) -> None:
-    """Take up the parts of torch.distributed that have been imported since the last capture."""
+    """Adds substitutes for the parts of torch.distributed imported since the last capture."""
     for name in list(_unregistered) if torch.distributed.is_available() else ():
         module = sys.modules.get(name)
         if module and not distributed.is_loading(module) and (add := _unregistered.pop(name, None)):

@@ -33,7 +33,7 @@ Tensor = torch.Tensor
 def _run_engine(
     session: Session, roots: Any, grads: Any, keep_graph: bool, *more: Any, **options: Any
 ) -> Any:
-    """Both `torch.autograd.backward` and `torch.autograd.grad` end here."""
+    """Runs autograd's engine, for both `torch.autograd.backward` and `torch.autograd.grad`."""
     wanted = more[1] if len(more) > 1 else options.get("inputs", ())
     accumulates = options.get("accumulate_grad", True)
     if not all(isinstance(x, Tensor) for x in (*roots, *wanted)):
@@ -63,7 +63,9 @@ def _run_engine(
 def _leaves_reached(
     session: Session, graph: Graph, edges: list[Edge], wanted: Any, accumulates: bool
 ) -> list[Tensor]:
-    """The tensors at which gradients may end. They must go no further than the call's inputs."""
+    """Returns the tensors at which gradients may end. They must go no further than the call's
+    inputs.
+    """
     recorder, reads = session.recorder, session.reads
     ports = [*map(graph.port, edges), *(port for row in graph.next_ports for port in row if port)]
     positions = sorted({port.slot for port in ports if port.node == INPUT})

@@ -87,7 +87,7 @@ def _is_made_by(x: Any, cls: type[Function]) -> bool:
 
 
 def _observed_class(cls: Any) -> type[Function]:
-    """A subclass through which torch's C++ calls the methods of `cls` under the capture."""
+    """Makes a subclass through which torch's C++ calls the methods of `cls` under the capture."""
     if "_thunder_observed" in vars(cls):
         return vars(cls)["_thunder_observed"]
     separate = cls.setup_context is not Function.setup_context

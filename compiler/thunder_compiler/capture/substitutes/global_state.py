@@ -62,7 +62,9 @@ def _dispatch_modes(session: Session) -> int:
 
 @substitute(*ambient.OVERRIDE_TESTS)
 def _has_torch_function(session: Session, *args: Any) -> bool:
-    """A default device is a mode too. It hands a call straight back, so that detour is skipped."""
+    """Answers `has_torch_function`. It skips a default device, a mode that hands calls straight
+    back.
+    """
     things = args[0] if len(args) == 1 and type(args[0]) in (tuple, list) else args
     session.containers.expand(things)
     if None in ambient.default_devices() or _overridden(things):

@@ -40,7 +40,7 @@ def _set_grad(session: Session, tensor: Tensor, name: str, new: Tensor | None) -
 
 
 def note_grad(session: Session, tensor: Tensor) -> None:
-    """The tensor's `.grad` has been replaced."""
+    """Notes that the tensor's `.grad` has been replaced."""
     if session.reads.is_outside(tensor):
         session.writes.attribute(tensor, "grad", tensor.grad)
     else:

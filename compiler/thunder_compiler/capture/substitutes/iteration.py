@@ -46,7 +46,7 @@ _LIST_ITERATOR: Any = type(iter([]))
 
 @substitute(_LIST_ITERATOR.__next__)
 def _next_in_list(session: Session, iterator: Any) -> Any:
-    """An iterator from outside is its list and a run-time position, and the epilogue moves it."""
+    """Advances a list's iterator from outside. Its position is a run-time number."""
     if not session.reads.is_outside(iterator):
         return next(iterator)
     reads, (_, (items,), *position) = session.reads, iterator.__reduce__()
@@ -78,7 +78,7 @@ def _reversed(session: Session, sequence: Any) -> Any:
 
 
 def _register_passing(fn: Any, callback: bool, iterables: slice) -> None:
-    """`fn` draws items from its iterables, and does not look at them."""
+    """Registers a builtin that draws items from its iterables, and does not look at them."""
 
     @substitute(fn)
     def run(session: Session, *args: Any, **kwargs: Any) -> Any:

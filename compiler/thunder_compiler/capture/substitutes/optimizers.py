@@ -49,7 +49,7 @@ def _clear_module(module: Any) -> None:
 def _register_zero_grad(original: Any, clear: Any) -> None:
     @substitute(original)
     def without_reading(session: Session, owner: Any, set_to_none: Any = True) -> None:
-        """Torch first reads each gradient, which would be guarded and so kept alive."""
+        """Runs `zero_grad` without reading each gradient, which would be guarded and kept alive."""
         if set_to_none is True and not session.call(getattr, owner, "_is_replica", False):
             session.call(clear, owner)
         else:
@@ -63,7 +63,7 @@ _register_zero_grad(torch.nn.Module.zero_grad, _clear_module)
 def _register_fused(update: Any) -> None:
     @substitute(update)
     def with_tensor_rate(session: Session, *args: Any, lr: Any, **options: Any) -> None:
-        """A `float` would be a constant of the trace, and a tensor can follow a schedule."""
+        """Passes `lr` as a tensor, which can follow a schedule. A `float` would be a constant."""
         if not isinstance(lr, torch.Tensor):
             lr = session.call(torch.full, (), lr, dtype=torch.float64, device="cpu")
         natives.call(session, update, *args, lr=lr, **options)

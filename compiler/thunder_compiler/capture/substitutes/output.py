@@ -50,7 +50,7 @@ for _stream in (io.TextIOWrapper, io.StringIO):
 
 
 def _frames_below(frame: FrameType) -> list[FrameType]:
-    """A record must name the user's line, and none of the frames from the caller up to `frame`."""
+    """Lists the frames from the caller up to `frame`, which a log record must not name."""
     stack = (each for each, _ in traceback.walk_stack(sys._getframe(1)))
     return list(itertools.takewhile(lambda each: each is not frame, stack))
 
@@ -64,7 +64,7 @@ def _log(logger: logging.Logger, level: int, place: Any, message: Any, args: Any
 def _logged(
     session: Session, logger: Any, level: int, message: Any, args: Any, **more: Any
 ) -> None:
-    """The level is known to be enabled. Handlers get the record when the computation has ended."""
+    """Logs at a level that is enabled. Handlers get the record when the computation has ended."""
     frames = map(session.frames.caller, itertools.count(1))
     frame = next(each for each in frames if each.f_globals is not vars(logging))
     if more or not session.reads.is_outside(logger) or not is_plain_value((message, args)):
@@ -81,7 +81,7 @@ def _logged(
 
 @substitute(logging.Logger.isEnabledFor)
 def _is_enabled(session: Session, logger: Any, level: Any) -> bool:
-    """The logger fills a cache of its own, under a lock."""
+    """Runs `isEnabledFor` unobserved, as it fills a cache under a lock, and guards the answer."""
     if (ref := session.reads.ref(logger)) is None or type(level) is not int:
         raise Unsupported("the call makes a logger", "Make it outside the function.")
     inspection.inspect(session, level)

@@ -75,7 +75,7 @@ def find_views(
 
 
 def find_cut_views(recorder: Recorder, results: Sequence[Any]) -> dict[int, Tensor]:
-    """The base of each result that was taken from an intermediate under `no_grad`."""
+    """Finds the base of each result that is a view of an intermediate, made under `no_grad`."""
     found = {}
     for position, x in enumerate(results):
         if isinstance(x, Tensor) and leads_nowhere(x):
@@ -99,7 +99,7 @@ def _is_piece(view: Value, steps: Mapping[Value, Op]) -> bool:
 def shared_constants(
     recorder: Recorder, results: Sequence[Any], with_ports: Sequence[Tensor | None]
 ) -> set[int]:
-    """The results that require no gradient, though they lie in the memory of what does."""
+    """Finds the results that require no gradient, but share memory with a tensor that does."""
     differentiable = [*with_ports, *(x for x in recorder.input_tensors.values() if x.requires_grad)]
     storages = {id(x.untyped_storage()) for x in differentiable if x is not None}
     return {

@@ -1,4 +1,4 @@
-"""Makes the tape of a first call: how its results hang in autograd's graph, and their backward."""
+"""Makes the tape of a first call: its results' places in autograd's graph, and their backward."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _PIECES_WHEN_DISTRIBUTED = 8  # each hands its gradients to the reducer while th
 def record_backward(
     training: Training, subclasses: Subclasses, results: Sequence[Any]
 ) -> Tape | None:
-    """`results` has the real object for each result of the computation."""
+    """Records the backward. `results` has the real object for each result of the computation."""
     recorder = training.recorder
     tape = Tape(training.regions, training.inner_backward, training.first_graph)
     with recorder.paused():
@@ -117,7 +117,7 @@ def _find_steps(
 
 
 def _script(training: Training) -> Iterator[TapeEntry | FunctionCall]:
-    """The forward as autograd saw it."""
+    """Returns the forward as autograd saw it."""
     recorder = training.recorder
     applied = sorted(training.applied.values(), key=lambda pair: pair[0], reverse=True)
     for index, call in enumerate([*recorder.ops, None]):

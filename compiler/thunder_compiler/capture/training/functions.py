@@ -29,7 +29,9 @@ Tensor = torch.Tensor
 
 
 def library_nodes(training: Training, graph: Graph) -> list[autograd.Node]:
-    """The nodes of `torch.library` operators: Functions that the dispatcher has applied unseen."""
+    """Returns the nodes of `torch.library` operators: Functions that the dispatcher has applied
+    unseen.
+    """
     found = []
     for node in graph.nodes:
         if autograd.is_written_in_python(node) and node not in training.applied:
@@ -75,7 +77,7 @@ def backward_name(cls: type[Function]) -> str:
 
 
 def convert_saved(reads: Reads, thing: Any, cls: type) -> Any:
-    """What a forward has left on its ctx, with values for all that may differ between calls."""
+    """Converts what a forward left on its ctx, with IR values for all that may differ by call."""
     kind = type(thing)
     if isinstance(thing, Tensor):
         return reads.recorder.value_of(thing)
