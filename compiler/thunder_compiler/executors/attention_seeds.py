@@ -18,7 +18,7 @@ _BACKWARDS = ("_scaled_dot_product_efficient_attention_backward", "_efficient_at
 
 
 def among(ops: Iterable[Op]) -> set[Value]:
-    """The seeds that the operations make or read, at any level."""
+    """Returns the seeds that the operations make or read, at any level."""
     seeds = set()
     for op in ops:
         if not op.is_aten:

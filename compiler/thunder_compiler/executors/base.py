@@ -13,11 +13,11 @@ class Executor:
     whole_functions: Collection[object] = ()
 
     def unavailable(self) -> str | None:
-        """Why this executor cannot run here and what to install, or None if it can."""
+        """Returns why this executor cannot run here and what to install, or None if it can."""
         return None
 
     def decline(self, op: Op) -> str | None:
-        """Why this executor does not take the operation as a whole, or None if it does."""
+        """Returns why this executor does not take the operation as a whole, or None if it does."""
         raise NotImplementedError
 
     def lower(self, trace: Trace) -> Trace:
@@ -29,11 +29,12 @@ class Executor:
         return trace
 
     def unchecked(self) -> "Executor":
-        """This executor, without the comparison of its kernels with torch on their first run."""
+        """Returns this executor without the first-run comparison of its kernels with torch."""
         return self
 
     def gradient(self, op: Op, grads: Sequence[Value | None], wanted: Sequence[Value]) -> Op | None:
-        """This executor's own backward for a call that it takes, or None to use torch's formulas.
+        """Returns this executor's own backward for a call that it takes, or None for torch's
+        formulas.
 
         `grads` has the gradient of each of `op.outputs`, or None. The result of the returned
         operation is a tuple with the gradient of each value in `wanted`, which are inputs of `op`.

@@ -164,7 +164,7 @@ class CustomExecutor(Executor):
         return Op(kernel, (grad, *op.args), op.kwargs, results, op.origin, executor=self.name)
 
     def _choose(self, op: Op) -> _Rule | str:
-        """The first rule that takes the operation, or the reasons of those that decline it."""
+        """Returns the first rule that takes the operation, or else the reasons of all rules."""
         reasons = []
         for rule in self._rules:
             if rule.covers(op):
@@ -235,7 +235,7 @@ def _dense(type: TensorType) -> TensorType:
 
 
 def _total(grads: list[Any], value: Value) -> Any:
-    """The gradient of a tensor that may have been passed several times. None stands for zeros."""
+    """Sums the gradients of a tensor that may have been passed twice. None stands for zeros."""
     given = [grad for grad in grads if grad is not None]
     if given:
         return functools.reduce(torch.add, given)

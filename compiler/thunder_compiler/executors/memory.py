@@ -38,7 +38,7 @@ _shelves: weakref.WeakValueDictionary[Any, _Shelf] = weakref.WeakValueDictionary
 def maker(
     tensor: TensorType, escapes: bool = True
 ) -> tuple[Callable[..., torch.Tensor], tuple[Any, ...]]:
-    """A function and its arguments, which give an uninitialized tensor of this type.
+    """Returns a function and its arguments, which give an uninitialized tensor of this type.
 
     The pool keeps memory of this size only for as long as some such function lives.
     """
@@ -61,7 +61,7 @@ def escaping(trace: Trace, executor: str) -> Callable[[Value], bool]:
 
 
 def _only_reads(op: Op) -> bool:
-    """Whether it is torch's own code, and will not be made to write its result over an operand."""
+    """Tells whether the operation is torch's own, and will not be made to overwrite an operand."""
     if op.executor not in ("torch", None) or isinstance(op.target, OnCopy):
         return False
     if op.is_aten:
@@ -100,7 +100,7 @@ class _Block:
         return self._references() == self._alone
 
     def is_intact(self) -> bool:
-        """It was not resized, moved to shared memory, or lent to NumPy."""
+        """Tells whether the storage was not resized, moved to shared memory, or lent to NumPy."""
         storage = self.storage
         same = storage.nbytes() == self.size and storage.data_ptr() == self.address
         return same and storage.resizable()
@@ -127,7 +127,7 @@ class _Shelf:
             return native.on_same_storage(block.tensor, shape, strides)
 
     def take_any(self, shape: Shape, strides: Shape) -> torch.Tensor:
-        """From the smallest idle block that is large enough."""
+        """Makes a tensor in the smallest idle block that is large enough."""
         with _lock:
             best = self
             if not self._has_idle():

@@ -33,12 +33,12 @@ def register(executor: Executor) -> None:
 
 
 def known() -> list[Executor]:
-    """Every executor that has a name here, whether or not it is available."""
+    """Lists every executor that has a name here, whether or not it is available."""
     return [_find(name) for name in _names()]
 
 
 def resolve(wanted: str | Executor | Iterable[str | Executor] | None) -> tuple[Executor, ...]:
-    """The executors to ask, in order and with `torch` last. None gives the default ones.
+    """Returns the executors to ask, in order and with `torch` last. None gives the default ones.
 
     Raises ValueError for one that is unknown or not available.
     """

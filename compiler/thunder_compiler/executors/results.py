@@ -8,7 +8,7 @@ from thunder_compiler.ir import TensorType, Value
 
 
 def conform(found: Any, expected: Any, arguments: Any, who: str) -> Any:
-    """`found`, with the strides of the values in `expected`, each tensor in memory of its own.
+    """Gives `found` the strides of the values in `expected`, and each tensor its own memory.
 
     Raises TypeError, naming `who`, if a shape, a dtype, a device or the structure is another.
     """
@@ -16,7 +16,7 @@ def conform(found: Any, expected: Any, arguments: Any, who: str) -> Any:
 
 
 def with_strides(tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
-    """The same elements with the type's strides. It is a copy only if they lie otherwise."""
+    """Gives the tensor the type's strides. It copies only if the elements lie otherwise."""
     strides = tensor.stride()
     if strides == type.strides:
         return tensor
@@ -36,12 +36,12 @@ def copy_as(tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
 
 
 def each_element_once(strides: tuple[int, ...]) -> tuple[slice, ...]:
-    """An index that drops repeated elements, which cannot be the target of a copy."""
+    """Returns an index that drops repeated elements, which cannot be the target of a copy."""
     return tuple(slice(None if stride else 1) for stride in strides)
 
 
 def empty_like(tensor: torch.Tensor) -> torch.Tensor:
-    """With exactly its strides, gaps included."""
+    """Makes an uninitialized tensor with exactly this one's strides, gaps included."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 

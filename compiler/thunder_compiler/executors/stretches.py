@@ -7,7 +7,7 @@ from thunder_compiler.ir import Expression, Kernel, Op, Trace, Value, effects
 
 
 def is_alias(op: Op) -> bool:
-    """Whether its results are its first operand's memory under other names."""
+    """Tells whether the operation's results are its first operand's memory under other names."""
     if isinstance(op.target, Expression) and not op.parts:
         return op.name in ("rename", "data")
     return effects.is_view(op)
@@ -19,7 +19,7 @@ def replace_stretches(
     belongs: Callable[[Op], object],
     build: Callable[[Trace], Kernel | None],
 ) -> Trace:
-    """Neighbours for which `belongs` gives the same true value form a stretch.
+    """Replaces each stretch: a run of operations for which `belongs` gives one true value.
 
     `build` gets it as a function whose results are separate memory, and may refuse it. The views
     that are used afterwards are cut again from those results, so aliasing stays as it was.

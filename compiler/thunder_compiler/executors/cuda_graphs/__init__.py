@@ -19,10 +19,10 @@ _FEWEST_LAUNCHES = 3  # a replay also copies inputs and results
 
 
 def group(trace: Trace, finish: Pass, pools: Pools, results: int | None = None) -> Trace:
-    """`finish` runs the remaining passes on each stretch.
+    """Groups a trace into stretches for CUDA graphs. `finish` runs the later passes on each.
 
-    The user gets the first so many outputs, `results`, and by default all. The others are saved
-    for a backward.
+    The user gets the first `results` outputs, and by default all. The others are saved for a
+    backward.
     """
     trace = trace.with_ops(attention_seeds.fetched_where_read(trace.ops))
     grouped = _Grouping(trace, finish, pools, results).apply(trace, ())
@@ -32,7 +32,7 @@ def group(trace: Trace, finish: Pass, pools: Pools, results: int | None = None) 
 
 
 class _Grouping:
-    """It knows the whole trace, as a stretch alone cannot tell which of its inputs share memory."""
+    """Groups with the whole trace in view, as a stretch cannot tell which inputs share memory."""
 
     def __init__(self, whole: Trace, finish: Pass, pools: Pools, results: int | None) -> None:
         self._finish, self._pools = finish, pools
@@ -41,7 +41,7 @@ class _Grouping:
         self._seeds = attention_seeds.among(whole.ops)
 
     def apply(self, trace: Trace, changing: Collection[Value]) -> Trace:
-        """`trace` is the whole, or a stretch whose numbers in `changing` have changed."""
+        """Groups the whole trace, or again a stretch whose numbers in `changing` have changed."""
         devices = capturable.devices(trace.ops, changing, self._memory, self._seeds)
         if not devices:
             return trace
@@ -83,7 +83,7 @@ class _Grouping:
 
 
 def _memories(trace: Trace) -> Callable[[Value], Value]:
-    """Which values share memory, through renamings and the views inside kernels too."""
+    """Finds which values share memory, also through renamings and the views inside kernels."""
     root = effects.Storages(trace.ops).root
     renamed = {
         op.result: op.args[0]

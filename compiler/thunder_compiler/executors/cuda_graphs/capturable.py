@@ -23,7 +23,7 @@ def devices(
     memory: Callable[[Value], Value],
     seeds: Collection[Value],
 ) -> dict[Op, torch.device]:
-    """The GPU of each operation that can be captured.
+    """Returns the GPU of each operation that can be captured.
 
     A graph keeps the numbers and addresses that it was captured with. So it holds nothing that
     takes a number in `changing`, one that was read out of a tensor or a generator, or a view at a
@@ -52,20 +52,20 @@ def devices(
 
 
 def is_number(value: Value) -> bool:
-    """Whether a launch could take it by value."""
+    """Tells whether a kernel launch could take the value as a number."""
     if value.is_tensor:
         return value.tensor.device.type == "cpu" and not value.tensor.ndim
     return value.type in _NUMBERS
 
 
 def _makes_own_memory(op: Op, memory: Callable[[Value], Value]) -> bool:
-    """Otherwise a copy of its result would lose what that shares."""
+    """Tells whether each result has memory of its own. A copy would lose any aliasing."""
     made = set(map(memory, op.outputs))
     return len(made) == len(op.outputs) and made.isdisjoint(map(memory, op.inputs))
 
 
 def _only_launches(op: Op, seeds: Collection[Value]) -> bool:
-    """Whether it does nothing but launch the same kernels each time, without waiting for them."""
+    """Tells whether the operation only launches the same kernels each time, and never waits."""
     target = op.target
     if is_alias(op):
         return True

@@ -27,7 +27,7 @@ class Queue:
         self._side = torch.cuda.Stream(device)  # the default stream cannot capture
 
     def join(self) -> torch.cuda.Stream:
-        """The current stream, which now follows the last one that has joined."""
+        """Returns the current stream, which now follows the last one that has joined."""
         if cuda.current_stream(self._device.index) != self._last.cuda_stream:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_stream(self._last)
@@ -36,7 +36,7 @@ class Queue:
 
     @contextlib.contextmanager
     def capturing(self, graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-        """What the block launches goes into `graph`, and does not run."""
+        """Captures what the block launches into `graph`. None of it runs."""
         stream = self.join()
         torch.cuda.empty_cache()  # a pool cannot use cached memory, nor a capture release it
         self._side.wait_stream(stream)  # the start of a capture resets the generator's state
@@ -86,7 +86,7 @@ def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """The collector might destroy another graph, which a capture does not allow."""
+    """Turns the garbage collector off. It might destroy a graph, which a capture does not allow."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -31,7 +31,7 @@ class Stretch:
 
 
 class Graph:
-    """It has the inputs at the positions `copied` in buffers, and uses the others where they lie.
+    """A captured graph. It has buffers for the inputs at `copied`, and reads the others in place.
 
     The user's results are copied out, and the other outputs are lent. Buffers and results hold
     nothing between replays, so the pool's other graphs reuse their memory.
@@ -71,7 +71,7 @@ class Graph:
         return list(map(native.data_ptr, map(args.__getitem__, self._fixed))) == self._expected
 
     def is_stale(self) -> bool:
-        """Whether an input that it uses in place has been freed."""
+        """Tells whether an input that the graph reads in place has been freed."""
         return any(storage() is None for storage in self._storages)
 
     def replay(self, args: Sequence[Tensor], stream: torch.cuda.Stream) -> Tensors:

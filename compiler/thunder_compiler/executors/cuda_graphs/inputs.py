@@ -14,7 +14,7 @@ _MOST_ADDRESSES = 1024  # remembered for one storage
 
 
 class Inputs:
-    """It hears of the calls that no graph could serve.
+    """Plans which inputs to copy, from the calls that no graph could serve.
 
     An input is new unless such a call has had the same storage, at the same address. So the plan
     does not depend on whether the allocator happens to repeat an address.
@@ -33,7 +33,7 @@ class Inputs:
         self._moves.clear()
 
     def plan(self, args: Sequence[torch.Tensor], lent: Collection[int]) -> set[int] | None:
-        """The positions to copy, or None if this call should not be captured.
+        """Returns the positions to copy, or None if this call should not be captured.
 
         The inputs at `lent` lie in a pool. An input is copied if it is new twice in a row.
         """
@@ -59,7 +59,7 @@ class Inputs:
         return None
 
     def _name(self, positions: Collection[int]) -> str:
-        """That of the largest input among these."""
+        """Returns the name of the largest input among these."""
         return max((self._stretch.trace.inputs[k] for k in positions), key=lambda v: v.span).name
 
     def _note(self, tensor: torch.Tensor) -> None:

@@ -47,7 +47,7 @@ def _latest(phase_of: dict[Hashable, int], keys: Iterable[Hashable]) -> int:
 
 
 def _changed(op: Op, memory: Callable[[Value], Value]) -> list[Hashable]:
-    """The memory that it writes, and the devices whose generators it advances."""
+    """Returns the memory that it writes, and the devices whose generators it advances."""
     changed: list[Hashable] = [memory(value) for value in effects.written(op)]
     if effects.is_random(op):
         changed += [value.tensor.device for value in op.inputs + op.outputs if value.is_tensor]
@@ -55,7 +55,7 @@ def _changed(op: Op, memory: Callable[[Value], Value]) -> list[Hashable]:
 
 
 def _phase_on_host(op: Op, earliest: int, graph: int, last_effect: int) -> int:
-    """It goes before the open graph if it can.
+    """Picks the phase of an operation outside the graphs: before the open graph, if possible.
 
     A write does not, because the graph may yet run out of memory. Effects keep their order.
     """
@@ -67,7 +67,7 @@ def _phase_on_host(op: Op, earliest: int, graph: int, last_effect: int) -> int:
 
 
 def _is_opaque(op: Op) -> bool:
-    """Whether it may touch more than its operands, as a user's code and a collective may."""
+    """Tells whether an operation may touch more than its operands, as user code or a collective."""
     if isinstance(op.target, Kernel) and not op.target.is_fusion:
         return True
     return effects.is_random(op) and effects.can_fail(op) and not isinstance(op.target, Scope)

@@ -28,7 +28,7 @@ class Loan:
         self._returned: list[list[int]] = []
 
     def note_returned(self) -> None:
-        """Nothing else refers to the storages now."""
+        """Notes the use counts that the storages have while nothing else refers to them."""
         self._returned = self._state()
 
     def is_returned(self) -> bool:
@@ -61,7 +61,7 @@ class Pool:
         yield self._handle
 
     def reclaim(self, stream: torch.cuda.Stream, rank: int = 0) -> bool:
-        """Takes back what it can, for use on `stream`, of what the graph of this rank overwrites.
+        """Takes back, for use on `stream`, the returned loans that this rank's graph overwrites.
 
         It says whether that was all.
         """
@@ -87,7 +87,7 @@ class Pools:
         return {each: pool for pool in pools for loan in pool.loans for each in loan.storages}
 
     def choose(self, device: torch.device, wanted: Iterable[Pool], busy: Collection[Pool]) -> Pool:
-        """The first of `wanted`, or else of the device's, that is not `busy`."""
+        """Returns the first of `wanted`, or else of the device's, that is not `busy`."""
         return next(pool for pool in itertools.chain(wanted, self._on(device)) if pool not in busy)
 
     def _on(self, device: torch.device) -> Iterator[Pool]:

@@ -26,7 +26,7 @@ _ALIGNMENT = 16  # libraries pick their kernels by it
 
 
 class Replayed:
-    """The first call runs as it is. The second is captured, and from then on calls replay.
+    """Runs a stretch: as it is in the first call, captured in the second, and then by replay.
 
     `regroup` gives the stretch again, with the operations that take certain numbers left outside
     its graphs.
@@ -67,11 +67,11 @@ class Replayed:
         return self._successor(*args) if self._successor else self._run(args, copied or ())
 
     def code(self) -> str:
-        """The stretch as it runs now."""
+        """Returns the stretch as it runs now."""
         return str(self._code)
 
     def _check_numbers(self, args: Sequence[Any]) -> None:
-        """Their bytes are compared, for the sake of NaN and of the sign of zero."""
+        """Regroups the stretch if a number has changed. Bytes are compared, for NaN and -0.0."""
         numbers = map(args.__getitem__, self._numbers)
         found = [marshal.dumps(x.item() if isinstance(x, torch.Tensor) else x, 2) for x in numbers]
         self._frozen = self._frozen or found
@@ -158,12 +158,12 @@ class Replayed:
         return max((graph.attempt + 1 for graph in idle), default=0)
 
     def _situation(self, args: Sequence[Any], copied: Collection[int]) -> tuple[Any, ...]:
-        """Libraries set themselves up once for each, in ways that a capture does not allow."""
+        """Returns what needs a warm-up run, because libraries cannot set up under a capture."""
         odd = [k for k in self._tensors if k not in copied and args[k].data_ptr() % _ALIGNMENT]
         return threading.get_ident(), cuda.kernel_settings(), *odd
 
     def _run(self, args: Sequence[Any], buffered: Collection[int]) -> Tensors:
-        """Without a graph, but with the `buffered` inputs aligned as a graph will have them."""
+        """Runs without a graph, but with the `buffered` inputs aligned as a graph has them."""
         buffers = {k: empty_like(args[k]) for k in buffered if args[k].data_ptr() % _ALIGNMENT}
         copy_all((buffer, args[k]) for k, buffer in buffers.items())
         outputs = self._function(*[buffers.get(k, arg) for k, arg in enumerate(args)])

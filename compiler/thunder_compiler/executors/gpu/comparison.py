@@ -20,14 +20,14 @@ class Reference(Protocol):
     """Torch's results, by their position."""
 
     def expected(self, k: int) -> Iterable[tuple[Box, Tensor]]:
-        """The pieces that make up a result."""
+        """Returns the pieces that make up a result."""
 
     def varied(self, k: int, box: Box) -> Tensor:
-        """One of those pieces under other rounding."""
+        """Returns one of those pieces under other rounding."""
 
 
 def difference(region: Trace, found: Sequence[Tensor], reference: Reference) -> str | None:
-    """How the first tensor that is wrong differs, or None.
+    """Describes how the first wrong tensor differs, or returns None.
 
     Where that is more than a few roundings, the problem may be ill-conditioned. Then the kernel
     may be about as far off as torch is under other rounding.
@@ -53,7 +53,7 @@ def difference(region: Trace, found: Sequence[Tensor], reference: Reference) -> 
 
 
 def _wrong(ours: Tensor, pieces: Iterable[tuple[Box, Tensor]], is_close: Test) -> tuple[int, str]:
-    """How many elements are not close, and the first of them beside torch's."""
+    """Counts the elements that are not close, and shows the first of them beside torch's."""
     count, first = 0, ""
     for box, theirs in pieces:
         piece = cut(ours, box)
@@ -94,13 +94,13 @@ def _finite(tensor: Tensor) -> Tensor:
 
 
 def _coarsest(region: Trace) -> float:
-    """The tolerance of the narrowest float that the region rounds to on its way."""
+    """Returns the tolerance of the narrowest float that the region rounds to on its way."""
     dtypes = {value.tensor.dtype for op in region.ops for value in op.outputs}
     return max([_tolerance(dtype) for dtype in dtypes if dtype.is_floating_point], default=0.0)
 
 
 def _has_steps(region: Trace) -> bool:
-    """Whether a rounding error can change a result by a whole step, as in `x > x.mean()`."""
+    """Tells whether a rounding error can change a result by a whole step, as in `x > x.mean()`."""
     for op in region.ops:
         if any(value.is_tensor and value.tensor.dtype.is_floating_point for value in op.inputs):
             truncates = op.target is prims.cast and not op.result.tensor.dtype.is_floating_point

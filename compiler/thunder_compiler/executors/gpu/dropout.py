@@ -31,14 +31,14 @@ _lock = threading.Lock()
 
 
 def vector_width(type: TensorType, start: int) -> int:
-    """How many elements a thread of torch's takes at a time. `start` is the address, in bytes."""
+    """Counts the elements that a thread of torch's takes at once. `start` is the byte address."""
     if not type.is_dense:
         return 1
     return math.gcd(math.gcd(start, VECTOR_BYTES) // type.dtype.itemsize, type.numel)
 
 
 def in_primitives(op: Op, start: int) -> list[Op]:
-    """What computes a `native_dropout` whose operand eager has at the address `start`."""
+    """Returns what computes a `native_dropout` whose operand eager has at the address `start`."""
     (x, rate, _), type = op.args, op.args[0].tensor
     width = vector_width(type, start)
     threads = min(-(-type.numel // _BLOCK) * _BLOCK, _most_threads(type.device))
@@ -63,7 +63,7 @@ def in_primitives(op: Op, start: int) -> list[Op]:
 
 @functools.cache
 def _bound(keep: float) -> int:
-    """The first word that does not keep its element. cuRAND makes a float32 in (0, 1] of each."""
+    """Finds the first random word that drops its element. cuRAND maps each word into (0, 1]."""
 
     def uniform(word: int) -> float:
         return float(numpy.float32(float(numpy.float32(word)) + 0.5)) / 2**32
@@ -77,7 +77,7 @@ def _most_threads(device: torch.device) -> int:
 
 
 def _advance(device: torch.device, words: int) -> tuple[int, int]:
-    """The seed and the offset before the draw, wrapped into the int64 that a kernel takes."""
+    """Advances the generator, and returns the seed and the offset from before, as int64s."""
     generator = ambient.default_generator(device)
     with _lock:
         seed, offset = generator.initial_seed(), generator.get_offset()

@@ -35,7 +35,7 @@ class GpuExecutor(SupervisingExecutor):
         self._problems: dict[torch.device, str | None] = {}
 
     def unfit(self, device: torch.device) -> str | None:
-        """Why this executor has no kernels for the device, or None."""
+        """Returns why this executor has no kernels for the device, or None."""
         return None if device.type == "cuda" else f"the tensors are on {device}, not on a GPU"
 
     def untranslatable(self, op: Op) -> str | None:
@@ -47,7 +47,7 @@ class GpuExecutor(SupervisingExecutor):
         return regions.fuse(trace, self.name, build, on_gpu=True)
 
     def generate(self, region: Region, trace: Trace) -> Generated:
-        """`trace` is the region as a function."""
+        """Generates the code of a region. `trace` is the region as a function."""
         raise NotImplementedError
 
     def decline(self, op: Op) -> str | None:
@@ -82,7 +82,7 @@ class GpuExecutor(SupervisingExecutor):
         )
 
     def _fuse(self, trace: Trace) -> tuple[Trace, dict[Kernel, tuple[Trace, Generated]]]:
-        """The kernels in the new trace run on torch, until `_finish` replaces them."""
+        """Partitions the trace. The new kernels run on torch, until `_finish` replaces them."""
         jobs: dict[Kernel, tuple[Trace, Generated]] = {}
         numbers = itertools.count()
 
@@ -132,7 +132,7 @@ class GpuExecutor(SupervisingExecutor):
 
 
 def no_gpu() -> str | None:
-    """Why there is no NVIDIA GPU to use, or None. This does not start CUDA."""
+    """Says why there is no NVIDIA GPU to use, or returns None. This does not start CUDA."""
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is not a CUDA build; install one on a machine with a GPU"
     return None if torch.cuda.device_count() else "torch finds no GPU on this machine"

@@ -21,7 +21,7 @@ _ASSERTION = "device-side assert"  # CUDA's words for it
 
 
 class SupervisingExecutor(Executor):
-    """One whose kernels are `Supervised`."""
+    """An executor whose kernels are `Supervised`."""
 
     compares = True
 
@@ -57,7 +57,7 @@ class Supervised:
         return reference.run(self._region, *args)
 
     def script(self) -> str:
-        """The source as a script that runs by itself."""
+        """Returns the source as a script that runs by itself."""
         note = f"# torch runs in place of this, because {summary(self.problem or '')}\n"
         return note * bool(self.problem) + reproducer.script(self._code(), self._region)
 
@@ -74,7 +74,7 @@ class Supervised:
         return reference.run(self._region, *args)
 
     def _compare(self, args: Sequence[Any]) -> Tensors | None:
-        """The kernel's results if they are right. Otherwise the inputs are left as they were."""
+        """Returns the kernel's results if they are right. Otherwise it restores the inputs."""
         try:
             trial = Trial(self._region, args)
         except (MemoryError, RuntimeError) as error:
@@ -122,7 +122,7 @@ def report(region: Trace, code: str, problem: str, args: Sequence[Any] | None = 
 
 
 def summary(problem: str) -> str:
-    """Compilers' errors run to pages. The reproducer has the whole text."""
+    """Shortens a compiler's error, which can run to pages. The reproducer has the whole text."""
     text = " ".join(problem.partition("Exception raised from")[0].split()).rstrip(".")
     return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
 

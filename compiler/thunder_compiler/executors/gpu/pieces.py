@@ -51,7 +51,7 @@ class Graph:
 
     @staticmethod
     def of(region: Trace, has_aliases: bool) -> Graph | None:
-        """None if it has more than primitives, or uses a tensor after a write into a part of it.
+        """Returns None unless the region is all primitives, and uses no partly written tensor.
 
         With `has_aliases`, a write into one input may change another.
         """
@@ -112,7 +112,7 @@ class Pieces:
                 self._known[value] = self._compute(op, map_values(known.__getitem__, op.args))
 
     def of(self, value: Value) -> Iterator[tuple[Box, Tensor]]:
-        """Pieces that make up the value."""
+        """Yields pieces that make up the value."""
         todo = [whole(value.tensor)]
         while todo:
             box = todo.pop()
@@ -126,7 +126,7 @@ class Pieces:
         return self._run(self._plan((value, box)))
 
     def _halves(self, value: Value, box: Box, peak: int) -> Sequence[Box]:
-        """Along the outermost axis on which that saves memory, if there is one."""
+        """Halves a box along the outermost axis on which that saves memory, if there is one."""
         for axis in value.tensor.order:
             start, stop = box[axis]
             if (middle := (start + stop + 1) // 2) < stop:
@@ -136,7 +136,7 @@ class Pieces:
         return ()
 
     def _reduced(self, op: Op) -> Tensor:
-        """Computed once and whole, because each piece of a result may need all of its operand."""
+        """Computes a reduction once and whole, as each piece of a result may need all of it."""
         x, axes = op.args
         total = None
         for box, piece in self.of(x):
@@ -257,7 +257,7 @@ def _within_cat(op: Op, box: Box) -> Iterator[Piece]:
 
 
 def _cover(root: TensorType, view: TensorType, offset: int, box: Box) -> Box:
-    """The smallest box of `root` that holds the stretch of memory which a box of its view spans."""
+    """Returns the smallest box of `root` that holds the memory which a box of its view spans."""
     first = offset + _start(view, box)
     last = offset + _start(view, tuple((stop - 1, stop) for _, stop in box))
     cover = whole(root)

@@ -14,7 +14,7 @@ _ORDERINGS = (prims.lt, prims.le, prims.gt, prims.ge)
 
 
 def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
-    """`varied` rounds in another way, to show how much the results depend on rounding.
+    """Runs the region. `varied` rounds in another way, to show how much rounding matters.
 
     It computes float32 in float64, moves each sum by what another order of additions could, and
     turns the comparisons that are all but ties. It makes no checks.
@@ -43,14 +43,14 @@ def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
 
 
 def written(region: Trace) -> list[int]:
-    """The positions of the inputs that the region changes."""
+    """Returns the positions of the inputs that the region changes."""
     root = effects.Storages(region.ops).root
     changed = {root(op.args[0]) for op in region.ops if op.target is prims.write}
     return [position for position, value in enumerate(region.inputs) if value in changed]
 
 
 def compute(op: Op, operands: Any, options: dict[str, Any], position: int, varied: bool) -> Any:
-    """The result of the region's operation at this position, with any strides."""
+    """Returns the result of the region's operation at this position, with any strides."""
     found = _compute(op, operands, options, varied)
     if varied and op.target is prims.sum and found.is_floating_point():
         # Each sum moves by an amount of its own, so that two shifts do not cancel.
@@ -62,7 +62,7 @@ def compute(op: Op, operands: Any, options: dict[str, Any], position: int, varie
 
 
 def _is_near_tie(op: Op, a: Any, b: Any) -> Tensor | bool:
-    """Where a few roundings could turn a comparison. An exact tie is taken to be meant."""
+    """Marks where a few roundings could reverse a comparison. An exact tie is taken as meant."""
     dtype = next(x.tensor.dtype for x in op.inputs if x.is_tensor)
     if not dtype.is_floating_point:
         return False

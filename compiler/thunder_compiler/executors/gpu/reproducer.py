@@ -26,7 +26,7 @@ if __name__ == "__main__":
 
 
 def script(code: str, region: Trace) -> str:
-    """`code`, which defines `run`, with made-up inputs and a call."""
+    """Returns `code`, which defines `run`, followed by made-up inputs and a call."""
     return f"{code}\n\n{_made_up_inputs(region)}\n{_RUN}"
 
 
@@ -57,7 +57,7 @@ def save(code: str, region: Trace, problem: str, args: Sequence[Any] | None = No
 
 
 def standalone(region: Trace, name: str) -> str:
-    """The region as a Python function, after the names that it needs besides `torch`."""
+    """Returns the region as a Python function, after the names that it needs besides `torch`."""
     devices = {value.tensor.device for op in region.ops for value in op.outputs}
     lines = [f'{identifier(str(device))} = torch.device("{device}")' for device in devices]
     if any(op.is_aten for op in region.ops):

@@ -16,7 +16,7 @@ _LEAST_ROOM = 1 << 14
 
 
 class Trial:
-    """Made before the kernel runs. What that overwrites is kept in the host's memory."""
+    """Compares one run with torch. Made before it, this copies what it overwrites to the host."""
 
     def __init__(self, region: Trace, args: Sequence[Any]) -> None:
         self._region, self._args = region, args
@@ -33,7 +33,7 @@ class Trial:
             prims.write(self._args[position], self._old[position])
 
     def difference(self, outputs: Sequence[Tensor]) -> str | None:
-        """How the kernel's outputs, or the inputs that it changed, differ from torch's."""
+        """Describes how the kernel's outputs, or the inputs it changed, differ from torch's."""
         changed = [self._args[position] for position in self._written]
         if self._graph:
             given = dict(zip(self._region.inputs, self._args, strict=True))
@@ -74,7 +74,7 @@ class Trial:
         return self._results[varied]
 
     def _run_whole(self, varied: bool) -> Sequence[Tensor]:
-        """Torch runs on the inputs themselves, which then get the kernel's contents back."""
+        """Runs torch on the inputs themselves, and then puts the kernel's contents back."""
         targets = [self._args[position] for position in self._written]
         ours = list(map(_on_host, targets))
         self.undo()
@@ -93,13 +93,13 @@ def _in_use(results: Sequence[Tensor]) -> int:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    """A copy with the same strides."""
+    """Returns a copy with the same strides."""
     memory = tensor.detach().as_strided([TensorType.of(tensor).extent], [1])
     return memory.to("cpu", copy=True).as_strided(tensor.shape, tensor.stride())
 
 
 def _overlapping(args: Sequence[Any], written: Sequence[int]) -> dict[int, bool]:
-    """The positions whose memory may change, each with whether that is through another one."""
+    """Maps each input whose memory may change to whether that happens through another input."""
     spans = {
         k: (x.data_ptr(), x.data_ptr() + TensorType.of(x).extent * x.itemsize)
         for k, x in enumerate(args)

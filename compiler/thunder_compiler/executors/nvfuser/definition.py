@@ -67,7 +67,7 @@ class Definition:
 
 
 def define(region: Trace, root: Callable[[Value], Value]) -> Definition:
-    """`root` tells which inputs share memory."""
+    """Writes the definition of a region. `root` tells which inputs share memory."""
     writer = _Writer()
     for value in region.inputs:
         writer.input(value)
@@ -118,7 +118,7 @@ def translates(op: Op) -> bool:
 
 
 def _updates_safely(write: Op, region: Trace) -> bool:
-    """Whether each read of the destination comes before the store, however nvFuser segments.
+    """Tells whether each read of the destination precedes the store, however nvFuser segments.
 
     That is so if the old contents flow nowhere but, element by element, into the new ones.
     nvFuser repeats a chain of unary operations on an input in each segment that needs it, so what
@@ -171,7 +171,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class _Writer:
-    """Names are positional, so that equal regions of different layers have one text."""
+    """Writes a definition. Names are positional, so that equal regions have one text."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -240,7 +240,7 @@ def _copysign(writer: _Writer, op: Op) -> str:
 
 
 def _multiply_add(writer: _Writer, op: Op) -> str:
-    """nvFuser has no such operation, so the product is rounded."""
+    """Writes `fma` as a product and a sum, because nvFuser has none. The product is rounded."""
     a, b, c = (writer.operand(x, op.result.tensor.dtype) for x in op.args)
     return _call("add", _call("mul", a, b), c)
 

@@ -45,7 +45,7 @@ class Fusion:
         return self.bound(defined(self.definition, self.device))
 
     def bound(self, fd: Any) -> Run:
-        """nvFuser may answer with other strides, or with a view of an input. `conform` mends it."""
+        """Returns a function that runs `fd`, and gives its results the trace's strides."""
         copies, count, index = self.definition.copies, len(self.region.outputs), self.device.index
         expected = [*self.region.outputs, *(Value("new", window.dense) for window in copies)]
 
@@ -62,7 +62,7 @@ class Fusion:
 
 @functools.lru_cache(maxsize=1024)
 def defined(definition: Definition, device: torch.device) -> Any:
-    """A FusionDefinition. It keeps its compiled kernels, so equal regions share one."""
+    """Returns a FusionDefinition. It keeps its compiled kernels, so equal regions share one."""
     from nvfuser_direct import DataType, FusionDefinition
 
     failure = None

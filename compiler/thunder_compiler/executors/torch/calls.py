@@ -17,7 +17,7 @@ _PRIMITIVES = {
 
 
 def direct_call(op: Op) -> Op:
-    """The same operation, with the original as its only part."""
+    """Returns the operation as a call of its Python binding, with the original as its only part."""
     if op.is_aten and (binding := python_binding(op.target)) and _is_unambiguous(op):
         return op.replace(target=TorchCall(op.name, *binding), parts=(op,))
     if op.target is prims.constant or op.target is prims.write:
@@ -42,7 +42,7 @@ def _with_strides(fn: Callable[..., torch.Tensor], strides: Shape, *args: Any) -
 
 
 def _is_unambiguous(op: Op) -> bool:
-    """A function picks its overload from the arguments, and fills in other defaults for None."""
+    """Tells whether the Python binding would pick this same overload from the arguments."""
     if op.name.removesuffix("_") in ("add", "sub", "rsub") and len(op.args) > 2:
         return False  # a positional `alpha` has a deprecated meaning
     specs = schema(op.target).arguments

@@ -1,7 +1,7 @@
 """Runs the collectives of a trace, and keeps their results in case the call has to run again.
 
 A call whose check fails is run again from its start, but the other ranks have moved on. So the
-second run is *owed* the results of the first, and communicates only from where that one stopped.
+second run takes the first one's results (`owed`), and communicates only from where that stopped.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ class Start:
         return work
 
     def _start(self, tensors: Sequence[Tensor]) -> Work:
-        """It works on copies, because the trace may overwrite its operands before the wait."""
+        """Starts the collective on copies, as the trace may overwrite operands before the wait."""
         if not self.kind.in_place:
             is_copied = self.kind.name in ("all_reduce", "broadcast")
             operands = tensors if is_copied else [x.clone() for x in tensors]
@@ -102,7 +102,7 @@ class Work:
         return tuple(results)
 
     def again(self, operator: Any) -> Work:
-        """The same results, with no communication."""
+        """Returns the same results, with no communication."""
         if operator is not self.operator or self.kept is None:
             raise RuntimeError(
                 f"this call runs a second time, and reaches {operator} where the first run has "
@@ -142,14 +142,14 @@ class Journal:
         return None
 
     def settle(self) -> None:
-        """The run has failed: wait for what it has started."""
+        """Waits for the collectives that a failed run has started."""
         for work in list(self.works):
             if self.is_whole and work.kept is None:
                 work.wait()
 
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:
-        """Around a second run of the same trace."""
+        """Gives the journal's results to a second run of the same trace, inside the block."""
         if not self.is_whole:
             raise RuntimeError(
                 "this backward has to run the jitted forward again, but that would repeat its "

@@ -40,7 +40,7 @@ def collapse_views(trace: Trace) -> Trace:
 
 
 def _on_bases(op: Op, windows: dict[Value, tuple[Value, int, int]]) -> Op:
-    """A kernel that only takes an address needs no view that begins where its base does."""
+    """Passes a kernel the base in place of a view at offset 0, where it only takes the address."""
     count = op.target.addresses
     bases = {x: windows[x][0] for x in op.args[:count] if x in windows and not windows[x][1]}
     if not bases:
@@ -51,7 +51,7 @@ def _on_bases(op: Op, windows: dict[Value, tuple[Value, int, int]]) -> Op:
 
 
 def _offsets(op: Op) -> dict[Value, int]:
-    """How many elements after the first of its operand each view starts, if that is all it does."""
+    """Maps each view to its offset from the operand, in elements, if the operation only views."""
     if not effects.is_view(op) or effects.is_detaching(op):
         return {}
     offsets = {op.inputs[0]: 0}

@@ -19,7 +19,7 @@ _PACKAGED = {"triton": "backends/nvidia/bin/ptxas", "nvidia": "cuda_nvcc/bin/ptx
 
 
 def compile_for(source: Any, capability: int, options: dict[str, Any], driver: int | None) -> Any:
-    """`triton.compile`. `driver` is what `cuDriverGetVersion` gives, or None for any driver."""
+    """Calls `triton.compile`. `driver` is what `cuDriverGetVersion` gives, or None for any."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version

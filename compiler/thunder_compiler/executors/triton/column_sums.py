@@ -21,7 +21,7 @@ _NEIGHBOURS = 8
 def join(
     nests: Sequence[Nest], memory: Memory, processors: int, device: torch.device
 ) -> tuple[list[Nest], list[Value]]:
-    """Nests that do the same in turn, and the temporaries for the partial sums."""
+    """Joins column sums with row sweeps. Returns the nests, and the partial sums' temporaries."""
     result: list[Nest] = []
     partials: list[Value] = []
     for nest in nests:
@@ -43,7 +43,7 @@ def join(
 def _joined(
     first: Nest, second: Nest, memory: Memory, processors: int, device: torch.device
 ) -> tuple[Nest, Nest, list[Value]] | None:
-    """The nest that does the sweeps of both, the one that finishes the sums, and the partials."""
+    """Returns the nest that sweeps for both, the one that finishes the sums, and the partials."""
     if not first.inner or (first.rows, first.row_length) != (second.row_length, second.rows):
         return None
     rows, columns = (second, first) if _sums_columns(first) else (first, second)
@@ -72,7 +72,7 @@ def _joined(
 
 
 def _turned(nest: Nest, partials: dict[int, Value], early: list[int]) -> Nest:
-    """The sweep of a nest that sums columns, with those columns as its row."""
+    """Transposes the sweep of a nest that sums columns, so that the columns become its row."""
     nodes = [n._replace(op=COLUMN_SUM) if n.op == "sum" else n for n in nest.nodes]
     strides = dense_strides(nest.sizes[: nest.outer]) + (0,) * nest.inner
     for k, buffer in partials.items():
@@ -95,13 +95,13 @@ def _sums_columns(nest: Nest) -> bool:
 
 
 def _whole(nest: Nest) -> set[Value]:
-    """The buffers of which each iteration has an element of its own."""
+    """Lists the buffers of which each iteration has an element of its own."""
     accesses = [node.detail for node in nest.loads + nest.stores]
     return {a.buffer for a in accesses if a.count(nest.sizes) == nest.rows * nest.row_length}
 
 
 def _conflict(a: Nest, b: Nest, memory: Memory) -> bool:
-    """Whether the order of two nests matters."""
+    """Tells whether the order of two nests matters."""
 
     def used(nodes: list[Node]) -> set[Value]:
         return {memory(node.detail.buffer) for node in nodes}

@@ -24,7 +24,7 @@ class DriverError(RuntimeError):
 
 
 class _Config(ctypes.Structure):
-    """CUlaunchConfig."""
+    """Mirrors the driver's `CUlaunchConfig`."""
 
     _fields_ = (
         ("grid", c_uint * 3),
@@ -57,7 +57,7 @@ def _call(name: str, *args: Any) -> None:
 
 @functools.cache
 def version() -> int:
-    """The newest CUDA that the driver runs: 12080 for 12.8."""
+    """Returns the newest CUDA that the driver runs: 12080 for 12.8."""
     found = c_int()
     _call("cuDriverGetVersion", byref(found))
     return found.value
@@ -101,7 +101,7 @@ context = functools.cache(Context)
 def load(
     index: int, binary: bytes, name: str, layout: str, grid: int, threads: int, shared: int
 ) -> Callable[..., None]:
-    """`launch(stream, *arguments)` for a kernel with a fixed grid, in the device's context.
+    """Loads a kernel with a fixed grid on the device, and returns `launch(stream, *arguments)`.
 
     `layout` has a `struct` code of eight bytes for each parameter: `Q`, `q` or `d`.
     """

@@ -19,7 +19,7 @@ _lock = threading.Lock()  # the interpreter keeps its state in globals
 
 
 def complete(namespace: dict[str, Any]) -> None:
-    """The interpreter has no libdevice, and reduces with our combiners one element at a time."""
+    """Adds libdevice, and reductions that the interpreter would do one element at a time."""
     library = {name: _on_torch(getattr(prims, name.replace("rint", "round"))) for name in LIBDEVICE}
     namespace["libdevice"] = types.SimpleNamespace(**library)
     namespace["range"], namespace["opaque"] = _range, int

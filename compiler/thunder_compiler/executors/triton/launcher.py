@@ -15,7 +15,7 @@ _SCRATCH_ALIGNMENT = 128  # a line of the cache
 
 
 def on_gpu(program: Program) -> Run:
-    """The usual call finds its device current, and all its addresses aligned for wide loads."""
+    """Returns the launcher. Its fast path needs the device current, and all addresses aligned."""
     index = program.device.index
     tensors = [slot for slot, value in enumerate(program.inputs) if value.is_tensor]
 
@@ -33,7 +33,7 @@ def on_gpu(program: Program) -> Run:
 
 
 def _function(program: Program, odd: frozenset[int], unusual: Run | None = None) -> Run:
-    """The inputs at the positions `odd` are not aligned. Without `unusual` nothing is checked."""
+    """Writes a launcher for unaligned inputs at `odd`. Calls that do not fit go to `unusual`."""
     index = program.device.index
     namespace: dict[str, Any] = {
         "torch": torch,
@@ -78,7 +78,7 @@ def _function(program: Program, odd: frozenset[int], unusual: Run | None = None)
 
 
 def _either(words: Sequence[str]) -> str:
-    """Their bitwise or, as a balanced tree: Python's compiler recurses along a chain."""
+    """Writes the words' bitwise or as a balanced tree, as Python's compiler recurses on a chain."""
     if len(words) <= 16:
         return " | ".join(words)
     return f"({_either(words[::2])}) | ({_either(words[1::2])})"

@@ -50,7 +50,7 @@ class Member:
 
 
 def kernel_source(name: str, members: Sequence[Member], operands: Sequence[Value]) -> str:
-    """A function of `operands` for all the members' programs, after those that it calls."""
+    """Writes a kernel of `operands` for all the members' programs, after the functions it calls."""
     names = {value: f"a{k}" for k, value in enumerate(operands)}
     sharing: dict[Body, list[Member]] = defaultdict(list)
     # Programs start in the order of their numbers, so those that run longest come first.
@@ -104,7 +104,7 @@ class _Part:
         return _function(self._name, parameters, ["program = number - first", *lines])
 
     def call(self) -> list[str]:
-        """Triton gives a name one type, so each part has variables of its own."""
+        """Writes the call of the body. Each part has its own variables, as a name has one type."""
         variables = {
             name: f"{name}_{self._number}"
             for name, texts in self._arguments.items()
@@ -142,7 +142,7 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _without_numbers(text: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """The text around the integers that could as well be known at run time only, and those."""
+    """Splits the text into the integers that could be run-time values, and the text around them."""
     lines = list(itertools.accumulate(map(len, text.splitlines(keepends=True)), initial=0))
     found = sorted((lines[x.lineno - 1] + x.col_offset, n) for x, n in _integers(ast.parse(text)))
     ends = [0, *(start + len(str(number)) for start, number in found)]
@@ -152,7 +152,7 @@ def _without_numbers(text: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
 
 
 def _integers(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
-    """Shapes must be constants, and a division by a constant is far cheaper than another."""
+    """Yields the integers that may vary. Shapes must be constants, and divisors are faster so."""
     operands: list[ast.expr] = []
     match node:
         case ast.List():

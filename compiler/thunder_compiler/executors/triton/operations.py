@@ -123,7 +123,7 @@ def number(value: bool | int | float, dtype: torch.dtype) -> str:
 
 
 def cast(text: str, old: torch.dtype, new: torch.dtype) -> str:
-    """`text` is a name, a call, or in parentheses."""
+    """Writes a cast of `text`, which is a name, a call, or in parentheses."""
     if old == new:
         return text
     if torch.float32 not in (old, new) and (old in _HALVES or new in _HALVES):
@@ -136,7 +136,7 @@ def cast(text: str, old: torch.dtype, new: torch.dtype) -> str:
 
 
 def pointwise(name: str, operands: list[str], dtype: torch.dtype, result: torch.dtype) -> str:
-    """`dtype` is that of the operands, the condition of `where` aside."""
+    """Writes a primitive. `dtype` is that of the operands, the condition of `where` aside."""
     if name == "where":
         return f"tl.where({', '.join(operands)})"
     if name in ("cast", "copy"):
@@ -173,7 +173,7 @@ def identity(reduction: str, dtype: torch.dtype) -> str:
 
 
 def reduce(reduction: str, tile: str, dtype: torch.dtype) -> str:
-    """Along the second axis, which is kept."""
+    """Writes a reduction along the tile's second axis, which is kept."""
     if reduction != "sum" and dtype.is_floating_point:
         return f"{reduction}({tile})[:, None]"
     return f"tl.{reduction.removeprefix('a')}({tile}, 1)[:, None]"

@@ -70,7 +70,7 @@ def pack(
 def _levels(
     nests: Sequence[Nest], memory: Callable[[Value], Value], overwritten: Collection[Value]
 ) -> list[list[Nest]]:
-    """Each nest comes one level after the last that it must follow."""
+    """Sorts the nests into levels, each nest one level after the last that it must follow."""
     levels: dict[int, list[Nest]] = defaultdict(list)
     last_load: dict[Value, int] = defaultdict(int)
     last_store: dict[Value, int] = defaultdict(int)

@@ -69,7 +69,7 @@ class Program:
         ]
 
     def code(self) -> str:
-        """A module whose `run` does the same through Triton's own launcher."""
+        """Returns a module whose `run` does the same through Triton's own launcher."""
         names = {spec: f"kernel{k}" for k, spec in enumerate({x.kernel: 0 for x in self.launches})}
         variables = [f"in{k}" for k in range(len(self.inputs))]
         lines = [f"def run({', '.join(variables)}):"]
@@ -114,7 +114,7 @@ def interpreted(program: Program) -> Callable[..., tuple[torch.Tensor, ...]]:
 def compile_kernel(
     spec: KernelSpec, unaligned: tuple[int, ...], capability: int, driver_version: int | None = None
 ) -> Any:
-    """Triton's compiled kernel. This needs neither a GPU nor a driver."""
+    """Compiles a kernel with Triton. This needs neither a GPU nor a driver."""
     import triton
 
     function = _module(spec.source)["kernel"]
@@ -133,7 +133,7 @@ def compile_kernel(
 def load(
     spec: KernelSpec, unaligned: tuple[int, ...], capability: int, index: int
 ) -> Callable[..., None]:
-    """The function that launches the kernel on one device."""
+    """Returns the function that launches the kernel on one device."""
     compiled = compile_kernel(spec, unaligned, capability, driver.version())
     facts = compiled.metadata
     if any(getattr(facts, f"{kind}_scratch_size", 0) for kind in ("global", "profile")):
@@ -165,7 +165,7 @@ def _preamble(packs: Sequence[Pack]) -> str:
 
 @functools.cache
 def _module(text: str) -> dict[str, Any]:
-    """Triton reads a kernel's source back through `linecache`."""
+    """Executes the source, and puts it into `linecache`, from which Triton reads it back."""
     file = f"<triton {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
     namespace: dict[str, Any] = {"__name__": "thunder_kernel"}

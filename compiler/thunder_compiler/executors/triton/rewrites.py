@@ -28,7 +28,7 @@ def _without_known_sums(nest: Nest) -> Nest:
     nodes, moved, varying = NodeList(), list[int](), nest.varying()
 
     def only_term(k: int) -> int | None:
-        """The one element of the row that may not be zero."""
+        """Returns the one element of the row that may not be zero."""
         op, dtype, args, _ = nest.nodes[k]
         if op == "cast":
             term = only_term(args[0])
@@ -62,6 +62,6 @@ def _is(node: Node, number: int) -> bool:
 
 
 def _counts_row(nest: Nest, node: Node) -> bool:
-    """Whether the node is the position in the row."""
+    """Tells whether the node is the position in the row."""
     steps = [math.prod(nest.sizes[k + 1 :]) * (k >= nest.outer) for k in range(len(nest.sizes))]
     return node.op == "index" and not node.detail.offset and list(node.detail.strides) == steps

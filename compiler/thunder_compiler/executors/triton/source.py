@@ -23,7 +23,7 @@ _INT32_LIMIT = 2**31 - 2**16  # with room for the overhang of a ragged block
 
 
 def kernel_source(name: str, nest: Nest, tiling: Tiling) -> str:
-    """A function of `nest.operands`, for `tiling.programs` programs. It depends on no name."""
+    """Writes a kernel of `nest.operands` for `tiling.programs` programs, with positional names."""
     parameters = [
         text if value.is_tensor else f"{text}: {operations.type_name(parameter_type(value))}"
         for value, text in _names(nest).items()
@@ -33,7 +33,7 @@ def kernel_source(name: str, nest: Nest, tiling: Tiling) -> str:
 
 
 def body(nest: Nest, tiling: Tiling) -> list[str]:
-    """The statements of one program, whose number is the int32 `program`. They only read that.
+    """Writes the statements of one program. They read its number from the int32 `program`.
 
     The operand at position `k` is called `pk` if it is a tensor, and else `sk`.
     """
@@ -41,7 +41,7 @@ def body(nest: Nest, tiling: Tiling) -> list[str]:
 
 
 def preamble(nests: Iterable[Nest]) -> str:
-    """What the kernels of these nests need before them."""
+    """Returns what the kernels of these nests need before them."""
     nodes = [node for nest in nests for node in nest.nodes]
     used = {n.op for n in nodes if n.dtype.is_floating_point or n.op not in REDUCTIONS}
     return "\n".join([IMPORTS, *(text for op, text in operations.HELPERS.items() if op in used)])
@@ -138,7 +138,7 @@ class _Writer:
         self._finish(effects, pieces)
 
     def _sweeps(self, effects: list[int]) -> None:
-        """One loop over the row for each stage of reductions; stores go in the last."""
+        """Writes one loop over the row for each stage of reductions. Stores go in the last."""
         nodes, sweeps = self.nest.nodes, Sweeps(self.nest)
         phases = sweeps.phases
         along = [k for k in effects if self._last in self._axes[k]]
@@ -206,7 +206,7 @@ class _Writer:
         self._line(f"total{k} = top{k}")
 
     def _finish(self, effects: list[int], pieces: Sequence[bool]) -> None:
-        """Computes and does these stores and checks."""
+        """Writes these stores and checks, after the values that they need."""
         nodes = self.nest.nodes
         for _ in self._each(pieces):
             self._compute(nodes[k].args[0] for k in effects)
@@ -257,7 +257,7 @@ class _Writer:
         return self._summand(reduction, self._last)
 
     def _summand(self, reduction: Node, along: Axis) -> str:
-        """The operand of a reduction as a whole tile, neutral past the end of the axis."""
+        """Returns the operand of a reduction as a whole tile, neutral past the end of the axis."""
         (operand,), dtype = reduction.args, operations.accumulator(reduction.dtype)
         text = operations.cast(self._name(operand), self.nest.nodes[operand].dtype, dtype)
         if self._axes[operand] != self.tiling.axes:
@@ -267,7 +267,7 @@ class _Writer:
         return text
 
     def _reduced(self, node: Node, middle: str) -> str:
-        """The result of a reduction, from the tile for all of the row but its peeled ends."""
+        """Finishes a reduction, given the tile for all of the row but its peeled ends."""
         dtype = operations.accumulator(node.dtype)
         text = operations.reduce(node.op, middle, dtype)
         for _ in self._each(self._pieces[1:]):
@@ -399,7 +399,7 @@ class _Writer:
         return f"{text}.to(tl.int64)" if self._is_wide else text
 
     def _each(self, pieces: Sequence[bool]) -> Iterator[None]:
-        """Goes to the middle of the last axis for each False, and to its ends for each True."""
+        """Sets the writer to the last axis's middle for each False, and its ends for each True."""
         before = self._on_ends
         for self._on_ends in pieces:
             yield

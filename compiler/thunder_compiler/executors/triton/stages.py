@@ -20,7 +20,7 @@ def device_of(region: Region) -> torch.device:
 
 
 def plan(region: Region, processors: int) -> tuple[list[Nest], list[Value]]:
-    """The nests to launch in turn, and all their temporaries."""
+    """Returns the nests to launch in turn, and all their temporaries."""
     device = device_of(region)
     whole = [improved(nest) for nest in region.nests]
     whole, temporaries = column_sums.join(whole, region.memory, processors, device)
@@ -37,7 +37,7 @@ def plan(region: Region, processors: int) -> tuple[list[Nest], list[Value]]:
 
 
 def spread(nest: Nest, processors: int, device: torch.device) -> tuple[list[Nest], list[Value]]:
-    """Nests that do the same in turn, and the temporaries between them."""
+    """Returns nests that do the same in turn, and the temporaries between them."""
     chunk = chunk_for(nest, processors)
     if chunk is None:
         return [nest], []
@@ -94,7 +94,7 @@ class _FirstSweep:
         self.rest = Nest(nest.sizes, nest.inner, tuple(nodes)).keeping(later)
 
     def _handed_on(self, effects: list[int]) -> list[int]:
-        """The values of each row that these effects need, and cannot find in memory by then."""
+        """Lists the values of each row that these effects need, and cannot load by then."""
         nodes, found, needed = self._nest.nodes, [], set(effects)
         written = {node.detail.buffer for node in self._nest.stores}
         for k in reversed(range(len(nodes))):
@@ -134,7 +134,7 @@ class _FirstSweep:
 
 
 def _local(nodes: NodeList, centred: Centred) -> tuple[int, ...]:
-    """A chunk's own centre, and its sums around that."""
+    """Adds the nodes for a chunk's own centre, and for its sums around that centre."""
     apply, x = nodes.apply, centred.operand
     dtype = nodes.nodes[x].dtype
     if centred.kind == "exp":
@@ -152,7 +152,7 @@ def _local(nodes: NodeList, centred: Centred) -> tuple[int, ...]:
 
 
 def _recentred(nodes: NodeList, kind: str, centre: int, own: int, total: int, *more: int) -> int:
-    """A chunk's sum around the row's centre, from what `_local` gave."""
+    """Converts a chunk's sum, as `_local` gave it, to a sum around the row's centre."""
     apply = nodes.apply
     shift = apply("sub", own, centre)
     if kind == "exp":

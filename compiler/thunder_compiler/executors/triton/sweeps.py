@@ -43,7 +43,7 @@ class Sweeps:
 
     @property
     def count(self) -> int:
-        """How often a row that is not held in registers is read."""
+        """Counts how often a row is read if it is not held in registers."""
         rows = zip(self._nodes, self.phases, self.along, strict=True)
         return max(phase + (along and node.op in EFFECTS) for node, phase, along in rows)
 

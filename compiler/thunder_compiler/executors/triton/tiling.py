@@ -87,7 +87,7 @@ class Tiling:
 
 
 def tile(nest: Nest, processors: int, sums_columns: bool = False) -> Tiling:
-    """`sums_columns` gives the tiling that the nest would have with a `COLUMN_SUM` in it."""
+    """Tiles a nest. With `sums_columns` it is tiled as if it had a `COLUMN_SUM` in it."""
     if sums_columns or any(node.op == COLUMN_SUM for node in nest.nodes):
         return _rows_in_turns(nest, processors)
     if nest.inner:
@@ -101,7 +101,7 @@ def tile(nest: Nest, processors: int, sums_columns: bool = False) -> Tiling:
 
 
 def chunk_for(nest: Nest, processors: int) -> int | None:
-    """The length of the pieces to reduce separately, if that is faster than whole rows."""
+    """Returns the length of the pieces to reduce separately, if that is faster than whole rows."""
     tiling = tile(nest, processors)
     if not tiling.is_looped or not any(nest.phases()):
         return None
@@ -121,7 +121,7 @@ def chunk_for(nest: Nest, processors: int) -> int | None:
 
 
 def group_for(nest: Nest) -> int | None:
-    """The length of a new last loop, along which a thread would load shared values only once."""
+    """Picks the length of a new last loop, along which a thread loads shared values only once."""
     if nest.inner or _transposition(nest) or not _repeats_along_last_loop(nest):
         return None
     last = nest.sizes[-1]
@@ -153,7 +153,7 @@ def _pointwise(nest: Nest, processors: int) -> Tiling:
 
 
 def _rows(nest: Nest, processors: int) -> Tiling:
-    """A row stays in registers if it fits. One that is read once gains nothing from being long."""
+    """Tiles by rows. A row stays in registers if it fits and is read more than once."""
     whole = _axis("r", nest, nest.outer, None, _power_of_two(nest.row_length))
     row, peel = _peeled(nest, whole, _SHORTEST_PEELED_ROW)
     widest = max([node.dtype.itemsize for node in _large(nest)], default=4)
@@ -170,7 +170,7 @@ def _rows(nest: Nest, processors: int) -> Tiling:
 
 
 def _rows_in_turns(nest: Nest, processors: int) -> Tiling:
-    """As many programs as run at once, since each leaves a row of partial sums."""
+    """Tiles by rows, in only as many programs as run at once, as each leaves partial sums."""
     row = _axis("r", nest, nest.outer, None, _power_of_two(nest.row_length))
     x = _axis("x", nest, 0, nest.outer, max(1, _TILE // row.block))
     elements = x.block * row.block
@@ -181,7 +181,7 @@ def _rows_in_turns(nest: Nest, processors: int) -> Tiling:
 
 
 def _columns(nest: Nest, processors: int) -> Tiling:
-    """Tiles are a line wide. Narrower ones shorten the programs of a small nest."""
+    """Tiles by columns, a cache line wide. A small nest gets narrower tiles, for more programs."""
     length, vector = _power_of_two(nest.row_length), _vector(nest)
     line, sector = (size * vector // _VECTOR_BYTES for size in (_LINE_BYTES, _SECTOR_BYTES))
     if nest.rows * nest.row_length <= _SMALL:
@@ -193,7 +193,7 @@ def _columns(nest: Nest, processors: int) -> Tiling:
 
 
 def _peeled(nest: Nest, axis: Axis, shortest: int) -> tuple[Axis, Peel | None]:
-    """Triton's loads are wide only if it can prove that both addresses and masks allow it."""
+    """Peels an axis's unaligned ends, as Triton's loads are wide only where provably aligned."""
     vector, loops = _vector(nest), axis.loops
     dense = [math.prod(nest.sizes[k + 1 : loops.stop]) for k in loops]
 
@@ -226,14 +226,14 @@ def _power_of_two(n: int) -> int:
 
 
 def _large(nest: Nest) -> list[Node]:
-    """The loads and stores that move most of the data."""
+    """Lists the loads and stores that move most of the data."""
     moves = nest.loads + nest.stores
     most = max(node.detail.count(nest.sizes) for node in moves) if moves else 0
     return [node for node in moves if 2 * node.detail.count(nest.sizes) > most]
 
 
 def _fastest(access: Access) -> int | None:
-    """The loop that takes the smallest steps through memory."""
+    """Returns the loop that takes the smallest steps through memory."""
     moving = [k for k, stride in enumerate(access.strides) if stride]
     return min(moving, key=lambda k: abs(access.strides[k]), default=None)
 
@@ -249,7 +249,7 @@ def _warps(nest: Nest, elements: int) -> int:
 
 
 def _transposition(nest: Nest) -> int | None:
-    """Where to cut the loops in two, if a large access runs along another loop than the last."""
+    """Finds where to cut the loops in two, if a large access runs along another than the last."""
     for node in _large(nest):
         loop = _fastest(node.detail)
         if loop is not None and loop < len(nest.sizes) - 1 and node.detail.strides[-1]:
@@ -258,12 +258,12 @@ def _transposition(nest: Nest) -> int | None:
 
 
 def _repeats_along_last_loop(nest: Nest) -> bool:
-    """Under one flat index, Triton would load a value that a row shares once for each element."""
+    """Tells whether a load is constant along the last loop. A flat index would repeat that load."""
     return any(any(n.detail.strides) and not n.detail.strides[-1] for n in nest.loads)
 
 
 def _is_columnar(nest: Nest) -> bool:
-    """Whether neighbours in memory belong to different rows."""
+    """Tells whether neighbours in memory belong to different rows."""
     loops = [
         _fastest(node.detail) for node in _large(nest) if any(node.detail.strides[nest.outer :])
     ]
