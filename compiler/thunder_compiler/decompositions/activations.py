@@ -79,7 +79,7 @@ def silu_backward(grad: Term, x: Term) -> Term:
 
 
 def _gelu_gate(x: Term, approximate: str) -> Term:
-    """The factor that goes from -1 to 1."""
+    """Returns the factor that goes from -1 to 1."""
     if approximate == "tanh":
         return (_GELU_SCALE * (x + _GELU_CUBIC * (x * x * x))).tanh()
     return (x * math.sqrt(0.5)).erf()

@@ -33,7 +33,7 @@ def rsub(b: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Term:
 
 
 def _factors(b: Call, x: Operand, y: Operand) -> tuple[Term, Term]:
-    """On the CPU a single second operand, number or tensor, is not rounded to a 16-bit dtype."""
+    """Widens a product's operands. On the CPU a single second one is not rounded to 16 bits."""
     if not b.on_cpu:
         return b.precise(x), b.precise(y)
     if b.out.dtype in SIXTEEN_BIT and _is_single(y):
@@ -59,7 +59,7 @@ def _integer_divisor(b: Call, y: Term) -> Term:
 
 
 def _signs_differ(rest: Term, y: Term) -> Term:
-    """Where C's remainder `rest` of a division by `y` is not Python's."""
+    """Marks where C's remainder `rest` of a division by `y` is not Python's."""
     if isinstance(y.filling, int | float) and y.filling > 0:
         return rest < 0
     return rest.ne(0) & ((rest < 0) ^ (y < 0))
@@ -81,7 +81,7 @@ def div(b: Call, x: Operand, y: Operand, mode: str | None = None) -> Term:
 
 
 def _float_floor_div(x: Term, y: Term, step: Callable[[Term], Term]) -> Term:
-    """Python's `//`, which differs from `floor(x / y)` where that quotient rounds up."""
+    """Computes Python's `//`, which differs from `floor(x / y)` where that quotient rounds up."""
     rest, ratio = x.fmod(y), x / y
     quotient = step(step(x - rest) / y)
     quotient = _signs_differ(rest, y).where(step(quotient - 1), quotient)
@@ -162,7 +162,7 @@ def addcdiv(b: Call, x: Term, y: Term, z: Term, value: Operand = 1) -> Term:
 
 @pointwise("lerp")
 def lerp(start: Term, end: Term, weight: Operand) -> Term:
-    """Measured from the nearer end, so that weights 0 and 1 give the ends exactly."""
+    """Interpolates from the nearer end, so that weights 0 and 1 give the ends exactly."""
     if not isinstance(weight, Term) and abs(weight) < 0.5:
         return (end - start).fma(weight, start)
     weight = start.builder.tensor(weight, start.dtype)

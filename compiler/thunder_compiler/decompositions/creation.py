@@ -15,7 +15,7 @@ def _filled(b: Call, value: Operand, options: Sequence[Any] = ()) -> Term:
 
 
 def _check_options(options: Sequence[Any]) -> None:
-    """`options` are a factory's dtype, layout, device, pin_memory and whatever follows."""
+    """Checks a factory's `options`: its dtype, layout, device, pin_memory and whatever follows."""
     expect(len(options) < 4 or not options[3], "its memory is pinned")
 
 
@@ -56,7 +56,7 @@ def eye(b: Call, *arguments: Any) -> Term:
 
 
 def _above_diagonal(b: Call, diagonal: Operand) -> Term:
-    """How far each element of a matrix lies above the given diagonal."""
+    """Returns how far each element of a matrix lies above the given diagonal."""
     rows, columns = b.out.shape[-2:]
     if isinstance(diagonal, Term):
         diagonal = diagonal.minimum(columns).maximum(-rows)

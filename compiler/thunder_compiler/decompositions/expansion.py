@@ -46,7 +46,7 @@ class Expansion(NamedTuple):
 
 
 def signature(tree: Any) -> Hashable:
-    """Equal for arguments that expand alike. 1, 1.0 and True differ, and so do 0.0 and -0.0."""
+    """Returns a key for arguments that expand alike. 1, 1.0 and True differ, as do 0.0 and -0.0."""
     kind = type(tree)
     if kind is Value:
         t = tree.type
@@ -68,7 +68,7 @@ def find_rule(operator: Any) -> Rule | None:
 
 
 def expand(op: Op, rule: Rule) -> Expansion | str:
-    """The expansion of an operation, or the reason why the rule does not apply to it."""
+    """Returns the operation's expansion, or the reason why the rule does not apply to it."""
     try:
         return _expand(op, rule)
     except Inexpressible as error:
@@ -123,7 +123,7 @@ def _as_view(call: Call, term: Term, out: TensorType, taken: list[Value]) -> Val
 
 
 def _as_new_tensor(call: Call, term: Term, out: TensorType, taken: list[Value]) -> Value:
-    """A value of exactly the recorded type, in memory of its own."""
+    """Returns a value of exactly the recorded type, in memory of its own."""
     if not out.numel:
         term = call.full(out.shape, 0, out.dtype)
     elif term.numel == out.numel:
@@ -143,13 +143,13 @@ def _as_new_tensor(call: Call, term: Term, out: TensorType, taken: list[Value]) 
 
 
 class Decomposer:
-    """Remembers its expansions, so use one for all the operations of a trace."""
+    """Decomposes operations. It caches its expansions, so use one for a whole trace."""
 
     def __init__(self) -> None:
         self._expansions: dict[Hashable, Expansion | str] = {}
 
     def parts(self, op: Op) -> tuple[Op, ...]:
-        """The primitives that compute an ATen operation, or none."""
+        """Returns the primitives that compute an ATen operation, or none."""
         rule = find_rule(op.target)
         if rule is None:
             return ()
@@ -161,7 +161,7 @@ class Decomposer:
 
 
 def why_not(op: Op) -> str | None:
-    """Why an operation cannot be written in primitives, or None if it can."""
+    """Returns why an operation cannot be written in primitives, or None if it can."""
     if op.parts:
         return next(filter(None, map(why_not, op.parts)), None)
     if not op.is_aten:

@@ -24,7 +24,7 @@ pointwise("rad2deg")(lambda x: x * (180 / math.pi))
 
 
 def _doubled(x: Term) -> Term:
-    """For formulas that need spare digits, as to get `log2(8)` exactly right."""
+    """Casts to float64, for formulas that need spare digits, as to get `log2(8)` exactly right."""
     expect(x.dtype is torch.float32, "it needs more digits than float64 has")
     return x.cast(torch.float64)
 
@@ -52,7 +52,7 @@ _ATAN_SERIES = {
 
 
 def _angle(slope: Term, is_steep: Term) -> Term:
-    """`atan(slope)` for a slope from 0 to 1, or where it is steep `atan(1 / slope)`."""
+    """Computes `atan(slope)` for a slope from 0 to 1, or `atan(1 / slope)` where it is steep."""
     is_far = slope > math.tan(math.pi / 8)
     t = is_far.where((slope - 1) / (slope + 1), slope)
     square, (first, *rest) = t * t, _ATAN_SERIES[t.dtype]

@@ -19,7 +19,7 @@ def in_range(index: Term, size: int) -> Term:
 
 
 def _wrapped(index: Term, size: int) -> Term:
-    """An index that may count from the end."""
+    """Wraps an index that may count from the end."""
     index = index.cast(torch.int64)
     return in_range((index < 0).where(index + size, index), size)
 
@@ -74,7 +74,7 @@ def index(b: Call, x: Term, indices: Sequence[Term | None]) -> Term:
 
 
 def _single_hit(b: Call, x: Term, dim: int, index: Term) -> Term:
-    """The elements of `x` that a scatter writes, if it writes one in each row."""
+    """Returns the elements of `x` that a scatter writes, if it writes one in each row."""
     axis = axis_of(x, dim)
     expect(x.ndim > 0 and index.shape == x.resized(axis, 1), "it writes at arbitrary positions")
     return b.iota(x.shape[axis], axis, x.ndim).eq(in_range(index, x.shape[axis]))
@@ -97,7 +97,7 @@ def scatter_add(b: Call, x: Term, dim: int, index: Term, new: Term) -> Term:
 
 @rule("index_put")
 def index_put(b: Call, x: Term, indices: Sequence[Term | None], new: Term, add: bool) -> Term:
-    """`x[mask] = value`, for one value."""
+    """Decomposes `x[mask] = value`, for a single value."""
     mask = indices[-1] if indices and all(i is None for i in indices[:-1]) else None
     expect(mask is not None and mask.dtype is torch.bool, "it writes at arbitrary positions")
     expect(new.numel == 1 and not add and b.out.is_dense, "it writes several values")

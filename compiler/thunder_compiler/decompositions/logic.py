@@ -80,7 +80,7 @@ pointwise("fmin")(lambda x, y: ((x <= y) | y.isnan()).where(x, y))
 
 
 def clamped(x: Term, low: Any, high: Any) -> Term:
-    """A NaN anywhere wins. With fixed bounds, `x` wins a tie between the two zeros."""
+    """Clamps `x`. A NaN anywhere wins. With fixed bounds, `x` wins a tie between the two zeros."""
     if low is not None:
         x = x.maximum(low) if isinstance(low, Term) or low != low else (x < low).where(low, x)
     if high is not None:

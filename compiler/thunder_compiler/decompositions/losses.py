@@ -20,7 +20,7 @@ def _reduced(b: Call, loss: Term, reduction: int) -> Term:
 
 
 def _share(x: Term, reduction: int) -> float:
-    """How much each element's loss counts."""
+    """Returns how much each element's loss counts."""
     return 1 / x.numel if reduction == _MEAN else 1
 
 

@@ -25,7 +25,7 @@ def stack(b: Call, pieces: list[Term], dim: int) -> Term:
 
 
 def padded(x: Term, axis: int, before: int, after: int, value: Operand) -> Term:
-    """A negative amount cuts."""
+    """Pads one axis with `value`. A negative amount cuts."""
     size, b = x.shape[axis], x.builder
     start, stop = max(-before, 0), size - max(-after, 0)
     expect(start < stop, "nothing of its input remains")
@@ -136,7 +136,7 @@ def select_scatter(b: Call, x: Term, new: Term, dim: int, index: int) -> Term:
 
 
 def _placed(b: Call, piece: Term, axis: int, start: Term, step: int) -> Term:
-    """Zeros, with the piece at a run-time start that may count from the end."""
+    """Puts the piece into zeros, at a run-time start that may count from the end."""
     size = b.out.shape[axis]
     position = b.iota(size, axis, piece.ndim) - (start < 0).where(start + size, start).maximum(0)
     index = position.trunc_div(step)

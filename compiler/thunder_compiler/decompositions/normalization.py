@@ -50,7 +50,7 @@ def log_softmax_backward(b: Call, grad: Term, y: Term, dim: int, dtype: torch.dt
 
 
 def _like(parameter: Term | None, x: Term, shape: Sequence[int] = ()) -> Term | None:
-    """An optional parameter, ready for arithmetic with `x`."""
+    """Returns an optional parameter, ready for arithmetic with `x`."""
     return None if parameter is None else parameter.reshape(shape or parameter.shape).cast(x.dtype)
 
 
@@ -63,13 +63,13 @@ def _affine(x: Term, weight: Term | None, bias: Term | None = None) -> Term:
 def _statistics(
     x: Term, axes: Sequence[int], eps: Operand, add: Reduce = Term.sum
 ) -> tuple[Term, Term]:
-    """The mean, and the reciprocal of the standard deviation."""
+    """Returns the mean, and the reciprocal of the standard deviation."""
     mean, squares, _ = moments(x, axes, add)
     return mean, (squares / x.count(axes) + x.builder.tensor(eps, x.dtype)).rsqrt()
 
 
 def _input_gradient(grad: Term, normal: Term, scale: Term, axes: Sequence[int]) -> Term:
-    """Back through `normal = (x - mean) * scale`, where both statistics come from `x`."""
+    """Differentiates `normal = (x - mean) * scale`, where both statistics come from `x`."""
     return (grad - grad.mean(axes) - normal * (grad * normal).mean(axes)) * scale
 
 
@@ -125,7 +125,7 @@ def rms_norm_backward(
 
 
 def _sum_by_channel(x: Term, axes: Sequence[int]) -> Term:
-    """In two steps, so that vectors run across all channels and not only those of one group."""
+    """Sums in two steps, so that vectors run across all channels and not only those of a group."""
     return x.sum(axes[1:]).sum(axes[:1])
 
 
@@ -184,7 +184,7 @@ def _all_but_channels(x: Term) -> list[int]:
 def batch_norm_and_update(
     b: Call, x: Term, *arguments: Any
 ) -> tuple[Term, Term, Term, Term | None, Term | None]:
-    """The output, the statistics that it used, and the new running mean and variance."""
+    """Returns the output, the statistics that it used, and the new running mean and variance."""
     training, momentum, eps = arguments[4:]
     is_packed = x.type.is_contiguous or x.permute([*_all_but_channels(x), 1]).type.is_contiguous
     rounds_each_step = b.on_cpu and x.dtype in SIXTEEN_BIT and not is_packed
@@ -265,7 +265,7 @@ def batch_norm_backward(b: Call, grad: Term, x: Term, *arguments: Any) -> Terms:
 
 @rule("cudnn_batch_norm_backward", takes_empty=True)
 def cudnn_batch_norm_backward(b: Call, x: Term, grad: Term, *arguments: Any) -> Terms:
-    """It is used in training only. What it calls the saved variance is `1 / deviation`."""
+    """cuDNN's backward is used in training only. Its "saved variance" is `1 / deviation`."""
     *tensors, eps, _ = arguments
     return batch_norm_backward(b, grad, x, *tensors, True, eps, None)
 

@@ -24,7 +24,7 @@ def dot(b: Call, x: Term, y: Term) -> Term:
 
 @rule("mm.default", "bmm.default")
 def thin_product(b: Call, x: Term, y: Term) -> Term:
-    """With a few terms in each sum, or with a vector on one side."""
+    """Fuses a matrix product with a few terms in each sum, or with a vector on one side."""
     terms, columns = y.shape[-2:]
     expect(terms == 1 or (b.on_cpu and terms * b.out.numel >= _LEAST_WORK), _LIBRARY)
     if terms <= _MOST_TERMS and (columns < 16 or y.type.strides[-1] == 1):
@@ -60,7 +60,7 @@ def cross(b: Call, x: Term, y: Term, dim: int) -> Term:
 
 @rule("_cdist_forward")
 def distances(b: Call, x: Term, y: Term, order: Any, mode: int | None) -> Term:
-    """Eager takes the Euclidean distances of many points from a matrix product instead."""
+    """Computes distances directly, unless eager would take them from a matrix product."""
     by_product = mode == 1 or (not mode and max(x.shape[-2], y.shape[-2]) > 25)
     expect(order != 2 or not by_product, _LIBRARY)
     expect(order in (1, 2), "its order is neither 1 nor 2")

@@ -82,7 +82,7 @@ rule("argmin")(lambda *arguments: _smallest(*arguments)[1])
 
 
 def moments(x: Term, axes: Sequence[int], add: Reduce = Term.sum) -> tuple[Term, Term, Term]:
-    """The mean, the sum of squared deviations from it, and a mean that keeps infinities.
+    """Returns the mean, the sum of squared deviations from it, and a mean that keeps infinities.
 
     The second pass also corrects the rounding of the first, so that equal elements give zero.
     """

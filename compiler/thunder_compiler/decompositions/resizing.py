@@ -17,7 +17,9 @@ _UNTILED = "its windows do not tile the image"
 
 
 def _blocks(small: Shape, large: Shape) -> list[int]:
-    """The large shape with each axis split in two: one like the small shape's, and a factor."""
+    """Returns the large shape with each axis split in two: one like the small shape's, and a
+    factor.
+    """
     pairs = list(zip(small, large, strict=True))
     expect(all(m % n == 0 for n, m in pairs), "one size is no multiple of the other")
     return [size for n, m in pairs for size in (n, m // n)]
@@ -60,7 +62,7 @@ def average_pool_backward(b: Call, grad: Term, x: Term, *arguments: Any) -> Term
 
 
 def _check_factors(small: Shape, large: Shape, scales: Sequence[Any]) -> None:
-    """Eager finds each source by a float product, which is exact only for some factors."""
+    """Declines factors for which eager's float product would pick another source element."""
     for n, m, scale in zip(small[2:], large[2:], scales, strict=True):
         expect(not isinstance(scale, Term) and scale in (None, m / n), "its scale is uneven")
         ratio = torch.tensor(n / m, dtype=torch.float32, device="cpu")
@@ -94,7 +96,7 @@ def max_pool_backward(b: Call, grad: Term, x: Term, *arguments: Any) -> Term:
 
 
 def _interpolated(b: Call, x: Term, axis: int, corners: bool, scale: Any) -> Term:
-    """Linearly along one axis, with the source positions in eager's own arithmetic."""
+    """Interpolates linearly along one axis, with the source positions in eager's own arithmetic."""
     old, new = x.shape[axis], b.out.shape[axis]
     if old == new:
         return x

@@ -35,20 +35,22 @@ class Call(Builder):
         self.on_cpu = self.device.type == "cpu"
 
     def widened(self, x: Operand) -> Term:
-        """An operand as eager's kernel reads it: in the result's dtype, ready for arithmetic."""
+        """Returns an operand as eager's kernel reads it: in the result's dtype, ready for
+        arithmetic.
+        """
         dtype = self.out.dtype
         if isinstance(x, Term):
             return x.widened(dtype)
         return self.full((), converted(x, dtype), computed_in(dtype))
 
     def precise(self, x: Operand) -> Term:
-        """As `widened`, but a number is not rounded to 16 bits on its way to float32."""
+        """Works as `widened`, but does not round a number to 16 bits on its way to float32."""
         if self.out.dtype in SIXTEEN_BIT and is_number(x):
             return self.tensor(x, torch.float32)
         return self.widened(x)
 
     def rounded(self, x: Term) -> Term:
-        """An intermediate result that eager stores in the result's dtype."""
+        """Returns an intermediate result that eager stores in the result's dtype."""
         return x.widened(self.out.dtype)
 
     def stepwise(self, *dtypes: torch.dtype) -> Callable[[Operand], Term]:
@@ -58,7 +60,7 @@ class Call(Builder):
         return lambda x: self.tensor(x, computed_in(self.out.dtype))
 
     def checked(self, x: Operand) -> Operand:
-        """A `Scalar` argument, for which eager raises if the result's dtype cannot hold it.
+        """Checks a `Scalar` argument, for which eager raises if the result's dtype cannot hold it.
 
         A Python number beyond float32 has been caught by `check_number_ranges`.
         """
@@ -80,7 +82,7 @@ class Call(Builder):
         return x
 
     def _require_on_host(self, condition: Term) -> None:
-        """Eager's error can be caught, which a device-side assertion cannot."""
+        """Requires a condition, but declines on a GPU, where the error could not be caught."""
         expect(not prims.asserts_on(self.device), "eager checks a number's range on the host")
         self.require(condition)
 
@@ -121,7 +123,7 @@ def pointwise(*names: str) -> Callable[[Function], Function]:
 
 
 def is_number(x: Operand) -> bool:
-    """Whether the user passed a Python number, fixed or not."""
+    """Tells whether the user passed a Python number, fixed or not."""
     return not isinstance(x, Term) or x.is_number
 
 
@@ -135,7 +137,7 @@ def axis_of(x: Term, dim: int) -> int:
 
 
 def axes_of(x: Term, dims: int | Sequence[int] | None) -> tuple[int, ...]:
-    """The axes that a reduction's `dim` names: all of them if it is None or empty."""
+    """Returns the axes that a reduction's `dim` names: all of them if it is None or empty."""
     dims = [dims] if isinstance(dims, int) else dims
     if not dims or not x.ndim:
         return tuple(range(x.ndim))

@@ -31,7 +31,7 @@ def transpose(b: Call, x: Term, first: int = 0, second: int = -1) -> Term:
 
 
 def bounds(size: int, start: int | None, stop: int | None, step: int) -> tuple[int, int, int]:
-    """A slice's bounds as the primitive takes them."""
+    """Returns a slice's bounds as the primitive takes them."""
     start, stop, step = slice(start, stop, step).indices(size)
     return start, max(start, stop), step
 

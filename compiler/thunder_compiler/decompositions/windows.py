@@ -31,12 +31,14 @@ class _Window(NamedTuple):
     dilation: int
 
     def starts(self, x: Term) -> Term:
-        """The index of the first element at each position, which is negative in the padding."""
+        """Returns the index of the first element at each position, which is negative in the
+        padding.
+        """
         return x.builder.iota(self.steps, self.axis, x.ndim) * self.stride - self.padding
 
 
 def _windows(b: Call, rank: int, x: Term, *settings: Sizes) -> list[_Window]:
-    """`settings` are the width, stride, padding and dilation. One number may stand for all axes."""
+    """Makes the windows from width, stride, padding and dilation. One number may serve all axes."""
     width, stride, *rest = settings
     rows = [list(row) * (rank // len(row)) for row in (width, stride or width, *rest)]
     return [
@@ -57,7 +59,7 @@ def _extended(x: Term, windows: Sequence[_Window], outside: float) -> Term:
 
 
 def _taps(x: Term, windows: Sequence[_Window], outside: float) -> Iterator[tuple[Term, Sizes]]:
-    """For each place in the window: the elements there, and how far it is from the first."""
+    """Yields, for each place in the window, the elements there and its distance from the first."""
     x = _extended(x, windows, outside)
     for place in itertools.product(*(range(0, w.width * w.dilation, w.dilation) for w in windows)):
         tap = x
@@ -108,7 +110,7 @@ def convolution(b: Call, x: Term, weight: Term, bias: Term | None, *arguments: A
 
 @rule("max_pool2d_with_indices")
 def max_pool(b: Call, x: Term, *arguments: Any) -> tuple[Term, Term]:
-    """The last NaN wins, or else the first of the largest."""
+    """Takes each window's maximum. The last NaN wins, or else the first of the largest."""
     expect(x.dtype.is_floating_point, "it pools integers")
     rows, columns = windows = _windows(b, 2, x, *arguments[:4])
     expect(_is_small(windows), "its window is large")
