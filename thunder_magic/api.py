@@ -95,27 +95,27 @@ def _last(f: Any) -> Compilation:
 
 
 def last_traces(f: Any) -> list[Trace]:
-    """The computation of the latest compiled call after each pass. The last one is what runs."""
+    """Returns the latest compiled call's computation after each pass. The last is what runs."""
     return list(_last(f).program().traces)
 
 
 def last_backward_traces(f: Any) -> list[Trace]:
-    """The same for the backward. It is empty if the call needed no gradients."""
+    """Returns the backward after each pass. The list is empty if the call needed no gradients."""
     return list(_last(f).program().backward_traces)
 
 
 def last_prologue_traces(f: Any) -> list[Trace]:
-    """The code that fetches the inputs and checks the guards."""
+    """Returns the code that fetches the inputs and checks the guards."""
     return list(_last(f).prologue_traces)
 
 
 def last_epilogue_traces(f: Any) -> list[Trace]:
-    """The code that repeats the call's writes and prints, and builds what it returns."""
+    """Returns the code that repeats the call's writes and prints, and builds what it returns."""
     return list(_last(f).epilogue_traces)
 
 
 def claims(f: Any) -> list[Claim]:
-    """Who runs each operation of the latest compiled call, forward and then backward."""
+    """Lists who runs each operation of the latest compiled call, forward and then backward."""
     program = _last(f).program()
     histories = (program.traces, program.backward_traces)
     found = (claim for traces in histories if len(traces) > 1 for claim in claims_of(traces))
@@ -123,15 +123,15 @@ def claims(f: Any) -> list[Claim]:
 
 
 def cache_hits(f: Any) -> int:
-    """How many calls were served by compiled code alone, without the user's Python."""
+    """Counts the calls that compiled code served alone, without the user's Python."""
     return _record(f).hits
 
 
 def cache_misses(f: Any) -> int:
-    """How many calls were recorded or ran eagerly."""
+    """Counts the calls that were recorded or ran eagerly."""
     return _record(f).misses
 
 
 def explain(f: Any) -> str:
-    """Each compilation with its cause, and each fall back with its line and remedy."""
+    """Describes each compilation with its cause, and each fall back with its line and remedy."""
     return _explain.explain(_record(f))

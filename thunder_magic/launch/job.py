@@ -34,7 +34,7 @@ class RankFailed(RuntimeError):
 
 
 def is_rank() -> bool:
-    """Whether this process is one of the ranks of a cell."""
+    """Tells whether this process is one of the ranks of a cell."""
     return _IS_RANK in os.environ
 
 
@@ -114,7 +114,7 @@ def _end(launcher: subprocess.Popen[bytes], folder: Path) -> None:
 
 
 def _cause(folder: Path) -> str:
-    """The earliest error. Later ones only say that a peer has gone."""
+    """Returns the earliest error of any rank. Later ones only say that a peer has gone."""
     errors = [file.read_text(encoding="utf-8").partition("\n") for file in folder.glob("*.error")]
     return min(errors, key=lambda error: float(error[0]))[2] if errors else ""
 

@@ -43,7 +43,7 @@ def _end_with_notebook(pipe: int) -> None:
 
 
 def _note_death(file: Path, rank: int, code: int) -> None:
-    """A rank that left no error came first, unless it was only told to end."""
+    """Writes an error for a rank that left none. It counts as the first, unless it was SIGTERM."""
     if not file.exists():
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         when = "inf" if code == -signal.SIGTERM else "0"

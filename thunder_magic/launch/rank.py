@@ -75,7 +75,7 @@ def main(folder: Path, rank: str) -> None:
 
 
 def _redirect(log: Path) -> None:
-    """Also what C++ writes, and the stack at a crash."""
+    """Sends all output to the log, including what C++ writes and the stack at a crash."""
     with log.open("ab") as file, open(os.devnull, "rb") as nothing:
         for source, descriptor in ((nothing, 0), (file, 1), (file, 2)):
             os.dup2(source.fileno(), descriptor)
@@ -86,7 +86,7 @@ def _redirect(log: Path) -> None:
 
 
 def _exit(code: int) -> None:
-    """At once: a process group that is taken down may wait for its peers."""
+    """Exits at once, because a process group that is shut down may wait for its peers."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

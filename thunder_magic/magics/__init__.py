@@ -21,7 +21,7 @@ def load(shell: InteractiveShell) -> None:
 
 
 def unload(shell: InteractiveShell) -> None:
-    """Functions that are jitted stay so."""
+    """Unloads the magics. Functions that are jitted stay so."""
     session = vars(shell).pop(rewriting.SESSION, None)
     if session is None:
         return

@@ -126,7 +126,7 @@ def takes_value(flag: str) -> bool:
 
 
 def _executors(names: Iterable[str], namespace: Mapping[str, Any]) -> tuple[Executor, ...]:
-    """A name is that of an executor, or of a variable that holds one."""
+    """Resolves names, each that of an executor or of a variable that holds one."""
     return registry.resolve(
         [namespace[name] if isinstance(namespace.get(name), Executor) else name for name in names]
     )

@@ -44,7 +44,7 @@ _CELL_HELP = """Run the cell, with its functions and its nn.Modules' `forward` j
 
 
 def _split(line: str) -> tuple[str, str]:
-    """The subject, and the options that stand before or after it."""
+    """Returns the subject, and the options that stand before or after it."""
     options = []
     while flag := _FLAG.match(line):
         line = line[flag.end() :].lstrip()
@@ -67,7 +67,7 @@ def _parse(source: str) -> ast.expr | None:
 
 
 def _is_name(node: ast.expr | None) -> bool:
-    """Whether it is a variable, or an attribute or an item of one."""
+    """Tells whether the node is a variable, or an attribute or an item of one."""
     if isinstance(node, ast.Attribute | ast.Subscript):
         return _is_name(node.value)
     return isinstance(node, ast.Name)
@@ -201,7 +201,7 @@ class Commands:
             self._session.screen.show([call.record], measured="\n".join(lines))
 
     def _call(self, node: ast.expr, options: dict[str, Any]) -> Call:
-        """The call of a named function. Any other expression is jitted as a whole."""
+        """Makes the call to measure. Anything but a named function's call is jitted as a whole."""
         source = ast.unparse(node)
         if not (isinstance(node, ast.Call) and _is_name(node.func)):
             function = self._evaluate(ast.parse(f"lambda: ({source})", mode="eval").body)

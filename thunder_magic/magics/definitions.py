@@ -10,7 +10,7 @@ from thunder_magic.api import jit
 
 
 def obstacle(defined: Any) -> str | None:
-    """Why a definition is left alone, or None if it is jitted."""
+    """Returns why a definition is left alone, or None if it is jitted."""
     if inspect.isclass(defined):
         if not issubclass(defined, torch.nn.Module):
             return "is not a subclass of torch.nn.Module"

@@ -38,7 +38,7 @@ rewrite_header.has_side_effects = True  # type: ignore[attr-defined]
 
 
 def _definitions(node: ast.AST) -> Iterator[Definition]:
-    """What the cell defines in its own scope, also under `if`, `with` and the like."""
+    """Yields what the cell defines in its own scope, also under `if`, `with` and the like."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, Definition):
             yield child

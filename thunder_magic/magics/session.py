@@ -80,7 +80,7 @@ class Session:
         self.screen.close()
 
     def records(self) -> list[Record]:
-        """The functions that have been jitted by a magic, or called, and have not been replaced."""
+        """Lists the functions that a magic has jitted or that were called, unless replaced."""
         return list({(record.name, _owner(record)): record for record in self._seen}.values())
 
     def add(self, record: Record) -> None:
@@ -88,7 +88,7 @@ class Session:
         self.screen.add(record)
 
     def cell(self, options: str, names: Sequence[str] = ()) -> None:
-        """The first statement of a `%%thunder` cell, which defines `names`."""
+        """Begins a `%%thunder` cell that defines `names`. This is the cell's first statement."""
         settings = arguments.parse("%%thunder", options, self.shell.user_ns)
         for name in settings.only:
             if name not in names:
@@ -106,14 +106,14 @@ class Session:
             cell.cleanup.callback(events.miss_listeners.remove, self._remember_call)
 
     def launch(self, options: str, source: str) -> None:
-        """The only statement of a `%%thunder --nproc` cell."""
+        """Runs a `%%thunder --nproc` cell on its ranks. This is the cell's only statement."""
         settings = arguments.parse("%%thunder", options, {})
         reports = run_cell(settings.nproc, source)
         if reports and not settings.quiet:
             self.screen.show_reports(reports)
 
     def definition(self, name: str) -> Callable[[Any], Any]:
-        """The decorator of each top-level function and class in a `%%thunder` cell."""
+        """Returns the decorator for a top-level function or class of a `%%thunder` cell."""
 
         def decorate(defined: Any) -> Any:
             cell = self._cell
@@ -208,5 +208,5 @@ class Session:
 
 
 def _owner(record: Record) -> int:
-    """Modules of one class have one name, whereas a function of the same name is a new version."""
+    """Tells apart modules of one class, which share a name. Functions replace their namesakes."""
     return id(record.function) if isinstance(record.function, torch.nn.Module) else 0

@@ -1,4 +1,4 @@
-"""A call to measure, and the setting in which it can be repeated without a trace."""
+"""A call to measure, and the context in which it can be repeated with no lasting effect."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ class Call:
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[Snapshot]:
-        """Inside, the call may be repeated. Its output is dropped, and its effects are undone."""
+        """Lets the block repeat the call. Its output is dropped, and its effects are undone."""
         snapshot = Snapshot(self.function, self.args, self.kwargs)
         with contextlib.ExitStack() as stack:
             stack.enter_context(_counts_kept(self.record))
@@ -99,7 +99,7 @@ class Call:
         return self.record.last if self.record.hits > hits else None, result
 
     def computation(self) -> tuple[Program, Sequence[Any]] | None:
-        """The program that would serve the call now, and the inputs that it would get."""
+        """Returns the program that would serve the call now, and the inputs that it would get."""
         args = self.args
         if inspect.ismethod(self.function):
             args = (self.function.__self__, *args)
@@ -122,7 +122,7 @@ class Call:
 
 @contextlib.contextmanager
 def _counts_kept(record: Record) -> Iterator[None]:
-    """Repetitions are not the user's calls. One that compiles is a miss all the same."""
+    """Keeps repetitions out of the hits and misses. One that compiles is a miss all the same."""
     parts = with_parts([record])
     hits = {c: c.hits for part in parts for c in part.compilations}
     wrapped = {part: part.wrapped_hits for part in parts}

@@ -1,4 +1,4 @@
-"""Whether two results are the same to rounding."""
+"""Decides whether two results are the same to rounding."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ _BFLOAT16 = (5e-2, 1e-3)
 
 
 def leaves(path: str, thing: Any, seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-    """The tensors and plain values in a result, by their paths."""
+    """Yields the tensors and plain values in a result, by their paths."""
     seen = set() if seen is None else seen
     if isinstance(thing, numpy.ndarray | numpy.generic) and thing.dtype.kind in "biufc":
         thing = torch.tensor(numpy.array(thing), device="cpu")
@@ -38,7 +38,7 @@ def leaves(path: str, thing: Any, seen: set[int] | None = None) -> Iterator[tupl
 
 
 def compare(found: Any, expected: Any, coarsest: torch.dtype | None = None) -> tuple[bool, str]:
-    """Whether they agree, and how closely. `coarsest` is the precision that was computed in."""
+    """Tells whether two results agree, and how closely. `coarsest` is the precision in use."""
     if isinstance(found, torch.Tensor) and isinstance(expected, torch.Tensor):
         return _compare_tensors(found, expected, coarsest)
     if isinstance(found, float) and isinstance(expected, float):

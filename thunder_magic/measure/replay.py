@@ -25,13 +25,13 @@ def copy_of(thing: Any) -> Any:
 
 
 def probe(function: Callable[[int, Any], object], index: int, values: Sequence[Value]) -> Op:
-    """An operation that calls `function(index, values)`."""
+    """Makes an operation that calls `function(index, values)`."""
     return Op(_CALL, (function, index, list(values)))
 
 
 @contextlib.contextmanager
 def as_traces_run() -> Iterator[None]:
-    """No autograd and no autocast, and the same random numbers each time."""
+    """Turns autograd and autocast off, and gives the same random numbers each time."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
@@ -53,7 +53,7 @@ class Replay:
             self._note_saved(program, program.run)
 
     def _note_saved(self, program: Program, joined: Joined) -> None:
-        """The backward trace takes, for each segment from the last, what is saved and the seeds."""
+        """Runs the forward, and notes what it saves as the inputs of the backward trace."""
         results, inputs = self.run(program.traces[-1])
         forward = [*inputs, *results]
         wanted = iter(program.backward_traces[-1].inputs)
@@ -66,14 +66,14 @@ class Replay:
                 next(wanted)
 
     def inputs(self, trace: Trace) -> list[Any]:
-        """Fresh copies. The gradients that arrive at a backward trace are made up."""
+        """Returns fresh copies of a trace's inputs. Incoming gradients are made up."""
         for value in trace.inputs:
             if value not in self._known:
                 self._known[value] = self._made_up(value.tensor)
         return [copy_of(self._known[value]) for value in trace.inputs]
 
     def run(self, trace: Trace) -> tuple[list[Any], list[Any]]:
-        """The trace's results, and its inputs as it has left them."""
+        """Runs the trace, and returns its results and its inputs as it has left them."""
         inputs = self.inputs(trace)
         with as_traces_run():
             return list(trace.replace(result=trace.outputs).to_function()(*inputs)), inputs

@@ -52,7 +52,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """All of its storage, as a tensor that can be written without a change to its version."""
+    """Views a tensor's whole storage, so that it can be written without a change of version."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
@@ -72,7 +72,7 @@ class Snapshot:
                 self._save(thing)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """The tensors that can be reached now, by their paths."""
+        """Returns the tensors that can be reached now, by their paths."""
         found = ((path, thing) for path, thing in self._walk() if isinstance(thing, torch.Tensor))
         return {path.removeprefix("self."): tensor for path, tensor in found}
 

@@ -39,7 +39,7 @@ def _seconds_per_call(call: Call, repeats: int) -> float:
 
 
 def _warm_up(call: Call, before: Callable[[], None]) -> bool:
-    """Whether two calls in a row hit the cache."""
+    """Tells whether two calls in a row hit the cache."""
     streak = 0
     for _ in range(_WARM_UP):
         before()
@@ -67,7 +67,7 @@ def _rounds(call: Call, before: Callable[[], None] | None) -> tuple[list[float],
 
 
 def time_call(call: Call) -> Timing:
-    """The result is also kept for the function's report."""
+    """Times the call, and keeps the result for the function's report too."""
     with call.rehearsal() as snapshot:
         # A call that changes its own situation, as by growing a cache, starts afresh each time.
         steady = _warm_up(call, lambda: None)

@@ -18,7 +18,7 @@ _ATTEMPTS = 4  # calls, until one hits the cache
 
 
 def verify_call(call: Call) -> Verdict:
-    """The result is also kept for the function's report."""
+    """Compares the call with eager, and keeps the result for the function's report too."""
     with call.rehearsal() as snapshot:
         before = {path: copy_of(tensor) for path, tensor in snapshot.tensors().items()}
         expected = _outcome(call.eagerly(), snapshot, before)
@@ -48,7 +48,9 @@ def verify_call(call: Call) -> Verdict:
 
 
 def _outcome(result: Any, snapshot: Snapshot, before: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """The results, the tensors that the call has changed, the gradients and the random state."""
+    """Returns the results, the tensors that the call has changed, the gradients and the random
+    state.
+    """
     results = dict(leaves("result", result))
     outcome = {path: copy_of(leaf) for path, leaf in results.items()}
     tensors = snapshot.tensors()
@@ -158,7 +160,7 @@ def _wrong_kernel(trace: Trace, replay: Replay, coarsest: torch.dtype | None) ->
 
 
 def _can_be_repeated(op: Op, alive: set[Value]) -> bool:
-    """A product may work on widened copies, whose originals exist only inside other kernels."""
+    """Tells whether torch can rerun a kernel's parts. Their operands may exist only in a fusion."""
     made = {value for part in op.parts for value in part.outputs}
     return bool(op.parts) and made.issuperset(op.outputs) and alive.issuperset(_read_by_parts(op))
 

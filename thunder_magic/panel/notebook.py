@@ -137,7 +137,7 @@ class Notebook(Screen):
         return [function.inspector for function in functions if function.inspector]
 
     def _reports(self, *, counts_only: bool = False) -> dict[Record, Report]:
-        """Never under the lock: this waits for compilations, whose news needs the lock."""
+        """Builds the reports. Never hold the lock: this waits for compilations, which need it."""
         with self._lock:
             records = list(self._functions)
         reports = snapshots_of(records) if counts_only else reports_of(records)

@@ -19,7 +19,7 @@ class Cell(NamedTuple):
 
 
 def activity(event: Event, detail: str) -> str:
-    """What the compiler is busy with after an event, or nothing."""
+    """Returns what the compiler is busy with after an event, or nothing."""
     return {"recording": "recording the call", "compiling": f"compiling: {detail}"}.get(event, "")
 
 
@@ -53,7 +53,7 @@ class Screen:
             print(f"\r\x1b[K{record.name}: {doing}", end="", file=sys.stderr, flush=True)
 
     def show(self, records: Sequence[Record], measured: str = "") -> None:
-        """`measured` is the text of a measurement, if that is what the user has asked for."""
+        """Shows the reports. `measured` is the text of a measurement, if the user asked for one."""
         print(measured or text.full(reports_of(with_parts(records))))
 
     def show_reports(self, reports: Sequence[Report]) -> None:

@@ -26,7 +26,7 @@ const frontend = (globalThis[Symbol.for(%s)] ??= load(%s));
 
 
 def embeddable(data: object) -> str:
-    """Compact JSON that is safe inside a `<script>` element."""
+    """Returns compact JSON that is safe inside a `<script>` element."""
     return json.dumps(data, separators=(",", ":"), check_circular=False).replace("<", "\\u003c")
 
 

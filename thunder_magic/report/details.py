@@ -77,7 +77,7 @@ class _PhasePrinter:
         return row
 
     def _statement(self, op: ir.Op) -> tuple[str, str]:
-        """The text and the remark, which stay when a pass only changes parts or the executor."""
+        """Returns an operation's text and remark, which a new executor or new parts leave alone."""
         key = (id(op.target), id(op.args), id(op.kwargs), id(op.result))
         if key not in self._statements:
             if isinstance(op.target, ir.Guard):
@@ -105,7 +105,7 @@ def _code(kernel: ir.Kernel) -> str:
 
 
 def _pieces(code: str) -> list[str]:
-    """Code is stored function by function: the kernels of repeated layers share most of theirs."""
+    """Splits code by function, because the kernels of repeated layers share most of theirs."""
     first, *others = code.split("\ndef")
     return [first, *(f"\ndef{piece}" for piece in others)]
 

@@ -37,7 +37,7 @@ def covers(listing: Listing, file: str, line: int) -> bool:
 
 
 def listings_for(sources: Iterable[Source]) -> list[Listing]:
-    """The functions that hold these lines, each once, in the order of first mention."""
+    """Returns the functions that hold these lines, each once, in the order of first mention."""
     listings: list[Listing] = []
     listed: set[tuple[str, int]] = set()
     for source in sources:
@@ -60,7 +60,7 @@ def _indent(line: str) -> int:
 
 
 def _function_around(source: Source) -> Listing | None:
-    """None where the file has changed since the line ran, or the line is in no `def`."""
+    """Finds the function around a line, or None if there is none or the file has changed since."""
     lines = linecache.getlines(source.file)
     if not 0 < source.line <= len(lines) or lines[source.line - 1].strip() != source.text:
         return None

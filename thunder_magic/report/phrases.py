@@ -24,7 +24,7 @@ def duration(seconds: float) -> str:
 
 
 def share(part: int, whole: int) -> str:
-    """A percentage that is 0% or 100% only when it is exactly that."""
+    """Returns a percentage that is 0% or 100% only when it is exactly that."""
     return f"{100 if part == whole else min(max(round(100 * part / whole), 1), 99)}%"
 
 
@@ -33,7 +33,7 @@ def place(line: Line) -> str:
 
 
 def headline(summary: Summary) -> list[str]:
-    """What happened to a function, in a few phrases."""
+    """Returns what happened to a function, in a few phrases."""
     calls = summary["hits"] + summary["misses"]
     if not calls:
         return [f"compiled inside {summary['inside']}" if summary["inside"] else "not called yet"]
@@ -69,7 +69,7 @@ def refusals(claim: Claim) -> str:
 
 
 def grouped_claims(details: Details) -> list[tuple[str, str, int, str]]:
-    """Executor, operation, how often, and who declined; by executor, the most frequent first."""
+    """Lists executor, operation, count and who declined; by executor, the most frequent first."""
     tally = collections.Counter((c["executor"], c["op"], refusals(c)) for c in details["claims"])
     rows = [(executor, op, times, why) for (executor, op, why), times in tally.most_common()]
     return sorted(rows, key=lambda row: row[0])
@@ -87,7 +87,9 @@ def _printed(
 
 
 def changes(details: Details, before: Pass, after: Pass, limit: int) -> list[str]:
-    """The first lines of a unified diff. It shows decompositions if nothing else has changed."""
+    """Returns the first lines of a unified diff. It shows decompositions if nothing else has
+    changed.
+    """
     old, new = before["rows"], after["rows"]
     if old == new:
         return []

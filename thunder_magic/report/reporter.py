@@ -29,7 +29,7 @@ class Report(NamedTuple):
 
 
 class Reporter:
-    """Holds no reference to the record, which may then be freed."""
+    """Builds one function's report. It holds no reference to the record, which can be freed."""
 
     def __init__(self, record: Record) -> None:
         self.details: dict[int, model.Details] = {}
@@ -139,7 +139,7 @@ def reporter_of(record: Record) -> Reporter:
 
 
 def with_parts(records: Iterable[Record]) -> list[Record]:
-    """Each record, followed by those of the modules that were compiled in its place."""
+    """Returns each record, followed by those of the modules that were compiled in its place."""
     found: dict[Record, None] = {}
 
     def visit(records: Iterable[Record]) -> None:
@@ -153,7 +153,7 @@ def with_parts(records: Iterable[Record]) -> list[Record]:
 
 
 def _worth_describing(record: Record) -> Iterator[Compilation]:
-    """The latest compilation, and the few that are likely to be compared with it."""
+    """Yields the latest compilation, and the few that are likely to be compared with it."""
     latest = record.last or next(reversed(record.compilations), None)
     if latest:
         yield latest
@@ -161,7 +161,7 @@ def _worth_describing(record: Record) -> Iterator[Compilation]:
 
 
 def reports_of(records: Iterable[Record]) -> list[Report]:
-    """Up-to-date reports of functions that are shown together."""
+    """Returns up-to-date reports of functions that are shown together."""
     records = list(records)
     for record in records:
         reporter_of(record).forget_dropped(record)
@@ -171,7 +171,7 @@ def reports_of(records: Iterable[Record]) -> list[Report]:
 
 
 def snapshots_of(records: Sequence[Record]) -> list[Report]:
-    """The same without building anything, which is quick."""
+    """Returns the reports without building any details, which is quick."""
     called = {record: reporter_of(record).snapshot(record) for record in records if record.misses}
     return [
         called.get(record) or reporter_of(record).snapshot(record, called.values())

@@ -72,7 +72,7 @@ def _function(report: Report) -> str:
 
 
 def _remarks(summary: Summary) -> Iterator[str]:
-    """Fall backs and measurements, which are shown without a click."""
+    """Yields fall backs and measurements, which are shown without a click."""
     remarks = []
     for fallback in summary["fallbacks"]:
         where = "".join(f" ({phrases.place(line)})" for line in fallback["stack"][-1:])

@@ -14,12 +14,12 @@ _STEPS = 8
 
 
 def brief(reports: Iterable[Report]) -> str:
-    """A line for each function, with its recompilations, fall backs and measurements."""
+    """Writes a line for each function, with its recompilations, fall backs and measurements."""
     return "\n".join(line for report in reports for line in _overview(report.summary))
 
 
 def full(reports: Iterable[Report]) -> str:
-    """The same with the diff of each pass and the claims, for a terminal."""
+    """Writes what `brief` does, with the diff of each pass and the claims, for a terminal."""
     lines: list[str] = []
     for report in reports:
         lines += _overview(report.summary)

@@ -62,7 +62,7 @@ def attention_backends() -> tuple[Any, ...]:
 
 
 def autocast_dtypes() -> tuple[torch.dtype | None, ...]:
-    """For the CPU and for CUDA. None where autocast is off."""
+    """Returns the autocast dtypes of the CPU and of CUDA, with None where autocast is off."""
     return tuple(
         torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         for device in ("cpu", "cuda")
@@ -81,14 +81,14 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def default_devices() -> tuple[str | None, ...]:
-    """The device that each active function mode makes the default. None for any other mode."""
+    """Lists the device that each active function mode makes the default. Other modes give None."""
     modes = map(_C._get_function_stack_at, range(function_modes()))
     context = torch.utils._device.DeviceContext
     return tuple(str(mode.device) if type(mode) is context else None for mode in modes)
 
 
 def with_default_device(fn: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of a call as a default device would pass them on."""
+    """Returns the keywords of a call as a default device would pass them on."""
     if not _C._is_torch_function_mode_enabled() or kwargs.get("device") is not None:
         return kwargs
     if (device := default_devices()[-1]) and fn in torch.utils._device._device_constructors():
@@ -97,12 +97,12 @@ def with_default_device(fn: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def defers_to_modes(code: types.CodeType) -> bool:
-    """Whether the function asks about overrides only so as to hand its call to them."""
+    """Tells whether the function asks about overrides only so as to hand its call to them."""
     return "handle_torch_function" in (*code.co_names, *code.co_consts)
 
 
 def without_dynamo_wrapper(fn: types.FunctionType) -> Any:
-    """What a function that only hides its callee from Dynamo calls, or else None."""
+    """Returns what a function that only hides its callee from Dynamo calls, or else None."""
     file = fn.__code__.co_filename.replace("\\", "/")
     hides = file.endswith("torch/_compile.py") or (
         file.endswith("torch/_dynamo/eval_frame.py") and fn.__dict__.get("_torchdynamo_disable")

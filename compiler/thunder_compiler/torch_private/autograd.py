@@ -24,7 +24,7 @@ def sequence_number(node: Node) -> int:
 
 
 def expected_gradients(node: Node) -> list[Any]:
-    """The `shape`, `dtype` and `device` of each gradient that the node takes."""
+    """Returns the `shape`, `dtype` and `device` of each gradient that the node takes."""
     return node._input_metadata
 
 
@@ -37,13 +37,13 @@ def is_written_in_python(node: Node) -> bool:
 
 
 def node_class(function: type[torch.autograd.Function]) -> Any:
-    """The class of the `ctx` that a custom Function gets."""
+    """Returns the class of the `ctx` that a custom Function gets."""
     return function._backward_cls  # type: ignore[attr-defined]
 
 
 @functools.cache
 def saves_tensors(kind: type) -> bool:
-    """Whether nodes of this class have a tensor to free after a backward."""
+    """Tells whether nodes of this class have a tensor to free after a backward."""
     return any(name.startswith("_raw_saved_") for name in vars(kind))
 
 
@@ -72,12 +72,12 @@ def release_saved(ctx: Any) -> None:
 
 
 def saved_tensor_hooks() -> Hooks | None:
-    """The pack and unpack hooks that are in force."""
+    """Returns the pack and unpack hooks that are in force."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that autograd takes this one to be a view of."""
+    """Returns the tensor that autograd takes this one to be a view of."""
     return tensor._base
 
 
@@ -96,7 +96,7 @@ _UNUSUAL = functools.reduce(
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a gradient's elements are simply in its memory. Under `vmap` they are not."""
+    """Tells whether a gradient's elements are simply in its memory. Under `vmap` they are not."""
     return (
         tensor.layout is torch.strided
         and not (torch._C._dispatch_keys(tensor) & _UNUSUAL).raw_repr()
@@ -118,7 +118,7 @@ def has_hook(tensor: torch.Tensor, handle: Any) -> bool:
 
 
 def to_save(ctx: Any) -> tuple[Any, ...]:
-    """What a custom Function's forward has passed to `save_for_backward`."""
+    """Returns what a custom Function's forward has passed to `save_for_backward`."""
     return ctx.to_save or ()
 
 

@@ -25,7 +25,7 @@ _IRREGULAR = frozenset(["where", "clone", "fill", "zero", "ldexp", "polygamma"])
 
 @functools.cache
 def python_binding(operator: Any) -> tuple[str, Callable[..., Any]] | None:
-    """How a `TorchCall` would spell this operator, and its function."""
+    """Returns how a `TorchCall` would spell this operator, and its function."""
     name = operator_name(operator)
     stem = name.removesuffix("_")
     if operator.namespace != "aten" or traits.out_arguments(operator):

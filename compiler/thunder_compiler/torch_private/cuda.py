@@ -13,12 +13,12 @@ def current_stream(index: int) -> int:
 
 
 def stop_allocating_to(index: int, pool: Any) -> None:
-    """What the end of a capture does, and leaves undone when the capture has failed."""
+    """Ends allocation to a pool, which a failed capture leaves undone."""
     torch._C._cuda_endAllocateToPool(index, pool)
 
 
 def without_owning(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor on the same memory, which does not keep that memory allocated."""
+    """Returns a tensor on the same memory, which does not keep that memory allocated."""
     storage = tensor.untyped_storage()
     memory = torch._C._construct_storage_from_data_pointer(
         storage.data_ptr(), tensor.device, storage.nbytes()
@@ -27,7 +27,7 @@ def without_owning(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_many(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Dense tensors of one dtype share their launches."""
+    """Copies each source into its target. Dense tensors of one dtype share their launches."""
     torch._foreach_copy_(targets, sources)
 
 

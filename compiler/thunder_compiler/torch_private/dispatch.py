@@ -52,7 +52,7 @@ class Watcher(TorchDispatchMode):
             self.stop()
 
     def start(self) -> None:
-        """Unlike `with`, this sets no process-wide flag."""
+        """Starts watching. Unlike `with`, this sets no process-wide flag."""
         _C._push_on_torch_dispatch_stack(self)
 
     def stop(self) -> bool:
@@ -72,7 +72,7 @@ def run_unrecorded(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def run_keeping_versions(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """CUDA's foreach kernels do advance versions beneath a mode, which is taken back here."""
+    """Runs an operator, and undoes the version bumps of CUDA's foreach kernels under a mode."""
     if not _advances_versions_itself(operator):
         return operator(*args, **kwargs)
     tensors = [x for x in args[0] if not x.is_inference()]
@@ -83,14 +83,14 @@ def run_keeping_versions(operator: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def advance_versions(operator: Any, args: tuple[Any, ...]) -> None:
-    """Do this last: a view whose `grad_fn` is read afterwards misses autograd's update of it."""
+    """Advances the versions. Do it last, or a view's `grad_fn` misses autograd's update."""
     if _advances_versions_itself(operator):
         torch.autograd.graph.increment_version(args[0])
 
 
 @functools.cache
 def _advances_versions_itself(operator: Any) -> bool:
-    """These do it through the operators that they call, which beneath a mode do not."""
+    """Tells whether a foreach operator leaves versions to its inner calls, which a mode defeats."""
     name = operator.name()
     if not (name.startswith("aten::_foreach_") and operator._schema.name.endswith("_")):
         return False
@@ -112,7 +112,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def running_node() -> Any:
-    """The autograd node that the engine is running on this thread, or None."""
+    """Returns the autograd node that the engine is running on this thread, or None."""
     return _C._current_autograd_node()
 
 
@@ -121,7 +121,7 @@ def same_generator(a: torch.Generator, b: torch.Generator) -> bool:
 
 
 def tensor_text(tensor: torch.Tensor, requires_grad: bool, node: str | None) -> str:
-    """The `repr` that the tensor would have at this place in autograd's graph."""
+    """Returns the `repr` that the tensor would have at this place in autograd's graph."""
     if not requires_grad:
         return repr(tensor.detach())
     with torch.inference_mode(False), torch.enable_grad():

@@ -64,7 +64,7 @@ def finish_work(returned: Any) -> None:
 
 
 def finished_work(operator: Any, outputs: Any, tensors: list[Tensor]) -> Any:
-    """What an in-place collective returns, for one that is over."""
+    """Returns what an in-place collective returns, for one that is over."""
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(tensors)
     work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
@@ -95,14 +95,14 @@ def find_wrappers() -> None:
 
 
 def local_of(tensor: Tensor) -> Tensor:
-    """The plain tensor that holds the elements, which may still be on their way."""
+    """Returns the plain tensor that holds the elements, which may still be on their way."""
     while slot := WRAPPERS.get(type(tensor)):
         tensor = getattr(tensor, slot)
     return tensor
 
 
 def arrived(tensor: Tensor) -> Tensor:
-    """The same, when the elements are there."""
+    """Returns the plain tensor inside, once its elements have arrived."""
     while slot := WRAPPERS.get(type(tensor)):
         if slot == "elem":
             tensor.trigger_wait()  # type: ignore[attr-defined]
@@ -126,7 +126,7 @@ def wrap(local: Tensor, spec: Any) -> Tensor:
 
 
 def respec(spec: Any, placements: tuple[Any, ...], strides: tuple[int, ...]) -> Any:
-    """The spec of a DTensor of the same shape and dtype, on the same mesh."""
+    """Returns the spec of a DTensor of the same shape and dtype, on the same mesh."""
     return type(spec)(spec.mesh, placements, tensor_meta=spec.tensor_meta._replace(stride=strides))
 
 
@@ -136,7 +136,7 @@ def local_shape(spec: Any) -> tuple[int, ...]:
 
 
 def redistributed(tensor: Tensor, spec: Any) -> Tensor:
-    """The local part of a DTensor under another spec."""
+    """Returns the local part of a DTensor under another spec."""
     move = sys.modules[f"{DTENSOR}._redistribute"].redistribute_local_tensor
     return arrived(move(arrived(tensor), spec_of(tensor), spec))
 
@@ -152,13 +152,13 @@ def sharing_version(wrapper: Tensor, local: Tensor) -> Tensor:
 
 
 def placement_classes() -> tuple[type, ...]:
-    """Those that are plain values. Others carry a mask or a norm from one operator to the next."""
+    """Returns the placements that are plain values. Others carry a mask or a norm along."""
     module = sys.modules[f"{DTENSOR}.placement_types"]
     return module.Replicate, module.Shard, module.Partial, module._StridedShard
 
 
 def dtensor_switches() -> tuple[Any, ...]:
-    """What `loss_parallel` and `implicit_replication` change."""
+    """Returns what `loss_parallel` and `implicit_replication` change."""
     if (cls := getattr(sys.modules.get(DTENSOR), "DTensor", None)) is None:
         return ()
     dispatcher = cls._op_dispatcher
@@ -188,7 +188,7 @@ def is_planning(root: types.FrameType | None) -> bool:
 
 
 def is_own_node(node: Any) -> bool:
-    """Whether it is a Python node of DTensor or of a functional collective.
+    """Tells whether the node is a Python node of DTensor or of a functional collective.
 
     Each takes one tensor, as its first argument, and its backward reads nothing but its `ctx`.
     """
@@ -202,7 +202,7 @@ def is_own_node(node: Any) -> bool:
 
 
 def functions(owner: Any, names: str) -> Iterator[Any]:
-    """The functions behind those of these attributes that this release of torch has."""
+    """Returns the functions behind those of these attributes that this release of torch has."""
     for name in names.split():
         for base in getattr(owner, "__mro__", (owner,)):
             if (found := vars(base).get(name)) is not None:
@@ -215,7 +215,7 @@ def fsdp_hooks() -> Iterator[Any]:
 
 @functools.cache
 def ddp_codes() -> frozenset[types.CodeType]:
-    """The functions that lead from DistributedDataParallel to the module that it holds."""
+    """Returns the functions that lead from DistributedDataParallel to the module that it holds."""
     steps = functions(torch.nn.parallel.DistributedDataParallel, "forward _run_ddp_forward")
     return frozenset(step.__code__ for step in steps)
 

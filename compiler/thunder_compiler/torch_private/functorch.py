@@ -18,12 +18,12 @@ is_wrapped = _C.is_functorch_wrapped_tensor
 
 
 def physical(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that operators really run on, beneath the levels of all transforms."""
+    """Returns the tensor that operators really run on, beneath the levels of all transforms."""
     while is_wrapped(tensor):
         tensor = _C.get_unwrapped(tensor)
     return tensor
 
 
 def is_tree_node(thing: Any) -> bool:
-    """Whether a transform takes the object apart."""
+    """Tells whether a transform takes the object apart."""
     return type(thing) in _pytree.SUPPORTED_NODES

@@ -15,7 +15,7 @@ def has_known_layout(state: torch.Tensor) -> bool:
 
 
 def read(state: torch.Tensor) -> tuple[numpy.ndarray, int]:
-    """The words, and how many of them have been used."""
+    """Returns the words, and how many of them have been used."""
     fields = numpy.frombuffer(state.numpy(), _FIELDS, 1)
     return fields["words"][0], WORDS + 1 - int(fields["left"][0])
 

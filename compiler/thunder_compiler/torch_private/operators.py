@@ -17,7 +17,7 @@ def schema(operator: Any) -> Any:
 
 @functools.cache
 def operator_name(operator: Any) -> str:
-    """`add_` for `aten.add_.Tensor`."""
+    """Returns `add_` for `aten.add_.Tensor`."""
     return operator._schema.name.partition("::")[2]
 
 
@@ -27,7 +27,7 @@ def is_foreach(name: str) -> bool:
 
 
 def bind(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument by its name in the schema, defaults included."""
+    """Returns every argument by its name in the schema, defaults included."""
     return {
         spec.name: args[i] if i < len(args) else kwargs.get(spec.name, spec.default_value)
         for i, spec in enumerate(operator._schema.arguments)
@@ -35,7 +35,7 @@ def bind(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[s
 
 
 def number_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that the schema calls a `Scalar`, and the items of lists of those."""
+    """Returns the arguments that the schema calls a `Scalar`, and the items of lists of those."""
     found: list[Any] = []
     for spec, x in zip(
         operator._schema.arguments, bind(operator, args, kwargs).values(), strict=True
@@ -58,7 +58,7 @@ _BATCH_NORMS = frozenset(
 
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-    """The names of the arguments that this call writes into."""
+    """Returns the names of the arguments that this call writes into."""
     names = list(_declared_writes(operator))
     if operator_name(operator) in _BATCH_NORMS:
         bound = bind(operator, args, kwargs)

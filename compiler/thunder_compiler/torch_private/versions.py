@@ -7,7 +7,7 @@ import torch
 
 
 def versions_restorer(tensor: torch.Tensor) -> Callable[[], None]:
-    """A function that gives the tensor the version that it has now."""
+    """Returns a function that gives the tensor the version that it has now."""
     if tensor.is_inference():
         return lambda: None
     set_versions = torch._C._autograd._unsafe_set_version_counter
