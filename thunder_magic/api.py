@@ -19,7 +19,7 @@ Jittable = TypeVar("Jittable", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Claim:
-    """`fusion` names the kernel that holds the operation. `declined` maps executors to reasons."""
+    """A claim says who runs an operation, in which `fusion`, and who `declined` it and why."""
 
     op: str
     executor: str
@@ -29,7 +29,7 @@ class Claim:
     _kernel: Kernel | None = field(repr=False, compare=False)
 
     def code(self) -> str | None:
-        """The code of the kernel that holds the operation, or None where torch is called."""
+        """Returns the code of the operation's kernel, or None where torch is called."""
         return self._kernel.code() if self._kernel else None
 
 

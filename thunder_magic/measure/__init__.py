@@ -36,7 +36,7 @@ class Benchmark:
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """True if the call agrees with eager. If not, `culprit` says where the results first part."""
+    """This is true if the call agrees with eager. If not, `culprit` says where they diverge."""
 
     _verdict: model.Verdict
 

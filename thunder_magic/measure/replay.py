@@ -13,7 +13,7 @@ _CALL = Expression("probe", "{0}({1}, {2})")
 
 
 def copy_of(thing: Any) -> Any:
-    """A tensor with the same strides in memory of its own. Anything else is returned as it is."""
+    """Copies a tensor with its strides into new memory. Anything else is returned as it is."""
     if isinstance(thing, torch.Generator):
         return thing.clone_state()
     if not isinstance(thing, torch.Tensor):

@@ -48,9 +48,7 @@ def verify_call(call: Call) -> Verdict:
 
 
 def _outcome(result: Any, snapshot: Snapshot, before: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """Returns the results, the tensors that the call has changed, the gradients and the random
-    state.
-    """
+    """Collects the results, the changed tensors, the gradients and the random state."""
     results = dict(leaves("result", result))
     outcome = {path: copy_of(leaf) for path, leaf in results.items()}
     tensors = snapshot.tensors()

@@ -32,7 +32,7 @@ def embeddable(data: object) -> str:
 
 @functools.cache
 def script() -> str:
-    """JavaScript that defines `frontend`, a promise of the exports of `frontend/index.js`."""
+    """Returns JavaScript that defines `frontend`, a promise of `frontend/index.js`'s exports."""
     files = sorted(_FRONTEND.rglob("*.js"))
     sources = {f.relative_to(_FRONTEND).as_posix(): f.read_text(encoding="utf-8") for f in files}
     imports = {name: _IMPORT.findall(source) for name, source in sources.items()}

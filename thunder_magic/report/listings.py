@@ -19,7 +19,7 @@ def line_of(source: Source) -> Line:
 
 
 def definition_of(function: Any) -> Source | None:
-    """The `def` line of a function, of a module's `forward`, or of an object's `__call__`."""
+    """Finds the `def` line of a function, a module's `forward`, or an object's `__call__`."""
     if not inspect.isroutine(function):
         function = getattr(function, "forward", None) or type(function).__call__
     code = getattr(inspect.unwrap(function), "__code__", None)

@@ -87,9 +87,7 @@ def _printed(
 
 
 def changes(details: Details, before: Pass, after: Pass, limit: int) -> list[str]:
-    """Returns the first lines of a unified diff. It shows decompositions if nothing else has
-    changed.
-    """
+    """Returns the start of a unified diff. It shows decompositions if nothing else has changed."""
     old, new = before["rows"], after["rows"]
     if old == new:
         return []

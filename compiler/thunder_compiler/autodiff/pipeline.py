@@ -92,7 +92,7 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
 
 
 def _forward_only(computation: Trace, tape: Tape, options: Options, progress: Progress) -> Program:
-    """Nothing is left for later: the results are views, or the backward runs inside the call."""
+    """Compiles a call with no later backward: its results are views, or it runs its own."""
     ops = tuple(_with_grad_mode(computation.ops))
     traces = [computation.replace(ops=ops, result=(*computation.outputs, *tape.bases))]
     traces += pipeline.prepare(traces[-1], options, progress)
@@ -116,7 +116,7 @@ def _joint(computation: Trace, results: Sequence[Value], segments: Sequence[Segm
 
 
 def _with_grad_mode(ops: Iterable[Op]) -> Iterator[Op]:
-    """A trace runs with grad mode off, which changes the results of a few kernels."""
+    """Turns grad mode on for the few kernels that depend on it. A trace runs with it off."""
     for op in ops:
         if op.is_aten and op.target in autograd.ASK_FOR_GRAD_MODE and op.result[-1]:
             fn = functools.partial(_in_grad_mode, op.target)

@@ -95,7 +95,7 @@ def is_plain_value(thing: Any) -> bool:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether `a` cannot be told from the plain value `b`: 1 is not 1.0, and 0.0 is not -0.0."""
+    """Tells whether `a` is exactly the plain value `b`: 1 is not 1.0, and 0.0 is not -0.0."""
     kind = type(b)
     if type(a) is not kind:
         return False

@@ -11,7 +11,7 @@ _LONGEST_PRODUCT = 8  # a float power up to this is multiplied out, within 4 ulp
 
 
 def _summands(b: Call, *operands: Operand) -> Iterator[Term]:
-    """The CPU rounds numbers to a 16-bit dtype here, and the GPU does not."""
+    """Widens a sum's operands. The CPU first rounds numbers to 16 bits, and the GPU does not."""
     return map(b.widened if b.on_cpu else b.precise, operands)
 
 

@@ -117,7 +117,7 @@ def binary_cross_entropy_with_logits(
 
 
 def _classes(x: Term, target: Term, weight: Term | None, ignored: int) -> tuple[Any, ...]:
-    """The class axis, and along it each sample's class, whether it counts, and its weight."""
+    """Returns the class axis, and each sample's class, whether it counts, and its weight."""
     axis = min(x.ndim - 1, 1)
     target = target.reshape(x.resized(axis, 1)).cast(torch.int64)
     counts = target.ne(ignored)

@@ -17,9 +17,7 @@ _UNTILED = "its windows do not tile the image"
 
 
 def _blocks(small: Shape, large: Shape) -> list[int]:
-    """Returns the large shape with each axis split in two: one like the small shape's, and a
-    factor.
-    """
+    """Splits each axis of the large shape in two: one like the small shape's, and a factor."""
     pairs = list(zip(small, large, strict=True))
     expect(all(m % n == 0 for n, m in pairs), "one size is no multiple of the other")
     return [size for n, m in pairs for size in (n, m // n)]

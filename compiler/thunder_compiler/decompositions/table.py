@@ -35,9 +35,7 @@ class Call(Builder):
         self.on_cpu = self.device.type == "cpu"
 
     def widened(self, x: Operand) -> Term:
-        """Returns an operand as eager's kernel reads it: in the result's dtype, ready for
-        arithmetic.
-        """
+        """Converts an operand as eager does: to the result's dtype, ready for arithmetic."""
         dtype = self.out.dtype
         if isinstance(x, Term):
             return x.widened(dtype)

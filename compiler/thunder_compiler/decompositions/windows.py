@@ -31,9 +31,7 @@ class _Window(NamedTuple):
     dilation: int
 
     def starts(self, x: Term) -> Term:
-        """Returns the index of the first element at each position, which is negative in the
-        padding.
-        """
+        """Returns each window's first index, which is negative in the padding."""
         return x.builder.iota(self.steps, self.axis, x.ndim) * self.stride - self.padding
 
 
@@ -69,7 +67,7 @@ def _taps(x: Term, windows: Sequence[_Window], outside: float) -> Iterator[tuple
 
 
 def _window_sums(x: Term, windows: Sequence[_Window], weight: Term | None = None) -> Term:
-    """`weight` broadcasts with the axes before the windows', and ends in their widths."""
+    """Sums each window. `weight` broadcasts with the leading axes, and ends in the widths."""
     rank, first = len(windows), windows[0].axis
     if _is_small(windows):
         terms = [tap for tap, _ in _taps(x, windows, 0)]

@@ -33,8 +33,7 @@ class Executor:
         return self
 
     def gradient(self, op: Op, grads: Sequence[Value | None], wanted: Sequence[Value]) -> Op | None:
-        """Returns this executor's own backward for a call that it takes, or None for torch's
-        formulas.
+        """Returns this executor's own backward for a call, or None to use torch's formulas.
 
         `grads` has the gradient of each of `op.outputs`, or None. The result of the returned
         operation is a tuple with the gradient of each value in `wanted`, which are inputs of `op`.

@@ -24,7 +24,7 @@ _NEGLIGIBLE_BYTES = 1 << 10
 
 
 def by_size(steps: Sequence[Group | Op], flow: Dataflow) -> Iterator[Bundle | Op]:
-    """Groups share a call while they allocate little between them, or one next to nothing."""
+    """Bundles consecutive groups while they allocate little in all, or one almost nothing."""
     bundle: Bundle = []
     total = 0
     for step in steps:
@@ -170,7 +170,7 @@ def _sink(calls: Sequence[_Call], before: int, after: int) -> None:
 
 
 def _may_pass(moving: _Call, between: Sequence[_Call], other: _Call) -> bool:
-    """A check may guard a later index, so no bundle passes an operation that can fail."""
+    """Tells whether a bundle may move. It never passes what can fail, which may guard it."""
     ops = [call.op for call in between if call.op]
     overwritten = (moving.overwritten, other.overwritten)
     return (

@@ -101,7 +101,7 @@ def unravel(tensor: TensorType, where: Affine, sizes: Mapping[int, int]) -> Inde
 
 
 def cut_at(position: Affine, boundary: int, sizes: Mapping[int, int]) -> Cut | None:
-    """The cut after which `position` stays on one side of a boundary that it now crosses."""
+    """Finds the cut that keeps `position` on one side of a boundary that it now crosses."""
     variable, factor = max(position.terms, key=lambda term: abs(term[1]) * (sizes[term[0]] > 1))
     low, high = position.substitute(variable, Affine()).bounds(sizes)
     if factor > 0:

@@ -35,7 +35,7 @@ def reductions_first(trace: Trace, executor: str) -> Trace:
 
 
 def _back_to_source(flow: Dataflow, position: int) -> list[int]:
-    """The positions of a reduction, of the views and casts before it, and of their operand."""
+    """Lists the positions of a reduction, the views and casts before it, and their operand."""
     chain = [position]
     while True:
         chain.append(flow.position.get(flow.ops[chain[-1]].args[0], len(flow.ops)))

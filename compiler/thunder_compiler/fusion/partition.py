@@ -212,8 +212,7 @@ class _Partition:
             self._ran_on |= dict.fromkeys(met, group)
 
     def _earlier(self, group: _Group) -> _Group | None:
-        """Finds a group that has met the same data already, and can compute this one's small
-        results.
+        """Finds a group that has read the same data, and can compute this one's small results.
 
         This is how the sum for a bias's gradient joins what computed the summands.
         """
@@ -231,7 +230,7 @@ class _Partition:
 
 
 def _weight(op: Op, flow: Dataflow) -> int:
-    """What it adds to the time to compile. Views count with their reader, but broadcasts do not."""
+    """Estimates an operation's compile time. Views count with their reader; broadcasts don't."""
     makers = [flow.producer(v) for v in op.inputs if flow.place(v).root is not v]
     views = sum(maker.target is not prims.broadcast for maker in makers)
     return 3 * views + (_SEGMENT_WEIGHT if op.target.kind in (Kind.REDUCE, Kind.MOVE) else 1)

@@ -51,7 +51,7 @@ def _category(dtype: torch.dtype) -> int:
 
 
 def promoted(*operands: Operand) -> torch.dtype:
-    """Torch's rule: 0-dim tensors, and then numbers, count only if of a higher category."""
+    """Promotes as torch does: 0-dim tensors, then numbers, count only in a higher category."""
     tiers: tuple[list[torch.dtype], ...] = ([], [], [])
     for x in operands:
         if isinstance(x, Term) and not x.is_number:

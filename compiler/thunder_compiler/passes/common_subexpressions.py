@@ -38,9 +38,7 @@ def _gaps(op: Op) -> Any:
 
 
 def _key(x: Any) -> Any:
-    """Returns a key that is equal only if torch sees no difference: 1 and True, 0.0 and -0.0
-    differ.
-    """
+    """Returns a key for an argument. As for torch, 1 and True differ, and so do 0.0 and -0.0."""
     kind = type(x)
     if kind is Value:
         return x

@@ -101,9 +101,7 @@ def _alignment_checks(trace: Trace, starts: dict[Value, int], options: Options) 
 
 
 def _drawer(op: Op, options: Options) -> Executor | None:
-    """Returns the first executor that takes the mask, unless one before it takes the whole
-    operator.
-    """
+    """Finds the first executor that takes the mask, unless an earlier one takes the operator."""
     args = (1, 0, 0, 0, 1, 1, op.args[0].tensor.device)
     mask = Op(prims.dropout_mask, args, {}, Value("mask", prims.dropout_mask.infer(*args)))
     for executor in options.executors[:-1]:

@@ -94,7 +94,7 @@ def apply(
     progress: Progress = None,
     check: Callable[[Trace], None] = _check_if_asked,
 ) -> list[Trace]:
-    """The trace that each pass gives, with the name of the pass and the time that it took."""
+    """Runs the passes, and returns each one's trace with the pass's name and time."""
     traces = []
     for name, run in passes:
         if progress:

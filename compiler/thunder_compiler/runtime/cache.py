@@ -59,7 +59,7 @@ class _NoEntry:
 
 
 def _shapes(call: Call) -> Hashable:
-    """Entries are filed by the shapes of the arguments, so that a call tries few."""
+    """Returns the arguments' shapes, by which entries are indexed so that a call tries few."""
     things = (*call.args, *call.kwargs.values()) if call.kwargs else call.args
     try:
         return tuple([x.shape for x in things if type(x) in _TENSORS])
@@ -86,7 +86,7 @@ class Cache:
         self._lock = threading.RLock()
 
     def call(self, call: Call, tried: Any, failure: Exception | None = None) -> Any:
-        """`tried` is an entry whose guards failed, or whose computation raised `failure`."""
+        """Serves a call after the guards of `tried` failed, or its code raised `failure`."""
         if switch.off or current.session:
             return self.function(*call.args, **call.kwargs)
         try:

@@ -10,7 +10,7 @@ from thunder_compiler.passes.pipeline import REUSE_MEMORY
 
 @dataclass(frozen=True)
 class Claim:
-    """`fusion` names the kernel that holds the operation. `declined` maps executors to reasons."""
+    """A claim says who runs an operation, in which `fusion`, and who `declined` it and why."""
 
     op: str
     executor: str

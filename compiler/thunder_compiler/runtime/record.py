@@ -55,7 +55,7 @@ class Compilation:
 
 @dataclass(eq=False)
 class Record:
-    """`parts` are the modules that were compiled on their own because the function fell back."""
+    """A jitted function's history. `parts` are the modules compiled alone after it fell back."""
 
     name: str
     function: Any

@@ -52,7 +52,7 @@ def function_of(node: Node) -> type[torch.autograd.Function]:
 
 
 def library_setup(node: Node) -> Callable[..., None] | None:
-    """The `setup_context` of a node that `torch.library.register_autograd` stands behind."""
+    """Returns the `setup_context` of a node that comes from `torch.library.register_autograd`."""
     backward = function_of(node).backward
     if getattr(backward, "__module__", None) != "torch._library.autograd":
         return None

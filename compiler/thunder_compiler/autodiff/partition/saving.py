@@ -237,7 +237,7 @@ def _cost_to_repeat(atoms: Atoms, op: Op) -> int:
 def describe(
     saved: Iterable[Value], inputs: Collection[Value], eager: Collection[Value] | None = None
 ) -> tuple[str, ...]:
-    """The notes of the trace: how many bytes are saved beside the inputs, and which."""
+    """Writes the trace's notes: the bytes that are saved beside the inputs, and their tensors."""
     given = set(inputs)
     own = [value for value in dict.fromkeys(saved) if value.is_tensor and value not in given]
     total = f"Saved for backward, beside inputs: {_amount(own)}."

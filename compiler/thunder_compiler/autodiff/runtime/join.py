@@ -63,8 +63,7 @@ class Joined:
             ambient.set_grad_enabled(was_enabled)
 
     def _as_first_call(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        """Replays the forward on torch, to save the same tensors as the first call, which was
-        eager.
+        """Replays the forward on torch, to save the same tensors as the eager first call.
 
         A checkpoint around the call needs that. All calls do so until those tensors are freed.
         """

@@ -33,7 +33,7 @@ def edge_of(tensor: torch.Tensor) -> Edge:
 
 
 def leads_nowhere(tensor: torch.Tensor) -> bool:
-    """A view made under `no_grad` requires a gradient if its base does, but passes none on."""
+    """Tells whether this view was made under `no_grad`: it requires a gradient, but passes none."""
     base = autograd.base_of(tensor)
     return base is not None and base.requires_grad and tensor.grad_fn is None
 

@@ -54,9 +54,7 @@ def boundaries(code: CodeType, instructions: Sequence[Instruction]) -> set[int]:
 def assemble(
     code: CodeType, instructions: Sequence[Instruction], steps: Sequence[Sequence[Step]]
 ) -> dict[str, Any]:
-    """Returns the fields of `code` with `steps` for each instruction, which keep its line and
-    handler.
-    """
+    """Returns the fields of `code`, with each instruction's `steps` on its line and handler."""
     offsets = [*(instruction.offset for instruction in instructions), len(code.co_code) // 2]
     chunks = [b"".join([_encoded(*step) for step in own]) for own in steps]
     jumping = [k for k, instruction in enumerate(instructions) if instruction.name in _JUMPS]

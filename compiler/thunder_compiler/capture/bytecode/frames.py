@@ -55,9 +55,7 @@ class Frames:
         return self._sources[key]
 
     def stack(self) -> tuple[Source, ...]:
-        """Returns the lines that led here, outermost first. Torch's count only if there are no
-        others.
-        """
+        """Returns the lines that led here, outermost first. Torch's count only if alone."""
         frames = list(self.observed())
         shown = [frame for frame in frames if not is_torch(frame.f_code)]
         shown = shown or [f for f in frames if f.f_code.co_name == "forward"][:1] or frames[:1]
@@ -67,9 +65,7 @@ class Frames:
         return next((self._source(f) for f in self.observed() if not is_torch(f.f_code)), None)
 
     def caller(self, depth: int) -> types.FrameType:
-        """Returns what `sys._getframe(depth - 1)` would give in the observed code without the
-        capture.
-        """
+        """Returns what `sys._getframe(depth - 1)` would give the observed code in eager."""
         frame = found = sys._getframe(1)
         while depth and frame.f_back is not None:
             frame = frame.f_back

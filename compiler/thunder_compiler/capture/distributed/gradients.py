@@ -119,9 +119,7 @@ class Gradients:
             segment.exits = [carriers.get(port, port) for port in segment.exits]
 
     def _refuse_second_derivatives(self) -> None:
-        """Refuses the call if its real backward asks for second derivatives, as only eager has
-        them.
-        """
+        """Gives up if an earlier backward of this call wanted second derivatives."""
         origins = (op.origin for op in self.recorder.ops if op.origin)
         use = _uses.setdefault(hash(tuple((each.name, each.stack) for each in origins)), _Use())
         subject = "whether the backward has create_graph=True"

@@ -64,7 +64,7 @@ class Subclasses:
         return self.reads.read("{1}({0})", args, f"{ref.name}.local", local)
 
     def value_of(self, wrapper: Tensor) -> Value:
-        """The value of the plain tensor inside. To autograd, an input is still its wrapper."""
+        """Returns the inner plain tensor's value. To autograd, an input is still its wrapper."""
         reads, recorder = self.reads, self.recorder
         ref, local = reads.ref(wrapper), distributed.local_of(wrapper)
         if not isinstance(ref, Value):

@@ -152,9 +152,7 @@ def _is_data_descriptor(found: Any) -> bool:
 
 
 def bind(session: Session, found: Any, owner: Any, cls: type, name: str) -> Any:
-    """Returns what a class's attribute gives when it is read from `owner`, or if MISSING from the
-    class.
-    """
+    """Binds a class's attribute to `owner`, or to the class if `owner` is MISSING."""
     kind = type(found)
     if kind is types.FunctionType or kind in DESCRIPTORS:
         return found if owner is MISSING else types.MethodType(found, owner)

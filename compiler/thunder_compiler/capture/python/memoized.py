@@ -83,9 +83,7 @@ def _is_unchanged(thing: Any, before: list[Any]) -> bool:
 
 
 def _find_entry(fn: Any, args: Any, kwargs: dict[str, Any]) -> tuple[dict[Any, Any], Any] | None:
-    """Returns the table that C keeps, and the key in it. Only the garbage collector shows the
-    table.
-    """
+    """Finds the table that C keeps, which only the garbage collector shows, and the key in it."""
     held = gc.get_referents(fn)[::-1]
     table = next((x for x in held if type(x) is dict and x is not vars(fn)), {})
     mark = next((x for x in held if type(x) is object), None)

@@ -169,9 +169,7 @@ class Containers:
         return state.seen[index]
 
     def moving_item(self, sequence: Any, index: Any) -> Any:
-        """Returns the item of a list at a run-time index, or MISSING if the index must be
-        specialized.
-        """
+        """Reads a list at a run-time index. It returns MISSING if that must be specialized."""
         state, tracked = self._state(sequence), self.scalars.tracked.get(id(index))
         if not (state and tracked and tracked.early and type(sequence) is list):
             return MISSING

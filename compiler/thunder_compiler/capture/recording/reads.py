@@ -97,9 +97,7 @@ class Reads:
         return [thing for thing, _ in self._refs.values()]
 
     def original(self, thing: Any) -> Any:
-        """Returns the outside object of which the call was given this copy, or else the thing
-        itself.
-        """
+        """Returns the outside object of which this is the call's copy, or else the thing."""
         copy = self._copies.get(id(thing))
         return copy[1] if copy else thing
 

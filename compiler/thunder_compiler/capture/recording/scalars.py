@@ -89,9 +89,7 @@ class Scalars:
             self.recorder.check(tracked.value, scalar)
 
     def plain(self, thing: Any) -> Any:
-        """Returns the Python number that torch takes a run-time NumPy number for, or else the
-        thing.
-        """
+        """Converts a run-time NumPy number to a Python one, as torch does. Anything else stays."""
         if id(thing) not in self.tracked or not (kind := NUMPY_NUMBERS.get(type(thing))):
             return thing
         return self.compute(kind.__name__, kind.__name__ + "({0})", kind, (thing,))
@@ -104,7 +102,7 @@ class Scalars:
         return self.recorder.pass_in(tracked.value) if tracked.early else tracked.value
 
     def among(self, things: Any) -> list[Tracked] | None:
-        """The tracked ones, or None unless all have value types, or are flat sequences of such."""
+        """Lists the tracked scalars, or None unless all are values or flat sequences of them."""
         found = []
         for thing in things:
             is_flat = type(thing) in (tuple, list) and not self.reads.is_outside(thing)

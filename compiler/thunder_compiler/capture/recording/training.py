@@ -140,9 +140,7 @@ class Training(contextlib.ExitStack):
         return self.values_by_edge.get(edge)
 
     def input_edges(self) -> dict[Edge, int]:
-        """Returns where the gradient of each input went when the call began, with the input's
-        position.
-        """
+        """Maps the edge that each input's gradient had when the call began to its position."""
         recorder, edges = self.recorder, {}
         for position, value in enumerate(recorder.inputs):
             tensor = recorder.input_tensors.get(value)

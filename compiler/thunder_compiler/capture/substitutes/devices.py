@@ -39,7 +39,7 @@ _STREAM_USES = (
 
 @substitute(devices.initialize_cuda)
 def _initialize(session: Session) -> None:
-    """CUDA starts once in a process, so later calls have nothing to repeat."""
+    """Starts CUDA unobserved. That happens once in a process, so no later call repeats it."""
     with session.unobserved():
         devices.initialize_cuda()
 

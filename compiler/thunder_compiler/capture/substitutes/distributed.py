@@ -60,7 +60,7 @@ def _call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _communicate(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
-    """The function ends with a wait, in which a backend may run operators of its own."""
+    """Runs a collective's function, without recording the backend's operators in its wait."""
     before = session.collectives.started
     with contextlib.ExitStack() as rest:
         session.collectives.after_start = lambda: rest.enter_context(session.recorder.paused())

@@ -63,9 +63,7 @@ def _run_engine(
 def _leaves_reached(
     session: Session, graph: Graph, edges: list[Edge], wanted: Any, accumulates: bool
 ) -> list[Tensor]:
-    """Returns the tensors at which gradients may end. They must go no further than the call's
-    inputs.
-    """
+    """Finds the tensors at which gradients may end. None may lie beyond the call's inputs."""
     recorder, reads = session.recorder, session.reads
     ports = [*map(graph.port, edges), *(port for row in graph.next_ports for port in row if port)]
     positions = sorted({port.slot for port in ports if port.node == INPUT})

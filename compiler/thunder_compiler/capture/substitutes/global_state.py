@@ -62,9 +62,7 @@ def _dispatch_modes(session: Session) -> int:
 
 @substitute(*ambient.OVERRIDE_TESTS)
 def _has_torch_function(session: Session, *args: Any) -> bool:
-    """Answers `has_torch_function`. It skips a default device, a mode that hands calls straight
-    back.
-    """
+    """Answers `has_torch_function`, skipping a default device's mode, which hands calls back."""
     things = args[0] if len(args) == 1 and type(args[0]) in (tuple, list) else args
     session.containers.expand(things)
     if None in ambient.default_devices() or _overridden(things):

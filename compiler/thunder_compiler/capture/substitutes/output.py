@@ -92,7 +92,7 @@ def _is_enabled(session: Session, logger: Any, level: Any) -> bool:
 
 
 def _may_raise(text: str | None, kind: type, module: str, line: int) -> bool:
-    """Whether the filters make this warning an error. Without its text, whether they might."""
+    """Tells whether the filters make this warning an error or, without its text, might do so."""
 
     def matches(pattern: Any, name: str) -> bool:
         return pattern is None or (pattern == name if type(pattern) is str else pattern.match(name))

@@ -36,7 +36,7 @@ class FoundView(NamedTuple):
 def find_views(
     training: Training, results: Sequence[Tensor | None]
 ) -> tuple[dict[Value, Tensor], list[FoundView]]:
-    """The bases that are no results themselves, and how each view follows from its parent."""
+    """Finds the bases that are no results, and how each view follows from its parent."""
     recorder = training.recorder
     ours = {recorder.value_of(x): x for x in results if x is not None}
     views = {
@@ -90,7 +90,7 @@ def find_cut_views(recorder: Recorder, results: Sequence[Any]) -> dict[int, Tens
 
 
 def _is_piece(view: Value, steps: Mapping[Value, Op]) -> bool:
-    """Whether it comes from `split` or the like, so that autograd refuses writes into it."""
+    """Tells whether a view comes from `split` or the like, so that autograd refuses writes."""
     while view in steps and steps[view].result is view:
         view = steps[view].args[0]
     return view in steps

@@ -29,9 +29,7 @@ Tensor = torch.Tensor
 
 
 def library_nodes(training: Training, graph: Graph) -> list[autograd.Node]:
-    """Returns the nodes of `torch.library` operators: Functions that the dispatcher has applied
-    unseen.
-    """
+    """Finds the nodes of `torch.library` operators, whose Functions the dispatcher hid."""
     found = []
     for node in graph.nodes:
         if autograd.is_written_in_python(node) and node not in training.applied:

@@ -89,7 +89,7 @@ class Replayed:
         return None
 
     def _plan(self, args: Sequence[Any]) -> Collection[int] | None:
-        """The inputs that a new graph would copy, or None if there should be no new graph."""
+        """Returns the inputs that a new graph would copy, or None if there should be none."""
         if self._replays >= self._replays_at_miss + _LONG_RUN:
             self._inputs.forget_moves()
         self._misses = 1 + (self._misses if self._replays == self._replays_at_miss else 0)

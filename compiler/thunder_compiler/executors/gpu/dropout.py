@@ -86,7 +86,7 @@ def _advance(device: torch.device, words: int) -> tuple[int, int]:
 
 
 def draws_as_torch(executor: Executor, type: TensorType, start: int) -> bool:
-    """Whether the executor's kernel is torch's on a small operand that is launched in this way."""
+    """Tells whether the executor draws torch's mask, on a small operand launched in this way."""
     threads = _most_threads(type.device)
     covered = min((type.numel - 1) // threads, _WIDEST) * threads
     length = (covered // 48 + 20) * 16 + math.gcd(type.numel, _WIDEST)

@@ -39,7 +39,7 @@ class GpuExecutor(SupervisingExecutor):
         return None if device.type == "cuda" else f"the tensors are on {device}, not on a GPU"
 
     def untranslatable(self, op: Op) -> str | None:
-        """Why this executor cannot express a primitive that a loop nest can hold, or None."""
+        """Says why this executor cannot express a loop nest's primitive, or returns None."""
         return None
 
     def partition(self, trace: Trace, build: Callable[[Region], Kernel]) -> Trace:

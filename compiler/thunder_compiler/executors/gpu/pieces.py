@@ -98,7 +98,7 @@ class _Plan(NamedTuple):
 
 
 class Pieces:
-    """`known` has the region's inputs. A tensor among them may be a copy in the host's memory."""
+    """Computes results in pieces. `known` has the region's inputs, or host copies of them."""
 
     def __init__(self, graph: Graph, known: dict[Value, Any], room: int, varied: bool) -> None:
         self._graph, self._known, self._room, self._varied = graph, dict(known), room, varied

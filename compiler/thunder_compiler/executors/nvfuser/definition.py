@@ -93,7 +93,7 @@ def define(region: Trace, root: Callable[[Value], Value]) -> Definition:
 
 
 def _solid(region: Trace) -> set[Value]:
-    """The values without a repeated axis. nvFuser keeps such an axis, and cannot store it."""
+    """Finds the values without a broadcast axis, which nvFuser would keep and could not store."""
     solid = {value for value in region.inputs if value.is_tensor and value.tensor.is_dense}
     for op in region.ops:
         operands = op.inputs[-1:] if op.target is prims.gather else op.inputs

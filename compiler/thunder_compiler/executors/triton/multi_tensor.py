@@ -123,7 +123,7 @@ class _Part:
 
 
 def _search(starts: Sequence[int], found: Callable[[int], list[str]], low: int = 0) -> list[str]:
-    """Statements that run `found(k)` in the programs from `starts[k]` up to the next start."""
+    """Writes statements that run `found(k)` in the programs from `starts[k]` to the next start."""
     if len(starts) == 1:
         return found(low)
     half = len(starts) // 2

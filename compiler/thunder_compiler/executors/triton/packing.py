@@ -36,7 +36,7 @@ class Pack:
         self.programs += member.tiling.programs
 
     def takes(self, member: Member, processors: int) -> bool:
-        """More warps than it asks for narrow a nest's loads, which only a large one feels."""
+        """Tells whether a nest can join. Extra warps narrow its loads, slowing a large one."""
         tiling = member.tiling
         added = sum(value not in self.operands for value in member.operands)
         return (
@@ -53,7 +53,7 @@ def pack(
     memory: Callable[[Value], Value],
     overwritten: Collection[Value],
 ) -> Iterator[Pack]:
-    """The launches in their order. Only `overwritten` memory has elements that are stored twice."""
+    """Yields the launches in order. Only `overwritten` memory has elements stored twice."""
     for level in _levels(nests, memory, overwritten):
         # Many nests fill the GPU together. With full blocks, more of them share a body.
         each = 1 if len(level) >= _MANY else processors

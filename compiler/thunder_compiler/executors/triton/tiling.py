@@ -130,7 +130,7 @@ def group_for(nest: Nest) -> int | None:
 
 
 def can_sum_columns(nest: Nest) -> bool:
-    """Whether the rows fit in registers beside the sums, and far outnumber the partial sums."""
+    """Tells whether rows fit in registers beside the sums, and far outnumber the partial sums."""
     return nest.rows >= 64 and 2 * _WARP <= nest.row_length <= _LONGEST_HELD_ROW // 2
 
 
@@ -239,7 +239,7 @@ def _fastest(access: Access) -> int | None:
 
 
 def _vector(nest: Nest) -> int:
-    """How many elements a thread needs for its widest loads. Masks are too small to count."""
+    """Counts the elements that a thread needs for its widest loads. Masks do not count."""
     return _VECTOR_BYTES // max(2, min([node.dtype.itemsize for node in _large(nest)], default=4))
 
 
