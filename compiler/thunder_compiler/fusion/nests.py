@@ -72,7 +72,7 @@ class Access(NamedTuple):
 
 
 class Node(NamedTuple):
-    """`args` are positions of earlier nodes. `dtype` is that of the result, or of a store."""
+    """One step of a nest. `args` are positions of earlier nodes. A store has a `dtype` too."""
 
     op: str
     dtype: torch.dtype

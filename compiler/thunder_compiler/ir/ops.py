@@ -96,7 +96,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        """The bare name at any level: `add` for `x + y`, `aten.add.Tensor` and `prims.add`."""
+        """Returns the bare name: `add` for `x + y`, `aten.add.Tensor` and `prims.add`."""
         return operator_name(self.target) if self.is_aten else self.target.name
 
     @property

@@ -23,7 +23,7 @@ _SPLITS = ("unbind", "split", "split_with_sizes", "unsafe_split", "unsafe_split_
 
 
 def functionalize(trace: Trace, fusers: Sequence[Executor] = ()) -> Trace:
-    """`fusers` are the executors before torch, for whose sake foreach operators are split."""
+    """Makes the trace pure, and splits foreach calls for `fusers`, the executors before torch."""
     ops = [piece for op in trace.ops for piece in _split(op, fusers)]
     if not any(map(effects.written, ops)):
         return trace.with_ops(open_where_needed(ops, trace.outputs))
