@@ -81,7 +81,8 @@ class Stack(ipywidgets.VBox):
         return {WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
 
     def metadata(self) -> dict[str, Any]:
-        """What an output needs to show anywidgets. In Colab that is the widget manager's address.
+        """Returns what an output needs for anywidgets. In Colab that is the widget manager's
+        address.
 
         Colab adds it by itself only in the thread that made the first anywidget.
         """

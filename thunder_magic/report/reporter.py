@@ -63,7 +63,7 @@ class Reporter:
             self._tallies.pop(number, None)
 
     def snapshot(self, record: Record, callers: Iterable[Report] = ()) -> Report:
-        """The counts of this moment, with the details that have been built so far."""
+        """Returns the current counts, with the details that have been built so far."""
         compilations = list(record.compilations)
         details = {
             c.number: self.details[c.number] for c in compilations if c.number in self.details

@@ -119,7 +119,7 @@ class Session:
 
     @contextlib.contextmanager
     def unobserved(self) -> Iterator[None]:
-        """The code in the block is no part of the trace."""
+        """Runs the block outside the capture, so that it is no part of the trace."""
         outer, current.session = current.session, None
         try:
             with self.recorder.paused():

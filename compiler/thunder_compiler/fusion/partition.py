@@ -138,7 +138,7 @@ class _Partition:
             self._writers[flow.memory(roots[0])], group.is_writing = group, True
 
     def _before_write(self, destination: Value, new: Value) -> None:
-        """The other users of the destination run first, so that it can be updated in place."""
+        """Runs the destination's other users first, so that it can be updated in place."""
         users = [self._makers.get(destination), *self._readers[self._flow.memory(destination)]]
         others = self._alive(users) - self._alive([self._makers.get(new)])
         self._release(others, "memory that it uses is overwritten next")

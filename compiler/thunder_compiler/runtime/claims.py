@@ -49,7 +49,7 @@ def claims_of(traces: Sequence[Trace]) -> list[Claim]:
 
 
 def shares_of(*phases: Sequence[Trace]) -> list[tuple[str, int]]:
-    """How many operations on tensors each executor runs in these lists of traces, most first.
+    """Counts the operations on tensors that each executor runs in these traces, most first.
 
     Arithmetic on Python numbers does not count. An optimizer has some for each parameter.
     """

@@ -60,7 +60,7 @@ class Parts:
             return parts[-1][0]
 
     def note_fault(self, fn: types.FunctionType, error: Exception) -> None:
-        """The rewriter has failed on a function, so the modules that it calls are not compiled."""
+        """Reports that the rewriter failed on a function, so that its modules are not compiled."""
         reason = f"rewriting {fn.__qualname__} failed with {type(error).__name__}: {error}"
         if self._options.strict:
             raise FallbackError(f"{self._record.name} cannot be compiled: {reason}.") from error

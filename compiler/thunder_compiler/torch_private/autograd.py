@@ -62,7 +62,7 @@ def library_setup(node: Node) -> Callable[..., None] | None:
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply`, less the Python that serves `torch.func` and `setup_context`."""
+    """Returns a Function's `apply`, less the Python for `torch.func` and `setup_context`."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 

@@ -8,7 +8,7 @@ _precision = torch._C._get_fp32_precision_getter
 
 
 def current_stream(index: int) -> int:
-    """The handle of this thread's current stream. `torch.cuda.current_stream` takes 5 µs more."""
+    """Returns the current stream's handle. `torch.cuda.current_stream` takes 5 µs more."""
     return torch._C._cuda_getCurrentRawStream(index)
 
 
@@ -32,7 +32,7 @@ def copy_many(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 def kernel_settings() -> tuple[Any, ...]:
-    """The switches that decide which kernels torch's operators run, and what they return."""
+    """Reads the switches that decide which kernels torch's operators run, and what they return."""
     return (
         torch.is_inference_mode_enabled(),
         _precision("cuda", "matmul"),

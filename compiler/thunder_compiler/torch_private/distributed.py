@@ -76,7 +76,7 @@ def wait_tensor(tensor: Tensor) -> Tensor:
 
 
 def world() -> tuple[Any, bool]:
-    """The default process group, and whether calls are being collected into one collective."""
+    """Returns the default process group, and whether collectives are being coalesced."""
     state = sys.modules[C10D]._world
     return state.default_pg, bool(state.pg_coalesce_state)
 
@@ -111,7 +111,7 @@ def arrived(tensor: Tensor) -> Tensor:
 
 
 def spec_of(tensor: Tensor) -> Any:
-    """The mesh, the placements and the global layout of a DTensor. None for any other tensor."""
+    """Returns a DTensor's mesh, placements and global layout, or None for any other tensor."""
     return tensor._spec if WRAPPERS.get(type(tensor)) == "_local_tensor" else None  # type: ignore[attr-defined]
 
 
@@ -119,7 +119,7 @@ SAME_SPEC = "{0}._spec is {1} or {0}._spec == {1}"
 
 
 def wrap(local: Tensor, spec: Any) -> Tensor:
-    """A DTensor or, with no spec, the result of a functional collective."""
+    """Wraps a tensor as a DTensor or, with no spec, as a functional collective's result."""
     if spec is None:
         return sys.modules[FUNCTIONAL].AsyncCollectiveTensor(local)
     return sys.modules[DTENSOR].DTensor(local, spec, requires_grad=False)
@@ -142,7 +142,7 @@ def redistributed(tensor: Tensor, spec: Any) -> Tensor:
 
 
 def sharing_version(wrapper: Tensor, local: Tensor) -> Tensor:
-    """The local elements with the wrapper's version counter, which is the one autograd watches."""
+    """Returns the local elements with the wrapper's version counter, which autograd watches."""
     if wrapper.is_inference() or local.is_inference():
         return local.detach()
     with torch._C._DisableTorchDispatch():
@@ -166,7 +166,7 @@ def dtensor_switches() -> tuple[Any, ...]:
 
 
 def draws_by_shard(operator: Any, tensor: Tensor) -> bool:
-    """Whether DTensor moves the generator around this operator, which no trace would repeat."""
+    """Tells whether DTensor moves the generator around this operator, as no trace would."""
     dispatcher = type(tensor)._op_dispatcher if spec_of(tensor) else None  # type: ignore[attr-defined]
     return dispatcher is not None and not tensor.is_cpu and operator in dispatcher._random_ops
 
@@ -178,7 +178,7 @@ _PLANNERS = tuple(
 
 
 def is_planning(root: types.FrameType | None) -> bool:
-    """Whether the running operator works on a mesh or on fake tensors, and not on data."""
+    """Tells whether the running operator works on a mesh or on fake tensors, and not on data."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None and frame is not root:
         if frame.f_code.co_filename.endswith(_PLANNERS):

@@ -15,7 +15,7 @@ data_ptr = torch._C.TensorBase.data_ptr
 
 
 def use_count(storage: torch.UntypedStorage) -> int:
-    """How many tensors use the storage, plus one for its Python object."""
+    """Counts the tensors that use the storage, plus one for its Python object."""
     return torch._C._storage_Use_Count(storage._cdata)
 
 

@@ -22,7 +22,7 @@ def operator_name(operator: Any) -> str:
 
 
 def is_foreach(name: str) -> bool:
-    """Whether the operator or function of this name applies another to each tensor of a list."""
+    """Tells whether this name is that of a foreach operator or function."""
     return name.startswith(FOREACH)
 
 

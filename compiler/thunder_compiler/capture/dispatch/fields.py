@@ -51,6 +51,6 @@ def set_field(session: Session, descriptor: Any, tensor: Tensor, name: str, new:
 
 
 def construct(session: Session, cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """A call such as `torch.Tensor([1, 2])` or `torch.LongTensor([1, 2])` is a torch call."""
+    """Records `torch.Tensor([1, 2])`, `torch.LongTensor([1, 2])` and the like as torch calls."""
     inspection.inspect(session, [arg for arg in args if type(arg) is int])
     return torch_calls.call(session, TorchCall("Tensor", "", cls), *args, **kwargs)

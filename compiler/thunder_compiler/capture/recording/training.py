@@ -83,7 +83,7 @@ class Training(contextlib.ExitStack):
         return self
 
     def note(self, op: Op, operands: Sequence[Tensor]) -> None:
-        """An ATen operation has been recorded."""
+        """Notes how an ATen operation that was just recorded is attached to autograd."""
         if self.by_hand:
             return
         recorder = self.recorder
@@ -124,7 +124,7 @@ class Training(contextlib.ExitStack):
                 self._resolved[op.result] = (op, link_of(operands[0]))
 
     def note_reshape(self, operator: Any, old: Value, args: Any, kwargs: Any) -> None:
-        """An operator such as `squeeze_` has made a tensor, which was `old`, a new value."""
+        """Notes that an operator such as `squeeze_` gave a new value to a tensor that was `old`."""
         recorder, tensor = self.recorder, args[0]
         if torch.is_grad_enabled() and tensor.requires_grad:
             new = recorder.value_of(tensor)
@@ -153,7 +153,7 @@ class Training(contextlib.ExitStack):
         return {edge: position for edge, position in edges.items() if edge}
 
     def grads_to_free(self) -> tuple[int, ...]:
-        """The positions of the inputs whose gradients no run of this call can read.
+        """Lists the positions of the inputs whose gradients no run of this call can read.
 
         Until something can fail, a call that runs again takes the recorded path.
         """
@@ -167,7 +167,7 @@ class Training(contextlib.ExitStack):
         return tuple(k for k, tensor in enumerate(tensors) if id(tensor) in free)
 
     def rebased_inputs(self) -> dict[Value, Tensor]:
-        """The inputs that have a new history, because autograd has recorded a write into them."""
+        """Finds the inputs that have a new history, as autograd recorded a write into them."""
         tensors = self.recorder.input_tensors
         found = {
             value: tensors[value]

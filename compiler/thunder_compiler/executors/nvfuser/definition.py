@@ -203,7 +203,7 @@ class _Writer:
         self.lines.append(f"fd.add_output({text})")
 
     def operand(self, x: Any, dtype: torch.dtype) -> str:
-        """A tensor or a number of this dtype, with 16-bit floats widened."""
+        """Writes a tensor or a number of this dtype, with 16-bit floats widened."""
         if not isinstance(x, Value):
             number = prims.as_element(x, dtype)
             text = repr(number) if math.isfinite(number) else f"float('{number}')"

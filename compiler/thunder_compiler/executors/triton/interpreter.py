@@ -40,7 +40,7 @@ def launch(kernel: Any, programs: int, args: list[Any]) -> None:
 
 
 def _assert(condition: Any, message: str) -> None:
-    """The interpreter's own assertion looks at the handle, and not at the elements."""
+    """Asserts on the elements. The interpreter's own assertion looks only at the handle."""
     if not condition.data.all():
         raise RuntimeError(f"device-side assert triggered: {message}")
 
@@ -68,7 +68,7 @@ def _on_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
 
 
 def _rounding(cast: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """The interpreter truncates to bfloat16, where a GPU rounds."""
+    """Wraps a cast so that it rounds to bfloat16 as a GPU does. The interpreter truncates."""
 
     def run(source: Any, target: Any) -> Any:
         pair = (source.dtype.scalar, target.scalar)

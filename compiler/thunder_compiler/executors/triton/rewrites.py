@@ -22,7 +22,7 @@ def improved(nest: Nest) -> Nest:
 
 
 def _without_known_sums(nest: Nest) -> Nest:
-    """The sum of ones, and that of a one-hot row as in the gradient of a loss, need no sweep."""
+    """Replaces known sums: that of ones, and that of a one-hot row as in a loss's gradient."""
     if not any(node.op == "sum" for node in nest.nodes):
         return nest
     nodes, moved, varying = NodeList(), list[int](), nest.varying()

@@ -73,7 +73,7 @@ class Tiling:
 
     @property
     def end_lanes(self) -> int:
-        """The width of the tile for the peeled ends, of which two vectors' worth are in use.
+        """Returns the tile width for the peeled ends, of which two vectors' worth are in use.
 
         Triton lays out a tile with fewer elements than threads like the middle, a vector to each
         thread. Gaps between the lanes in use then leave a thread only one of them to compute.
