@@ -81,8 +81,7 @@ class Stack(ipywidgets.VBox):
         return {WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
 
     def metadata(self) -> dict[str, Any]:
-        """Returns what an output needs for anywidgets. In Colab that is the widget manager's
-        address.
+        """Returns an output's metadata for anywidgets: in Colab, the widget manager's address.
 
         Colab adds it by itself only in the thread that made the first anywidget.
         """
