@@ -7,7 +7,7 @@ from thunder_compiler.ir import Expression, Kernel, Op, Trace, Value, effects
 
 
 def is_alias(op: Op) -> bool:
-    """Tells whether the operation's results are its first operand's memory under other names."""
+    """Whether its results are its first operand's memory under other names."""
     if isinstance(op.target, Expression) and not op.parts:
         return op.name in ("rename", "data")
     return effects.is_view(op)

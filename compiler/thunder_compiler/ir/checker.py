@@ -103,7 +103,7 @@ def _fits(found: object, expected: object, strides: bool) -> bool:
 
 
 def _check_order(trace: Trace) -> None:
-    """Checks that nothing can fail after a write to an input, as a failed call runs again."""
+    """A call that fails runs again eagerly, which is sound only while its inputs are untouched."""
     root, inputs, wrote = effects.Storages(trace.ops).root, set(trace.inputs), False
     for op in trace.ops:
         if wrote and not isinstance(op.target, Expression) and effects.can_fail(op):

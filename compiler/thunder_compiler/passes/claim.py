@@ -125,7 +125,7 @@ class _Claimer:
 
     @cached_property
     def _exposed(self) -> set[Value]:
-        """Returns the views of each input whose memory one of the trace's results shares."""
+        """The views of those inputs of which the caller gets a view back."""
         root = effects.Storages(self.trace.ops).root
         returned = set(map(root, self.trace.outputs)).intersection(self.trace.inputs)
         return {v for op in self.trace.ops for v in op.outputs if root(v) in returned}

@@ -274,7 +274,7 @@ class Recorder:
         return self._versions
 
     def guard_offset(self, value: Value) -> None:
-        """Guards the storage offset of a tensor, because the call depends on it."""
+        """The call depends on where in its storage this tensor starts."""
         root = root_of(value)
         root = self.reinterpreted.get(root, root)
         self.fixed_roots.add(root)

@@ -89,7 +89,7 @@ class Scalars:
             self.recorder.check(tracked.value, scalar)
 
     def plain(self, thing: Any) -> Any:
-        """Converts a run-time NumPy number to a Python one, as torch does. Anything else stays."""
+        """The Python number that torch takes a run-time NumPy number for, or else the thing."""
         if id(thing) not in self.tracked or not (kind := NUMPY_NUMBERS.get(type(thing))):
             return thing
         return self.compute(kind.__name__, kind.__name__ + "({0})", kind, (thing,))

@@ -83,7 +83,7 @@ class _Grouping:
 
 
 def _memories(trace: Trace) -> Callable[[Value], Value]:
-    """Finds which values share memory, also through renamings and the views inside kernels."""
+    """Which values share memory, through renamings and the views inside kernels too."""
     root = effects.Storages(trace.ops).root
     renamed = {
         op.result: op.args[0]
