@@ -6,8 +6,6 @@ from thunder_compiler.ir import Op, Value, values_in
 from thunder_compiler.torch_private import traits
 from thunder_compiler.torch_private.operators import bind, is_foreach, operator_name, schema
 
-# Their last number is the value that they fill in.
-FILLS = frozenset(["fill", "full", "full_like", "new_full", "masked_fill", "scalar_tensor"])
 _ELEMENTWISE = frozenset(["leaky_relu", "hardtanh", "elu", "softplus", "threshold", "lerp", "rsub"])
 OTHERS = frozenset(
     """
@@ -25,7 +23,8 @@ def is_operand(operator: Any, kind: str) -> bool:
         return False
     by_element = traits.is_pointwise(operator) or name.removesuffix("_backward") in _ELEMENTWISE
     by_tensor = is_foreach(name) and name != "_foreach_norm"
-    return (by_element or by_tensor or name in FILLS) and ("number" in kind or "Tensor" in kind)
+    takes_number = by_element or by_tensor or name in traits.FILLS
+    return takes_number and ("number" in kind or "Tensor" in kind)
 
 
 def has_opaque_number(op: Op) -> bool:

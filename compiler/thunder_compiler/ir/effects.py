@@ -22,42 +22,8 @@ from thunder_compiler.torch_private.operators import (
 
 _RANDOM, _FALLIBLE, _WRITES, _ASSERTS = 1, 2, 4, 8
 
-# Whether these raise depends on types alone, as it does for views, reductions and most pointwise
-# operators. Any operator that is not known to be so is taken to be able to fail.
-_INFALLIBLE = frozenset(
-    """
-    mm bmm addmm baddbmm addbmm mv addmv dot linear matmul convolution cat stack flip roll repeat
-    clone copy _to_copy fill zero masked_fill where tril triu constant_pad_nd sort topk cumsum
-    cumprod arange linspace eye scalar_tensor lift_fresh_copy _local_scalar_dense equal
-    empty empty_like empty_strided new_empty new_empty_strided full full_like new_full
-    zeros zeros_like new_zeros ones ones_like new_ones gelu glu hardswish log_sigmoid_forward
-    sum mean amax amin max min argmax argmin any all var var_mean std logsumexp linalg_vector_norm
-    _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
-    native_layer_norm native_group_norm native_batch_norm cudnn_batch_norm _fused_rms_norm
-    _native_batch_norm_legit _native_batch_norm_legit_no_training mse_loss
-    max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d
-    upsample_nearest2d upsample_bilinear2d slice_scatter select_scatter
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-    rand rand_like randn randn_like randint randperm native_dropout uniform
-    _fused_adam _fused_adamw _fused_sgd _fused_adagrad
-    _amp_foreach_non_finite_check_and_unscale _amp_update_scale
-    """.split()
-)
-# On a GPU these check their data with a device-side assertion. That ends the process's use of the
-# GPU, so there is no error to catch and nothing to undo.
-_ASSERTING = frozenset(
-    """
-    embedding index_select gather take index index_put index_add index_copy index_fill scatter
-    scatter_add scatter_reduce nll_loss_forward nll_loss2d_forward binary_cross_entropy
-    """.split()
-)
 # `passes/number_ranges.py` checks the run-time numbers for these ahead of their operations.
 _RANGE_CHECKED = frozenset([torch.float64, torch.float32, torch.bfloat16])
-_ALLOCATING = frozenset(
-    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
-)
-_DIVISIONS = frozenset(["div", "floor_divide", "remainder", "fmod"])
 
 
 def is_random(op: Op) -> bool:
@@ -97,7 +63,7 @@ def is_view(op: Op) -> bool:
 
 def is_uninitialized(op: Op) -> bool:
     """Whether it only allocates, so that its result holds whatever the memory held."""
-    return op.name in _ALLOCATING
+    return op.name in traits.ALLOCATING
 
 
 def is_detaching(op: Op) -> bool:
@@ -148,7 +114,7 @@ def _operator_effects(operator: Any, op: Op) -> int:
         if any(value.type in (int, float) for value in op.inputs):
             effects |= _FALLIBLE  # a run-time bound or chance may be out of range
         return effects & ~_RANDOM if _draws_nothing(operator, op) else effects
-    if operator_name(operator).removeprefix(FOREACH).removesuffix("_") in _DIVISIONS:
+    if operator_name(operator).removeprefix(FOREACH).removesuffix("_") in traits.DIVISIONS:
         tensors = [value.tensor for value in op.outputs or op.inputs[:1] if value.is_tensor]
         return 0 if all(type.dtype.is_floating_point for type in tensors) else _FALLIBLE
     if op.parts:  # a decomposition states its conditions with `prims.require`
@@ -162,7 +128,7 @@ def _only_asserts(operator: Any, op: Op) -> bool:
     """A mask as an index makes the host wait, and so does the sort that accumulates."""
     name = operator_name(operator).removesuffix("_")
     tensors = [value.tensor for value in op.inputs if value.is_tensor]
-    if name not in _ASSERTING or not all(prims.asserts_on(type.device) for type in tensors):
+    if name not in traits.ASSERTING or not all(prims.asserts_on(type.device) for type in tensors):
         return False
     if name not in ("index", "index_put"):
         return True
@@ -186,8 +152,8 @@ def _declared_effects(operator: Any) -> int:
     if operator.namespace != "aten":
         return _RANDOM | _FALLIBLE
     name = operator_name(operator).removesuffix("_")
-    safe = name in _INFALLIBLE or name.endswith("_backward")
-    safe = safe or is_foreach(name) or traits.is_view(operator) or traits.is_pointwise(operator)
+    safe = name in traits.INFALLIBLE or is_foreach(name)
+    safe = safe or traits.is_view(operator) or traits.is_pointwise(operator)
     return (_RANDOM if traits.is_seeded(operator) else 0) | (0 if safe else _FALLIBLE)
 
 

@@ -11,7 +11,7 @@ from thunder_compiler.capture.recording.recorder import Recorder, problem_with, 
 from thunder_compiler.capture.session import Session
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, TensorType, Value, effects, prims
-from thunder_compiler.torch_private import autograd, dispatch
+from thunder_compiler.torch_private import autograd, dispatch, traits
 from thunder_compiler.torch_private.operators import bind, operator_name, written_arguments
 
 aten = torch.ops.aten
@@ -23,7 +23,11 @@ _WINDOW_NODES = ("CopySlices", "AsStridedBackward0")  # of views that were writt
 _REORDERING = frozenset(["squeeze_", "unsqueeze_", "t_", "transpose_"])
 # Their Python results follow from their operands' shapes, which are guarded.
 _SHAPE_QUERIES = frozenset(["is_same_size", "dense_dim", "sparse_dim"])
-_ATTENTION = "_scaled_dot_product_"  # these return the lengths of the sequences
+# These return the lengths of the sequences.
+_ATTENTION = frozenset(
+    f"_scaled_dot_product_{kernel}"
+    for kernel in ("flash_attention", "cudnn_attention", "fused_attention_overrideable")
+)
 _MATERIALIZED = {dispatch.ZEROS_WITHOUT_MEMORY: aten.zeros.default}
 
 
@@ -109,7 +113,7 @@ def _record(
             session.training.note_reshape(operator, before[0][1], *real)
         return
     operands = tensors_in(real)
-    if name.startswith("as_strided") or name == "_reshape_alias":
+    if name in traits.AS_STRIDED or name == "_reshape_alias":
         _depend_on_offset(recorder, converted[0][0], name)
     scalars: list[tuple[Value, Any]] = []
     result = _results(recorder, out, operands, [tensor for tensor, *_ in before], scalars, operator)
@@ -150,7 +154,7 @@ def _results(
         items = [_results(recorder, item, operands, written, scalars, op) for item in out]
         return items if isinstance(out, list) else tuple(items)
     if isinstance(out, int | float | complex):
-        if op.namespace == "aten" and operator_name(op).startswith(_ATTENTION):
+        if op.namespace == "aten" and operator_name(op) in _ATTENTION:
             return None
         scalars.append((recorder.new_value(type(out)), out))
         return scalars[-1][0]
@@ -204,7 +208,7 @@ def _reshape(
         )
     recorder.reshaped += 1
     if not old.tensor.numel and not old.place and name != "set_":
-        if only_metadata and not name.startswith("resize") and not tensor.numel():
+        if only_metadata and name not in ("resize_", "resize_as_") and not tensor.numel():
             recorder.window(tensor, old)
             return
         new = recorder.define(tensor)

@@ -25,7 +25,7 @@ from thunder_compiler.capture.symbolic.numbers import bind_numbers, stays_whole
 from thunder_compiler.decompositions.numbers import has_opaque_number
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Expression, Op, TorchCall, Value, effects, prims, values_in
-from thunder_compiler.torch_private import dispatch
+from thunder_compiler.torch_private import dispatch, traits
 from thunder_compiler.torch_private.ambient import in_functorch, with_default_device
 from thunder_compiler.torch_private.functorch import physical
 from thunder_compiler.torch_private.operators import OpOverload, OpOverloadPacket
@@ -162,7 +162,7 @@ def _guard_hidden_reads(session: Session, name: str, args: Any, kwargs: Any) -> 
                 session.recorder.check_expression(_CONTENTS, (value,), contents)
     elif name == "scaled_dot_product_attention":
         session.global_state.guard_attention()
-    elif name.startswith("as_strided"):
+    elif name in traits.AS_STRIDED:
         session.recorder.guard_offset(session.recorder.value_of(tensors_in((args, kwargs))[0]))
 
 
@@ -173,7 +173,7 @@ def _expect_no_effect(session: Session, name: str, arguments: Arguments, out: An
         return
     results = out if isinstance(out, tuple | list) else [out]
     known = all(isinstance(x, Tensor) and session.recorder.known(physical(x)) for x in results)
-    if not known or (name.endswith("_") and "dropout" not in name):
+    if not known or (name.endswith("_") and name not in traits.DROPOUTS):
         raise Unsupported(f"the capture cannot see what {name} does")
 
 
@@ -283,11 +283,10 @@ def _hides_work(op: Op, parts: list[Op]) -> bool:
     """Whether it only allocates: then it fills the memory itself. Or it is a custom composite."""
     if _is_custom(op.target):
         return not any(part.is_aten and part.name == op.name for part in parts)
-    allocates = all(part.is_aten and "empty" in part.name for part in parts)
+    allocates = all(map(effects.is_uninitialized, parts))
     has_elements = any(value.is_tensor and value.tensor.numel for value in _outputs(parts))
-    return (
-        allocates and has_elements and "empty" not in op.name and op.name not in ("new", "Tensor")
-    )
+    is_allocation = effects.is_uninitialized(op) or op.name in ("new", "Tensor")
+    return allocates and has_elements and not is_allocation
 
 
 def _result(session: Session, out: Any, made: set[Value]) -> Any:

@@ -12,9 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from thunder_compiler.capture.recording.history import Change, History
 from thunder_compiler.ir import Op, Value, prims
-
-# Whether these give a view or a copy depends on sizes or numbers.
-_MAY_ALIAS = ("reshape", "flatten", "ravel", "contiguous", "dropout")
+from thunder_compiler.torch_private import traits
 
 
 def _has_varying_form(part: Op) -> bool:
@@ -50,7 +48,7 @@ class DataDependentShapes:
 
     def takes(self, call: Op, parts: list[Op]) -> bool:
         """Whether a call that could run whole, and gives new tensors, is to stay whole."""
-        if any(word in call.name for word in _MAY_ALIAS):
+        if call.name in traits.MAY_ALIAS:
             return False
         if any(part.is_aten and part.target.namespace != "aten" for part in parts):
             return False

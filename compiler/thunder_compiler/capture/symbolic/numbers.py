@@ -22,10 +22,11 @@ from thunder_compiler.capture.symbolic import positions, saved_numbers
 from thunder_compiler.capture.symbolic.positions import Positions
 from thunder_compiler.capture.symbolic.saved_numbers import SavedNumbers
 from thunder_compiler.decompositions.expansion import find_rule
-from thunder_compiler.decompositions.numbers import FILLS, OTHERS, is_operand
+from thunder_compiler.decompositions.numbers import OTHERS, is_operand
 from thunder_compiler.ir import Op, Value, prims
 from thunder_compiler.torch_private.ambient import in_functorch
 from thunder_compiler.torch_private.operators import schema
+from thunder_compiler.torch_private.traits import DROPOUTS, FILLS, UPSAMPLES
 
 aten = torch.ops.aten
 Changes = dict[Op, Op]  # the parts that take run-time numbers, and what they become
@@ -86,7 +87,7 @@ def stays_whole(state: Numbers, call: Op, parts: list[Op], numbers: list[Any]) -
         return False
     if name.removesuffix("_") in _SPECIAL_CALLS or any(part.name == name for part in parts):
         return False
-    if "dropout" in name or "upsample" in name:  # the float decides the aliasing, or the shape
+    if name in DROPOUTS or name in UPSAMPLES:  # the float decides the aliasing, or the shape
         return False
     for number in numbers:
         if type(number) is not float:

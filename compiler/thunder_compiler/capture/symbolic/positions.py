@@ -17,6 +17,7 @@ from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.capture.symbolic.saved_numbers import SavedNumbers
 from thunder_compiler.ir import Op, Value, effects, prims
 from thunder_compiler.passes.pure_forms import is_elementwise
+from thunder_compiler.torch_private import traits
 
 Tensor = torch.Tensor
 CALLS = ("getitem", "setitem", "select", "narrow")
@@ -178,7 +179,7 @@ def _can_move(view: Op) -> bool:
 
 def _keeps_distance(op: Op) -> bool:
     """Whether a view can be made again from its operand, wherever that lies."""
-    return effects.is_view(op) and not op.name.startswith("as_strided")
+    return effects.is_view(op) and op.name not in traits.AS_STRIDED
 
 
 def _is_safe_write(op: Op, target: Value, moving: set[Value], makers: dict[Value, Op]) -> bool:

@@ -16,7 +16,7 @@ from thunder_compiler.capture.distributed.gradients import Gradients
 from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.errors import Unsupported, is_out_of_memory
 from thunder_compiler.ir import Op, Origin, TensorType, TorchCall, Value, effects
-from thunder_compiler.torch_private import ambient, autograd
+from thunder_compiler.torch_private import ambient, autograd, traits
 from thunder_compiler.torch_private.distributed import local_of
 
 Tensor = torch.Tensor
@@ -226,4 +226,4 @@ def _laid_out_as_in_eager(node: autograd.Node, formula: Callable[..., Any]) -> C
 def _draws(op: Op) -> bool:
     """The backward of attention is tagged as random, but takes the seed of its forward."""
     is_torchs = op.is_aten and op.target.namespace == "aten"
-    return is_torchs and effects.is_random(op) and not op.name.endswith("_backward")
+    return is_torchs and effects.is_random(op) and op.name not in traits.BACKWARDS

@@ -12,7 +12,7 @@ from thunder_compiler.executors.llvm.emit import operations
 from thunder_compiler.executors.llvm.jit.launcher import Unlinked
 from thunder_compiler.executors.llvm.library import linalg, rng
 from thunder_compiler.fusion import regions
-from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace, prims
+from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace, effects, prims
 from thunder_compiler.torch_private import native
 
 
@@ -44,8 +44,9 @@ class LlvmExecutor(Executor):
         if not isinstance(op.target, Primitive):
             if not op.parts:
                 return decompositions.why_not(op) or f"{op.name} has not been decomposed"
-            refusals = (self.decline(leaf) for leaf in op.leaves() if leaf.name != "empty")
-            return next(filter(None, refusals), "it only makes a view, which moves no data")
+            refusals = (self.decline(x) for x in op.leaves() if not effects.is_uninitialized(x))
+            job = "allocates" if effects.is_uninitialized(op) else "makes a view"
+            return next(filter(None, refusals), f"it only {job}, which moves no data")
         for value in op.inputs + op.outputs:
             if value.is_tensor:
                 if value.tensor.device.type != "cpu":

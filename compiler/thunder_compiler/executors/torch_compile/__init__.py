@@ -13,11 +13,10 @@ from thunder_compiler.executors.results import conform
 from thunder_compiler.executors.stretches import replace_stretches
 from thunder_compiler.ir import Kernel, Op, Primitive, TorchCall, Trace, Value, effects
 from thunder_compiler.ir.mutation import OnCopy
+from thunder_compiler.torch_private import traits
 
 _OPTIONS = {"emulate_precision_casts": True}  # round 16-bit results where eager does
-_ON_MEMORY = frozenset(
-    "constant strided update as_strided as_strided_copy as_strided_scatter".split()
-)
+_ON_MEMORY = traits.AS_STRIDED | {"constant", "strided", "update"}
 
 
 class TorchCompileExecutor(SupervisingExecutor):

@@ -18,7 +18,7 @@ from thunder_compiler.errors import CheckFailed
 from thunder_compiler.executors.llvm import machine
 from thunder_compiler.executors.llvm.builder import Function, Module, broadcast
 from thunder_compiler.executors.llvm.jit import libraries
-from thunder_compiler.ir import Kernel, Op, TensorType, Trace, Value, prims
+from thunder_compiler.ir import Kernel, Op, TensorType, Trace, Value, effects, prims
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.torch_private import mersenne
 from thunder_compiler.torch_private.mersenne import WORDS
@@ -149,7 +149,7 @@ def lower(trace: Trace, executor: str, target: machine.Machine) -> Trace:
             args = (arguments["p"], generator) if generator else (arguments["p"],)
             yield Op(kernel, args, {}, mask, op.origin, (op,), executor, op.declined)
             yield Op(prims.cast, (mask, type.dtype), {}, op.result, op.origin, (), executor)
-        elif op.name not in ("empty_like", "empty_strided") or op.result not in unread:
+        elif not effects.is_uninitialized(op) or op.result not in unread:
             yield op
 
     return trace.with_ops(new for op in trace.ops for new in lowered(op))
