@@ -17,7 +17,8 @@ from thunder_compiler.autodiff.runtime.join import Joined
 from thunder_compiler.autodiff.runtime.nodes import Backward
 from thunder_compiler.autodiff.tape.entries import Segment, Tape
 from thunder_compiler.executors import attention_seeds
-from thunder_compiler.ir import Expression, Op, Program, TorchCall, Trace, Value, effects, prims
+from thunder_compiler.ir import Expression, Op, Program, TorchCall, Trace, Value, prims
+from thunder_compiler.ir.aliases import Storages
 from thunder_compiler.options import Options
 from thunder_compiler.passes import pipeline
 from thunder_compiler.passes.dead_code import open_where_needed
@@ -50,7 +51,7 @@ def build(computation: Trace, tape: Tape, options: Options, progress: Progress =
         )
         for segment in segments
     ]
-    root = effects.Storages(computation.ops).root
+    root = Storages(computation.ops).root
     in_checkpoints = [op for op in computation.ops if op.origin in tape.regions]
     made_again = {v for op in in_checkpoints for leaf in op.leaves() for v in leaf.outputs}
     eager_saves = [_read_by(segment, root, made_again) for segment in segments]

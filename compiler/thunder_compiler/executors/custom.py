@@ -12,6 +12,7 @@ from thunder_compiler.executors import registry
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.executors.results import conform
 from thunder_compiler.ir import Kernel, Op, TensorType, TorchCall, Trace, Value, effects, map_values
+from thunder_compiler.ir.aliases import Storages
 from thunder_compiler.torch_private.operators import OpOverload, OpOverloadPacket
 
 Function = Callable[..., Any]
@@ -203,7 +204,7 @@ def _is_torchs(operation: object) -> bool:
 def _unreplaceable(op: Op) -> str | None:
     if effects.is_writing(op):
         return "the call writes into an argument"
-    root = effects.Storages([op]).root
+    root = Storages([op]).root
     memories = {root(value) for value in op.outputs}
     if not memories or len(memories) < len(op.outputs) or not memories.isdisjoint(op.inputs):
         return "the call returns an argument, or tensors that share memory"

@@ -20,7 +20,8 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.ir import Op, Primitive, Shape, TensorType, Trace, Value, effects, prims
+from thunder_compiler.ir import Op, Primitive, Shape, TensorType, Trace, Value, prims
+from thunder_compiler.ir.aliases import Storages
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.torch_private import native
 
@@ -54,7 +55,7 @@ def maker(
 
 def escaping(trace: Trace, executor: str) -> Callable[[Value], bool]:
     """Tells whether a tensor's memory may outlive the call, and so must have exactly its size."""
-    root = effects.Storages(trace.ops).root
+    root = Storages(trace.ops).root
     handed = (op.inputs for op in trace.ops if op.executor != executor and not _only_reads(op))
     roots = set(map(root, itertools.chain(trace.outputs, *handed)))
     return lambda value: root(value) in roots

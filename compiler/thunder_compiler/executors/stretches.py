@@ -3,14 +3,8 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from thunder_compiler.ir import Expression, Kernel, Op, Trace, Value, effects
-
-
-def is_alias(op: Op) -> bool:
-    """Whether its results are its first operand's memory under other names."""
-    if isinstance(op.target, Expression) and not op.parts:
-        return op.name in ("rename", "data")
-    return effects.is_view(op)
+from thunder_compiler.ir import Kernel, Op, Trace, Value
+from thunder_compiler.ir.aliases import is_alias
 
 
 def replace_stretches(

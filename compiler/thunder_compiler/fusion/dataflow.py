@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from thunder_compiler.ir import Kernel, Kind, Op, Place, Primitive, Trace, Value, effects, prims
+from thunder_compiler.ir import Kernel, Kind, Op, Primitive, Trace, Value, effects, prims
+from thunder_compiler.ir.aliases import Places, Storages
 
 # After a foreign result of this size, kernels that wait for a partner would hold too much memory.
 LARGE_BYTES = 1 << 16
@@ -37,8 +38,8 @@ class Dataflow:
         self.uses: dict[Value, list[Use]] = defaultdict(list)
         self.last_use: dict[Value, int] = {}  # by memory
         self.destinations: set[Value] = set()
-        self._places: dict[Value, Place] = {}
-        self.memory = functools.cache(effects.Storages(trace.ops).root)
+        self.place = Places(op for op in trace.ops if is_claimed(op, executor)).__getitem__
+        self.memory = functools.cache(Storages(trace.ops).root)
         self._borrowed = set(trace.inputs)
         self._writes: dict[Value, list[int]] = defaultdict(list)
         self._allocations: list[int] = []
@@ -52,8 +53,6 @@ class Dataflow:
         if not self.is_ours(position):
             self._note_foreign(position, op)
         elif op.target.kind is Kind.VIEW:
-            root, offset = self.place(op.args[0])
-            self._places[op.result] = Place(root, offset + _view_offset(op))
             return
         elif op.target is prims.write:
             self.destinations.add(self.place(op.args[0]).root)
@@ -79,9 +78,6 @@ class Dataflow:
 
     def producer(self, value: Value) -> Op:
         return self.ops[self.position[value]]
-
-    def place(self, value: Value) -> Place:
-        return self._places.get(value) or Place(value, 0)
 
     def is_owned(self, value: Value) -> bool:
         """Whether nothing outside the trace can see this tensor's memory, unless it is returned."""
@@ -113,10 +109,3 @@ def _gives_new_memory(op: Op) -> bool:
 def _any_between(positions: Sequence[int], after: int, before: int) -> bool:
     first = bisect_right(positions, after)
     return first < len(positions) and positions[first] < before
-
-
-def _view_offset(op: Op) -> int:
-    if op.target is prims.slice:
-        x, axis, start = op.args[:3]
-        return start * x.tensor.strides[axis]
-    return op.args[3] if op.target is prims.strided else 0

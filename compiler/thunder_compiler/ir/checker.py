@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from thunder_compiler.errors import InvalidTrace
 from thunder_compiler.ir import effects, prims
+from thunder_compiler.ir.aliases import Storages
 from thunder_compiler.ir.ops import Op
 from thunder_compiler.ir.printer import Printer
 from thunder_compiler.ir.targets import Expression, Guard, Kernel, Kind, Primitive, Scope, TorchCall
@@ -104,7 +105,7 @@ def _fits(found: object, expected: object, strides: bool) -> bool:
 
 def _check_order(trace: Trace) -> None:
     """A call that fails runs again eagerly, which is sound only while its inputs are untouched."""
-    root, inputs, wrote = effects.Storages(trace.ops).root, set(trace.inputs), False
+    root, inputs, wrote = Storages(trace.ops).root, set(trace.inputs), False
     for op in trace.ops:
         if wrote and not isinstance(op.target, Expression) and effects.can_fail(op):
             raise _fault(op, "this can fail, but an input has been written already")

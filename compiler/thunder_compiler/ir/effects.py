@@ -1,7 +1,7 @@
-"""What an operation does beside computing its result, and which values share memory."""
+"""What an operation does beside computing its result."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -160,34 +160,3 @@ def _declared_effects(operator: Any) -> int:
 def _draws_nothing(operator: Any, op: Op) -> bool:
     """Attention is tagged as random for its dropout."""
     return operator.namespace == "aten" and bind(operator, op.args, op.kwargs).get("dropout_p") == 0
-
-
-def _aliases(op: Op) -> Iterator[tuple[Value, Value]]:
-    """Each value made here, at any level, that may share the memory of another, with that one."""
-    if op.parts and not op.is_aten:
-        if not isinstance(op.target, OnCopy):
-            for part in op.parts:
-                yield from _aliases(part)
-        return
-    viewing = is_view(op)
-    for value in op.outputs:
-        if value.is_tensor and (viewing or value.place):
-            yield from ((value, base) for base in op.inputs[: 1 if viewing else None])
-
-
-class Storages:
-    """Groups the values of some operations by the memory that they may share."""
-
-    def __init__(self, ops: Iterable[Op]) -> None:
-        self._roots: dict[Value, Value] = {}
-        for op in ops:
-            for view, base in _aliases(op):
-                ours, theirs = self.root(view), self.root(base)
-                if ours is not theirs and base.is_tensor:
-                    self._roots[ours] = theirs
-
-    def root(self, value: Value) -> Value:
-        """The value that stands for the group: the one whose operation made the memory."""
-        while value in self._roots:
-            value = self._roots[value]
-        return value

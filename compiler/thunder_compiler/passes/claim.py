@@ -5,6 +5,7 @@ from functools import cached_property
 
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Kernel, Op, TorchCall, Trace, Value, effects, prims
+from thunder_compiler.ir.aliases import Storages
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.passes.attention import group_attention
 from thunder_compiler.passes.dead_code import open_where_needed, remove_dead_code
@@ -126,6 +127,6 @@ class _Claimer:
     @cached_property
     def _exposed(self) -> set[Value]:
         """The views of those inputs of which the caller gets a view back."""
-        root = effects.Storages(self.trace.ops).root
+        root = Storages(self.trace.ops).root
         returned = set(map(root, self.trace.outputs)).intersection(self.trace.inputs)
         return {v for op in self.trace.ops for v in op.outputs if root(v) in returned}

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from thunder_compiler.ir import Op, Trace, Value, effects
+from thunder_compiler.ir.aliases import Storages
 
 _PLAIN = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 def merge_common_subexpressions(trace: Trace) -> Trace:
-    storages = effects.Storages(trace.ops)
+    storages = Storages(trace.ops)
     outputs = set(trace.outputs)
     returned = outputs | {storages.root(value) for value in outputs}
     seen: dict[Hashable, Op] = {}

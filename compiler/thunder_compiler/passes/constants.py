@@ -17,6 +17,7 @@ from thunder_compiler.ir import (
     map_values,
     prims,
 )
+from thunder_compiler.ir.aliases import Storages
 from thunder_compiler.passes.dead_code import remove_dead_code
 from thunder_compiler.torch_private.traits import plain_torch
 
@@ -27,7 +28,7 @@ _NUMBER = Expression("constant", "{0}")
 
 
 def fold_constants(trace: Trace) -> Trace:
-    storages = effects.Storages(trace.ops)
+    storages = Storages(trace.ops)
     returned = {storages.root(value) for value in trace.outputs}
     known: dict[Value, Any] = {}
     budget, ops = MAX_TOTAL_BYTES, []

@@ -22,14 +22,13 @@ from thunder_compiler.ir import (
     map_values,
     prims,
 )
+from thunder_compiler.ir.aliases import RENAME, UNVERSIONED, Storages
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.ir.targets import Scope
 from thunder_compiler.torch_private import traits
 from thunder_compiler.torch_private.operators import operator_name
 
 aten = torch.ops.aten
-_SAME = Expression("rename", "{0}")
-_UNVERSIONED = Expression("data", "{0}.data")
 _SAVE = Expression("save", "{0}.save({1}, {2})")
 _SAVE_WHOLE = Expression("save", "{0}.save_whole({1})")
 _SAVE_GATHERED = Expression("save", "{0}.save_gathered({1}, {2}, {3})")
@@ -64,7 +63,7 @@ def copies_of(op: Op) -> list[tuple[Value, Value]]:
 
 class _Plan:
     def __init__(self, trace: Trace) -> None:
-        self.root = effects.Storages(trace.ops).root
+        self.root = Storages(trace.ops).root
         self.in_place: set[Value] = set()  # the copies that take the memory of their operand
         self.on_input: set[Value] = set()  # those of them for which that is an input's
         self.undoable: set[Value] = set()  # those on an input, if the call can fail afterwards
@@ -174,7 +173,7 @@ class _Expansion:
         self.ops: list[Op] = []
         for old, new in copies_of(op):
             if new in plan.in_place:
-                self._emit(_UNVERSIONED if new in plan.on_input else _SAME, (old,), new)
+                self._emit(UNVERSIONED if new in plan.on_input else RENAME, (old,), new)
             elif _is_overwritten(op):
                 layout = (new.tensor.shape, new.tensor.strides)
                 self._emit(aten.new_empty_strided.default, (old, *layout), new)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from thunder_compiler.autodiff.partition.flow import UNCUTTABLE, Network
 from thunder_compiler.executors.base import Executor
 from thunder_compiler.ir import Kind, Op, Origin, Primitive, TorchCall, Value, effects, prims
+from thunder_compiler.ir.aliases import Storages
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.ir.targets import Repeatable
 
@@ -38,7 +39,7 @@ class Atoms:
         self.top = list(ops)
         self.ops = [atom for op in self.top for atom in self._open(op)]
         self.maker = {value: atom for atom in self.ops for value in atom.outputs}
-        self.root = effects.Storages(self.ops).root
+        self.root = Storages(self.ops).root
 
     def is_fusible(self, op: Op) -> bool:
         if op not in self._fusible:

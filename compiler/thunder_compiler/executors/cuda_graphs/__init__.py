@@ -10,8 +10,9 @@ from thunder_compiler.executors import attention_seeds
 from thunder_compiler.executors.cuda_graphs import capturable, order
 from thunder_compiler.executors.cuda_graphs.pools import Pools
 from thunder_compiler.executors.cuda_graphs.replay import Replayed, Stretch
-from thunder_compiler.executors.stretches import is_alias, replace_stretches
+from thunder_compiler.executors.stretches import replace_stretches
 from thunder_compiler.ir import Kernel, Op, Trace, Value, effects
+from thunder_compiler.ir.aliases import Storages, is_alias
 
 Pass = Callable[[Trace], Trace]
 
@@ -36,7 +37,7 @@ class _Grouping:
 
     def __init__(self, whole: Trace, finish: Pass, pools: Pools, results: int | None) -> None:
         self._finish, self._pools = finish, pools
-        self._memory = _memories(whole)
+        self._memory = Storages(whole.ops).root
         self._results = set(map(self._memory, whole.outputs[:results]))
         self._seeds = attention_seeds.among(whole.ops)
 
@@ -80,20 +81,3 @@ class _Grouping:
             overlapping=frozenset(k for k in written if sharing[memory(inputs[k])] > 1),
             results=frozenset(k for k, v in enumerate(part.outputs) if memory(v) in self._results),
         )
-
-
-def _memories(trace: Trace) -> Callable[[Value], Value]:
-    """Which values share memory, through renamings and the views inside kernels too."""
-    root = effects.Storages(trace.ops).root
-    renamed = {
-        op.result: op.args[0]
-        for op in trace.ops
-        if is_alias(op) and not op.parts and type(op.result) is Value
-    }
-
-    def memory(value: Value) -> Value:
-        while (value := root(value)) in renamed:
-            value = renamed[value]
-        return value
-
-    return memory

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 
 from thunder_compiler.executors.gpu.first_run import Supervised
-from thunder_compiler.executors.stretches import is_alias
 from thunder_compiler.ir import Kernel, Op, Primitive, Value, effects, prims
+from thunder_compiler.ir.aliases import is_alias
 
 _NUMBERS = (bool, int, float)
 _ON_THE_HOST = (prims.constant, prims.advance_versions)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
-from thunder_compiler.executors.stretches import is_alias
 from thunder_compiler.ir import Kernel, Op, Value, effects
+from thunder_compiler.ir.aliases import is_alias
 from thunder_compiler.ir.targets import Scope
 
 

@@ -6,6 +6,7 @@ import torch
 
 from thunder_compiler.executors.results import copy_as, with_strides
 from thunder_compiler.ir import Kind, Op, TensorType, Trace, effects, interpreter, map_values, prims
+from thunder_compiler.ir.aliases import Storages
 from thunder_compiler.ir.builder import computed_in
 
 Tensor = torch.Tensor
@@ -44,7 +45,7 @@ def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
 
 def written(region: Trace) -> list[int]:
     """The positions of the inputs that the region changes."""
-    root = effects.Storages(region.ops).root
+    root = Storages(region.ops).root
     changed = {root(op.args[0]) for op in region.ops if op.target is prims.write}
     return [position for position, value in enumerate(region.inputs) if value in changed]
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_compiler.ir import Kind, Op, TensorType, Trace, Value, prims
+from thunder_compiler.ir.aliases import Places
 from thunder_compiler.ir.values import dense_strides
 
 DATA_TYPES = {
@@ -104,12 +105,7 @@ def _solid(region: Trace) -> set[Value]:
 
 
 def _window(view: Value, region: Trace) -> Window:
-    base, offset = view, 0
-    for op in reversed(region.ops):
-        if op.result is base:
-            base = op.args[0]
-            if op.target is prims.slice:
-                offset += op.args[2] * base.tensor.strides[op.args[1]]
+    base, offset = Places(region.ops)[view]
     return Window(region.inputs.index(base), view.tensor, offset)
 
 

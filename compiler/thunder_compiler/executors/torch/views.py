@@ -3,9 +3,7 @@
 from thunder_compiler.ir import (
     Expression,
     Kernel,
-    Kind,
     Op,
-    Primitive,
     TorchCall,
     Trace,
     Value,
@@ -13,8 +11,7 @@ from thunder_compiler.ir import (
     liveness,
     prims,
 )
-
-_SAME = Expression("rename", "{0}")
+from thunder_compiler.ir.aliases import RENAME, Places
 
 
 def collapse_views(trace: Trace) -> Trace:
@@ -54,31 +51,20 @@ def _offsets(op: Op) -> dict[Value, int]:
     """How many elements after the first of its operand each view starts, if that is all it does."""
     if not effects.is_view(op) or effects.is_detaching(op):
         return {}
-    offsets = {op.inputs[0]: 0}
-    for leaf in op.leaves():
-        target = leaf.target
-        if not (isinstance(target, Primitive) and target.kind is Kind.VIEW):
-            return {}
-        if leaf.args[0] not in offsets or len(leaf.inputs) > 1:  # a run-time offset
-            return {}
-        offset = offsets[leaf.args[0]]
-        if target is prims.slice:
-            offset += leaf.args[0].tensor.strides[leaf.args[1]] * leaf.args[2]
-        offsets[leaf.result] = offset + (leaf.args[3] if target is prims.strided else 0)
-    return offsets
+    leaves = list(op.leaves())
+    places = Places(leaves)
+    if len(places) < len(leaves) or {root for root, _ in places.values()} != {op.inputs[0]}:
+        return {}
+    return {view: offset for view, (_, offset) in places.items()}
 
 
 def _cut(op: Op, view: Value, base: Value, offset: int, returned: bool) -> Op:
+    op = op.replace(kwargs={}, result=view, parts=(_as_prim(op, view, base, offset),))
     if view.type == base.type and not offset and not returned:
-        return op.replace(
-            target=_SAME, args=(base,), kwargs={}, result=view, parts=(_as_prim(op, view, base, 0),)
-        )
+        return op.replace(target=RENAME, args=(base,))
     start = f", {{0}}.storage_offset() + {offset}" if offset else ""
     target = Expression("as_strided", f"{{0}}.as_strided({{1}}, {{2}}{start})")
-    args = (base, view.tensor.shape, view.tensor.strides)
-    return op.replace(
-        target=target, args=args, kwargs={}, result=view, parts=(_as_prim(op, view, base, offset),)
-    )
+    return op.replace(target=target, args=(base, view.tensor.shape, view.tensor.strides))
 
 
 def _as_prim(op: Op, view: Value, base: Value, offset: int) -> Op:

@@ -12,6 +12,7 @@ from thunder_compiler.executors.gpu.reproducer import standalone
 from thunder_compiler.executors.results import conform
 from thunder_compiler.executors.stretches import replace_stretches
 from thunder_compiler.ir import Kernel, Op, Primitive, TorchCall, Trace, Value, effects
+from thunder_compiler.ir.aliases import Storages
 from thunder_compiler.ir.mutation import OnCopy
 from thunder_compiler.torch_private import traits
 
@@ -81,7 +82,7 @@ def _operators(op: Op) -> Iterator[Op]:
 def _shared_results(op: Op) -> str | None:
     if effects.is_view(op):
         return None
-    root = effects.Storages([op]).root
+    root = Storages([op]).root
     memories: list[Value] = [root(value) for value in op.outputs]
     if len(set(memories)) < len(memories) or not set(memories).isdisjoint(op.inputs):
         return "its results share memory"

@@ -1,0 +1,75 @@
+"""The alias analysis tells which values share memory, and where in it a view lies.
+
+The capture sees real addresses, and notes them as each view's `Value.place`. Passes make new
+values, so they ask here: `Storages` for what may overlap, and `Places` for exact offsets.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from thunder_compiler.ir import prims
+from thunder_compiler.ir.effects import is_view
+from thunder_compiler.ir.mutation import OnCopy
+from thunder_compiler.ir.ops import Op
+from thunder_compiler.ir.targets import Expression, Kind, Primitive
+from thunder_compiler.ir.values import Place, Value
+
+RENAME = Expression("rename", "{0}")
+UNVERSIONED = Expression("data", "{0}.data")
+
+
+def is_alias(op: Op) -> bool:
+    """Whether its results are its first operand's memory under other names."""
+    return op.target is RENAME or op.target is UNVERSIONED or is_view(op)
+
+
+def _aliases(op: Op) -> Iterator[tuple[Value, Value]]:
+    """Each value made here, at any level, that may share the memory of another, with that one."""
+    if op.parts and not op.is_aten:
+        if not isinstance(op.target, OnCopy):
+            for part in op.parts:
+                yield from _aliases(part)
+        return
+    viewing = is_alias(op)
+    for value in op.outputs:
+        if value.is_tensor and (viewing or value.place):
+            yield from ((value, base) for base in op.inputs[: 1 if viewing else None])
+
+
+class Storages:
+    """Groups the values of some operations by the memory that they may share."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self._roots: dict[Value, Value] = {}
+        for op in ops:
+            for view, base in _aliases(op):
+                ours, theirs = self.root(view), self.root(base)
+                if ours is not theirs and base.is_tensor:
+                    self._roots[ours] = theirs
+
+    def root(self, value: Value) -> Value:
+        """The value that stands for the group: the one whose operation made the memory."""
+        while value in self._roots:
+            value = self._roots[value]
+        return value
+
+
+class Places(dict[Value, Place]):
+    """Follows the view primitives among some operations. Any other value is its own root."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            is_window = isinstance(op.target, Primitive) and op.target.kind is Kind.VIEW
+            if is_window and len(op.inputs) == 1:  # a second input is a run-time offset
+                root, offset = self[op.args[0]]
+                self[op.result] = Place(root, offset + _offset(op))
+
+    def __missing__(self, value: Value) -> Place:
+        return Place(value, 0)
+
+
+def _offset(view: Op) -> int:
+    """A view primitive starts this many elements after the first of its operand."""
+    if view.target is prims.slice:
+        x, axis, start = view.args[:3]
+        return start * x.tensor.strides[axis]
+    return view.args[3] if view.target is prims.strided else 0
