@@ -9,7 +9,6 @@ import torch
 
 from thunder_compiler.autodiff.tape.entries import Tape
 from thunder_compiler.capture.recording import aliasing
-from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.capture.recording.writes import Rebuilder
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.status import GaveUp
@@ -120,7 +119,7 @@ def _run_context(
     fresh = [
         x
         for x in results
-        if isinstance(x, torch.Tensor) and root_of(recorder.value_of(x)) not in recorder.inputs
+        if isinstance(x, torch.Tensor) and recorder.value_of(x).root not in recorder.inputs
     ]
     modes = {x.is_inference() for x in fresh}
     if len(modes) > 1:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.capture.recording.recorder import Recorder, problem_with, root_of, tensors_in
+from thunder_compiler.capture.recording.recorder import Recorder, problem_with, tensors_in
 from thunder_compiler.capture.session import Session
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, TensorType, Value, effects, prims
@@ -80,7 +80,7 @@ def _prepare(session: Session, operator: Any, args: tuple[Any, ...], kwargs: dic
     before = [(t, recorder.value_of(t), _whereabouts(t)) for t in written]
     for tensor, value, _ in before:
         if not _is_repeated(session, tensor, operator_name(operator)):
-            recorder.watch_version(root_of(value))
+            recorder.watch_version(value.root)
     return functools.partial(_record, session, operator, (args, kwargs), converted, before)
 
 
@@ -105,7 +105,7 @@ def _record(
             converted = recorder.convert(real)
         if not only_metadata:
             recorder.write_count += 1
-            recorder.written.add(root_of(recorder.value_of(tensor)))
+            recorder.written.add(recorder.value_of(tensor).root)
     if only_metadata:
         if before and _is_repeated(session, before[0][0], name):
             session.writes.reshape_input(operator, *real[0])
@@ -225,7 +225,7 @@ def _reshape(
 
 
 def _depend_on_offset(recorder: Recorder, source: Value, name: str) -> None:
-    root = root_of(source)
+    root = source.root
     if name != "_reshape_alias":
         if not root.tensor.is_dense:
             raise Unsupported(f"{name} may see memory between the elements of {root.name}")

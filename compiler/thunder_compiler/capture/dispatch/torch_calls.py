@@ -18,7 +18,7 @@ from thunder_compiler.capture.dispatch.torch_arguments import (
     with_numbers,
 )
 from thunder_compiler.capture.kinds import NUMBERS, is_a
-from thunder_compiler.capture.recording.recorder import root_of, tensors_in
+from thunder_compiler.capture.recording.recorder import tensors_in
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.symbolic import positions
 from thunder_compiler.capture.symbolic.numbers import bind_numbers, stays_whole
@@ -233,7 +233,7 @@ def _finish(
 
 def _is_separable(parts: list[Op], made: set[Value], results: list[Tensor]) -> bool:
     """Whether a trace can do without the parts: no pass needs their writes or their gradients."""
-    writes = any(root_of(v) not in made for part in parts for v in effects.written(part))
+    writes = any(v.root not in made for part in parts for v in effects.written(part))
     return not writes and not any(x.requires_grad for x in results)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from thunder_compiler.capture.distributed.state import Distributed
 from thunder_compiler.capture.distributed.subclasses import Subclasses
-from thunder_compiler.capture.recording.recorder import Recorder, root_of, tensors_in
+from thunder_compiler.capture.recording.recorder import Recorder, tensors_in
 from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.executors.torch.collectives import JOURNAL_BYTES, WAIT, Start, Work, leaves
@@ -83,7 +83,7 @@ class Collectives:
     def _expect_arrival(self, tensor: torch.Tensor) -> None:
         """The trace has waited for its own collectives, and the prologue for a wrapper's."""
         recorder = self.recorder
-        root = root_of(recorder.value_of(tensor))
+        root = recorder.value_of(tensor).root
         if root in recorder.input_tensors and root not in self.subclasses.inputs:
             raise Unsupported(
                 f"the call waits for {root.name}, whose collective was started outside",
@@ -131,7 +131,7 @@ class Collectives:
         recorder.ops.append(Op(WAIT, (work,), {}, results, origin))
         for value, result in zip(written, results, strict=False):
             recorder.emit(torch.ops.aten.copy_.default, (value, result))
-            recorder.written.add(root_of(value))
+            recorder.written.add(value.root)
         self.started += 1
         if self.after_start:
             self.after_start()

@@ -65,10 +65,6 @@ def _expect_traceable(tensor: Tensor) -> None:
         raise Unsupported(f"the computation holds {problem}")
 
 
-def root_of(value: Value) -> Value:
-    return value.place.root if value.place else value
-
-
 class Recorder:
     """The computation of one call. It keeps no intermediate tensor alive.
 
@@ -210,10 +206,10 @@ class Recorder:
         # Torch makes aliases without the dispatcher, for instance of what autograd has saved.
         _expect_traceable(tensor)
         neighbours = self._memory.get(dispatch.storage_address(tensor), [])
-        self.fixed_roots.update(map(root_of, neighbours[:1]))
+        self.fixed_roots.update(value.root for value in neighbours[:1])
         wanted = (TensorType.of(tensor), tensor.storage_offset())
         for value in neighbours:
-            offset = self._offsets[root_of(value)] + (value.place.offset if value.place else 0)
+            offset = self._offsets[value.root] + value.offset
             if (value.type, offset) == wanted and not tensor.is_conj():
                 return self.bind(tensor, value)
         if not neighbours:
@@ -221,7 +217,7 @@ class Recorder:
         return self.window(tensor, neighbours[0])
 
     def view(self, tensor: Tensor, source: Value) -> Value:
-        root, neighbours = root_of(source), self._memory[dispatch.storage_address(tensor)]
+        root, neighbours = source.root, self._memory[dispatch.storage_address(tensor)]
         if tensor.dtype != root.tensor.dtype or tensor.is_conj():
             value = self.define(tensor)
             self._memory[dispatch.storage_address(tensor)] = neighbours
@@ -275,7 +271,7 @@ class Recorder:
 
     def guard_offset(self, value: Value) -> None:
         """The call depends on where in its storage this tensor starts."""
-        root = root_of(value)
+        root = value.root
         root = self.reinterpreted.get(root, root)
         self.fixed_roots.add(root)
         tensor = self.input_tensors.get(root)

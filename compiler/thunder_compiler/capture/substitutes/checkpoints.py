@@ -13,7 +13,6 @@ import torch
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from thunder_compiler.autodiff.tape.hooks import repeating_first_call
-from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
@@ -69,7 +68,7 @@ def _region(session: Session, same_draws: bool) -> Iterator[None]:
         training.region, recorder.recompute = outer, outer is not None
     ops = [leaf for op in recorder.ops[start:] for leaf in op.leaves()]
     made = {value for op in ops for value in op.outputs}
-    written = {root_of(value) for op in ops for value in effects.written(op)}
+    written = {value.root for op in ops for value in effects.written(op)}
     if len(session.writes) > writes or not made >= written:
         session.give_up(
             "a checkpointed function has side effects, which eager repeats during the backward",

@@ -12,7 +12,6 @@ import torch
 
 from thunder_compiler.capture.kinds import MISSING, builtin_base, class_dict, is_a, mro
 from thunder_compiler.capture.python import attributes, hooks, protocols
-from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
@@ -77,7 +76,7 @@ def _deepcopy(session: Session, thing: Any, memo: Any = None, **more: Any) -> An
     source, size = recorder.value_of(thing), thing.untyped_storage().nbytes()
     if not source.tensor.is_dense or size != thing.nbytes or thing.is_conj():
         raise Unsupported("the call copies a part of a larger tensor", "Use `clone`.")
-    root = recorder.input_tensors.get(root_of(source), thing)
+    root = recorder.input_tensors.get(source.root, thing)
     reads.probe(root, "{0}.untyped_storage().nbytes()", size)
     if memo is not None:
         copied = session.copied_tensors.setdefault(id(memo), (memo, {}))[1]

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from thunder_compiler.autodiff.tape.graph import leads_nowhere
-from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.capture.session import Session, observed
 from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
@@ -88,7 +87,7 @@ def _set_data(session: Session, tensor: Tensor, name: str, new: Any) -> None:
             "the call gives a tensor another shape, dtype or layout by assigning to its .data",
             "Do that outside the function.",
         )
-    if root_of(old) in recorder.written:
+    if old.root in recorder.written:
         raise Unsupported("a tensor is written in place, and then given other memory")
     tensor.data = new
     session.training.replaced_data = True

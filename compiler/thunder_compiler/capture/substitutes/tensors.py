@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from thunder_compiler.capture.recording.recorder import root_of
 from thunder_compiler.capture.session import Session
 from thunder_compiler.capture.substitution import Substitutes
 from thunder_compiler.errors import Unsupported
@@ -116,7 +115,7 @@ def _storage_offset(session: Session, tensor: Tensor) -> int:
 
 @substitute(TensorBase.is_inference, torch.is_inference)
 def _is_inference(session: Session, tensor: Tensor) -> bool:
-    root = session.recorder.input_tensors.get(root_of(session.recorder.value_of(tensor)))
+    root = session.recorder.input_tensors.get(session.recorder.value_of(tensor).root)
     if root is not None:
         session.reads.probe(root, "{0}.is_inference()", root.is_inference())
     return TensorBase.is_inference(tensor)

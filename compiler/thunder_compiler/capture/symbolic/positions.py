@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_compiler.capture.recording import aliasing
-from thunder_compiler.capture.recording.recorder import Recorder, root_of
+from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.capture.recording.scalars import Scalars
 from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.capture.symbolic.saved_numbers import SavedNumbers
@@ -139,10 +139,10 @@ class Positions:
             self.recorder.fixed_roots |= recorder.written
         for x in results:  # autograd makes such a result again, by the recorded operations
             if isinstance(x, Tensor) and x.requires_grad and (value := recorder.known(x)) in moving:
-                self.recorder.fixed_roots.add(root_of(value))
+                self.recorder.fixed_roots.add(value.root)
         for op, move in self._moves.items():
             is_specialized = any(id(number) not in scalars.tracked for number in move.numbers)
-            if is_specialized or root_of(op.result) in self.recorder.fixed_roots:
+            if is_specialized or op.result.root in self.recorder.fixed_roots:
                 self._specialize_all(move.numbers)
         for op, move in self._moves.items():
             if not any(id(number) in scalars.tracked for number in move.numbers):
@@ -156,13 +156,13 @@ class Positions:
             sources = [value for value in op.inputs if value in moving]
             views = [value for value in op.outputs if value.place]
             if op.target is prims.strided or (sources and views and not _keeps_distance(op)):
-                self.recorder.fixed_roots.update(map(root_of, views))
+                self.recorder.fixed_roots.update(view.root for view in views)
             makers.update(dict.fromkeys(views, op))
             if op in self._moves or sources:
                 moving.update(views)
             for value in effects.written(op) if sources else ():
                 if not _is_safe_write(op, value, moving, makers):
-                    self.recorder.fixed_roots.add(root_of(value))
+                    self.recorder.fixed_roots.add(value.root)
         return moving
 
 
@@ -188,7 +188,7 @@ def _is_safe_write(op: Op, target: Value, moving: set[Value], makers: dict[Value
         is_plain = not (target.tensor.dtype.is_complex or target.tensor.overlaps)
         if not (is_plain and is_elementwise(op) and len(effects.written(op)) == 1):
             return False
-    together = {value for value in op.inputs if root_of(value) is root_of(target)}
+    together = {value for value in op.inputs if value.root is target.root}
     if len(together) == 1 or moving.isdisjoint(together):
         return True
     first, *others = (_path(value, makers) for value in together)

@@ -13,7 +13,7 @@ import torch
 
 from thunder_compiler.autodiff.tape.entries import View
 from thunder_compiler.autodiff.tape.graph import Edge, Graph, edge_of, has_no_edge, leads_nowhere
-from thunder_compiler.capture.recording.recorder import Recorder, root_of
+from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.errors import Unsupported
 from thunder_compiler.ir import Op, Value, effects
@@ -81,7 +81,7 @@ def find_cut_views(recorder: Recorder, results: Sequence[Any]) -> dict[int, Tens
         if isinstance(x, Tensor) and leads_nowhere(x):
             base = autograd.base_of(x)
             assert base is not None
-            if root_of(recorder.value_of(x)) in recorder.input_tensors:
+            if recorder.value_of(x).root in recorder.input_tensors:
                 continue  # the forward takes it from the input itself
             if base.dtype != x.dtype or x.is_conj():
                 raise Unsupported("a result is a complex tensor's view, made under no_grad")
