@@ -39,7 +39,7 @@ def inspect(session: Session, thing: Any, seen: set[int] | None = None) -> bool:
     """Guard all that C code can learn from the thing. Says whether it might call Python."""
     kind = type(thing)
     if kind in VALUE_TYPES:
-        if id(thing) in session.scalars.tracked:
+        if session.scalars.is_tracked(thing):
             session.scalars.specialize(thing)
         return False
     if kind is slice:

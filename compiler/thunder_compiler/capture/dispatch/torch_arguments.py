@@ -87,7 +87,7 @@ class Arguments:
         kind, session = type(thing), self.session
         if kind in VALUE_TYPES:
             is_data = self.is_data and kind is not str
-            if (kind in NUMBERS or is_data) and id(thing) in session.scalars.tracked:
+            if (kind in NUMBERS or is_data) and session.scalars.is_tracked(thing):
                 self.numbers.append(thing)
             else:
                 session.scalars.specialize(thing)

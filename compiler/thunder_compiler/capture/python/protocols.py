@@ -110,7 +110,7 @@ def same(session: Session, left: Any, right: Any, negate: bool = False) -> bool:
 def truth(session: Session, thing: Any) -> bool:
     kind = type(thing)
     if kind in VALUE_TYPES:
-        if id(thing) in session.scalars.tracked:
+        if session.scalars.is_tracked(thing):
             return session.scalars.compute("bool", "bool({0})", bool, (thing,))
         return bool(thing)
     if kind in CONTAINERS or (is_builtin_class(kind) and issubclass(kind, CONTAINERS)):
@@ -130,7 +130,7 @@ def length(session: Session, thing: Any) -> int:
     size = session.call_method(thing, "__len__")
     if type(size) is not int:
         size = operator.index(index(session, size))
-    if id(size) not in session.scalars.tracked and size < 0:
+    if not session.scalars.is_tracked(size) and size < 0:
         raise ValueError("__len__() should return >= 0")
     return size
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import marshal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
@@ -60,8 +60,11 @@ class Scalars:
         self.tracked: dict[int, Tracked] = {}
         self._originals: dict[int, tuple[Any, Any]] = {}
 
+    def is_tracked(self, thing: Any) -> bool:
+        return id(thing) in self.tracked
+
     def is_dynamic(self, number: Any, at_least: Change = Change.LIKELY) -> bool:
-        return id(number) in self.tracked and self.tracked[id(number)].change >= at_least
+        return self.is_tracked(number) and self.tracked[id(number)].change >= at_least
 
     def track(self, value: Value, scalar: Any, early: bool, change: Change = Change.SEEN) -> Any:
         scalar = self.original(scalar)  # `int(x)` and `max(x, y)` hand an operand back
@@ -81,6 +84,20 @@ class Scalars:
         if tracked := self.tracked.pop(id(thing), None):
             self._specialize(tracked)
 
+    def specialize_all(self, things: Iterable[Any]) -> None:
+        """The scalars inside tuples, lists and slices are specialized too."""
+        for thing in things:
+            if type(thing) is slice:
+                self.specialize_all((thing.start, thing.stop, thing.step))
+            elif type(thing) in (tuple, list):
+                self.specialize_all(thing)
+            else:
+                self.specialize(thing)
+
+    def guard(self, name: str, condition: str, *args: Any) -> None:
+        """The trace holds only while this template on the arguments is true, as it is now."""
+        self.compute(name, condition, lambda *_: True, args)
+
     def _specialize(self, tracked: Tracked) -> None:
         scalar = self.original(tracked.copy)
         if tracked.early:
@@ -90,7 +107,7 @@ class Scalars:
 
     def plain(self, thing: Any) -> Any:
         """The Python number that torch takes a run-time NumPy number for, or else the thing."""
-        if id(thing) not in self.tracked or not (kind := NUMPY_NUMBERS.get(type(thing))):
+        if not self.is_tracked(thing) or not (kind := NUMPY_NUMBERS.get(type(thing))):
             return thing
         return self.compute(kind.__name__, kind.__name__ + "({0})", kind, (thing,))
 
@@ -124,14 +141,12 @@ class Scalars:
         try:
             result = fn(*args)
         except Exception:
-            for tracked in used:
-                self.specialize(tracked.copy)
+            self.specialize_all(tracked.copy for tracked in used)
             raise
         if not used:
             return result
         if type(result) not in SCALARS and type(result) not in (bool, numpy.bool_):
-            for tracked in used:
-                self.specialize(tracked.copy)
+            self.specialize_all(tracked.copy for tracked in used)
             return result
         early = all(tracked.early for tracked in used)
         operands = (*self._operands(args, early), *extra)
@@ -153,7 +168,7 @@ class Scalars:
             return type(args)([self._operands(arg, early) for arg in args])
         if early and (tracked := self.tracked.get(id(args))):
             return tracked.value
-        return self.operand(args) if id(args) in self.tracked else self.original(args)
+        return self.operand(args) if self.is_tracked(args) else self.original(args)
 
     def _words(self, template: str, args: tuple[Any, ...], name: str, words: list[str]) -> str:
         """What to call an early result when its guard fails."""

@@ -127,7 +127,7 @@ def _warn(
     session.reads.hold(registry, "warning_registry")
     arguments = (message, category or UserWarning, *place, registry)
     kind = type(message) if is_a(message, Warning) else category or UserWarning
-    is_fixed = type(message) is str and id(message) not in session.scalars.tracked
+    is_fixed = type(message) is str and not session.scalars.is_tracked(message)
     asked = (_may_raise, message if is_fixed else None, kind, place[2], place[1])
     subject = "whether a warning is turned into an error"
     if session.reads.read("{0}({1}, {2}, {3}, {4})", asked, subject, _may_raise(*asked[1:])):

@@ -89,9 +89,7 @@ def stays_whole(state: Numbers, call: Op, parts: list[Op], numbers: list[Any]) -
         return False
     if name in DROPOUTS or name in UPSAMPLES:  # the float decides the aliasing, or the shape
         return False
-    for number in numbers:
-        if type(number) is not float:
-            state.scalars.specialize(number)
+    state.scalars.specialize_all(number for number in numbers if type(number) is not float)
     return True
 
 
@@ -119,8 +117,7 @@ def _bind_arguments(
     given = _numbers_in(call.args, taken)
     named = {key: _numbers_in([arg], taken) for key, arg in call.kwargs.items()}
     if name.removesuffix("_") in FILLS:  # any number before the last is a size
-        for size in given[:-1]:
-            state.scalars.specialize(size.number)
+        state.scalars.specialize_all(size.number for size in given[:-1])
         given = given[-1:]
     has_formula = target in state.training.links and (
         not results or any(x.requires_grad for x in results)
@@ -202,7 +199,7 @@ class _Binding:
 
     def _value(self, given: Given, name: str) -> Any:
         scalars, (number, item) = self.state.scalars, given
-        if item is None and id(number) not in scalars.tracked:
+        if item is None and not scalars.is_tracked(number):
             return number
         if not (math.isfinite(number) and self._may_vary(given, name)):
             scalars.specialize(number)
@@ -280,7 +277,7 @@ def _bind_indexing(state: Numbers, call: Op, parts: list[Op]) -> Changes | None:
     changes = state.positions.bind(call, parts)
     if changes is not None and call.name == "setitem":
         number = call.args[2]
-        if id(number) in state.scalars.tracked and type(number) in NUMBERS:
+        if state.scalars.is_tracked(number) and type(number) in NUMBERS:
             is_plain = bool not in map(type, state.positions.entries(call))
             assigned = _bind_assigned(state, number, parts) if is_plain else None
             changes |= assigned or {}
@@ -308,13 +305,13 @@ def _bind_arange(state: Numbers, call: Op, parts: list[Op]) -> Changes | None:
     if not is_whole or _numbers_in(call.kwargs.values(), {}) or parts[0].args != bounds:
         return None
     kind = parts[0].result.tensor
-    if not all(id(x) in scalars.tracked for x in bounds[:2]) or kind.dtype.itemsize < 4:
+    if not all(map(scalars.is_tracked, bounds[:2])) or kind.dtype.itemsize < 4:
         return None
     if not all(_guard_range(state.scalars, x, {torch.int32}) for x in bounds[:2]):
         return None
     state.scalars.specialize(step := (*bounds, 1)[2])
     test = "len(range({0}, {1}, {2})) == {3}"
-    scalars.compute("same_length", test, lambda *_: True, (*bounds[:2], step, kind.numel))
+    scalars.guard("same_length", test, *bounds[:2], step, kind.numel)
     return {parts[0]: parts[0].replace(args=tuple(map(scalars.operand, bounds)))}
 
 

@@ -58,7 +58,7 @@ class Positions:
         if call.name == "select":
             self.scalars.specialize(call.args[1])
         elif call.name == "setitem" and type(call.args[2]) in (tuple, list):
-            self._specialize_all(call.args[2])
+            self.scalars.specialize_all(call.args[2])
         integers = [entry for entry in entries if type(entry) is int]
         selects = [part for part in parts if part.name == "select"]
         # Torch may or may not leave out a slice that takes everything.
@@ -75,33 +75,24 @@ class Positions:
                     changes[part] = new
                 else:
                     rest.append(entry)
-        self._specialize_all(rest)
+        self.scalars.specialize_all(rest)
         return changes
 
-    def _specialize_all(self, things: Any) -> None:
-        for thing in things:
-            if type(thing) is slice:
-                self._specialize_all((thing.start, thing.stop, thing.step))
-            elif type(thing) in (tuple, list):
-                self._specialize_all(thing)
-            else:
-                self.scalars.specialize(thing)
-
     def _select(self, index: int, part: Op) -> Op | None:
-        if id(index) not in self.scalars.tracked or part.args[2] != index:
+        if not self.scalars.is_tracked(index) or part.args[2] != index:
             return None
         size = _size(part)
-        self._guard("in_range", "{1} <= {0} < {2}", index, -size, size)
+        self.scalars.guard("in_range", "{1} <= {0} < {2}", index, -size, size)
         return self._move(part, [index])
 
     def _slice(self, entry: slice, part: Op) -> Op | None:
         scalars, bounds = self.scalars, [entry.start, entry.stop]
-        if not all(id(x) in scalars.tracked for x in bounds) or list(part.args[2:4]) != bounds:
+        if not all(map(scalars.is_tracked, bounds)) or list(part.args[2:4]) != bounds:
             return None
         scalars.specialize(entry.step)
         step, length = part.args[4] if part.args[4:] else 1, part.result.tensor.shape[part.args[1]]
         test = "len(range({2})[{0}:{1}:{3}]) == {4}"
-        self._guard("same_length", test, *bounds, _size(part), step, length)
+        scalars.guard("same_length", test, *bounds, _size(part), step, length)
         return self._move(part, bounds)
 
     def _narrow(self, call: Op, parts: list[Op]) -> dict[Op, Op] | None:
@@ -109,15 +100,12 @@ class Positions:
         if others or len(call.args) != 4 or part.name != "slice" or not _can_move(part):
             return None
         _, axis, start, length = call.args
-        self._specialize_all((axis, length))
-        if id(start) not in scalars.tracked or part.args[2] != start:
+        scalars.specialize_all((axis, length))
+        if not scalars.is_tracked(start) or part.args[2] != start:
             return None
-        self._guard("in_range", "0 <= {0} <= {1}", start, _size(part) - length)
+        scalars.guard("in_range", "0 <= {0} <= {1}", start, _size(part) - length)
         stop = scalars.compute("add", "{0} + {1}", int.__add__, (start, length))
         return {part: self._move(part, [start, stop])}
-
-    def _guard(self, name: str, test: str, *args: Any) -> None:
-        self.scalars.compute(name, test, lambda *_: True, args)
 
     def _move(self, part: Op, numbers: list[Any]) -> Op:
         values = {2 + i: self.scalars.operand(number) for i, number in enumerate(numbers)}
@@ -141,11 +129,11 @@ class Positions:
             if isinstance(x, Tensor) and x.requires_grad and (value := recorder.known(x)) in moving:
                 self.recorder.fixed_roots.add(value.root)
         for op, move in self._moves.items():
-            is_specialized = any(id(number) not in scalars.tracked for number in move.numbers)
+            is_specialized = not all(map(scalars.is_tracked, move.numbers))
             if is_specialized or op.result.root in self.recorder.fixed_roots:
-                self._specialize_all(move.numbers)
+                scalars.specialize_all(move.numbers)
         for op, move in self._moves.items():
-            if not any(id(number) in scalars.tracked for number in move.numbers):
+            if not any(map(scalars.is_tracked, move.numbers)):
                 op.args = move.fixed
 
     def _survey(self) -> set[Value]:

@@ -121,5 +121,4 @@ class SavedNumbers:
         return arg
 
     def finish(self) -> None:
-        for number in self._doubtful:
-            self.scalars.specialize(number)
+        self.scalars.specialize_all(self._doubtful)
