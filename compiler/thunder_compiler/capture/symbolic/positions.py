@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_compiler.capture.recording import aliasing
-from thunder_compiler.capture.recording.recorder import Recorder, root_of
+from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.capture.recording.scalars import Scalars
 from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.capture.symbolic.saved_numbers import SavedNumbers
 from thunder_compiler.ir import Op, Value, effects, prims
 from thunder_compiler.passes.pure_forms import is_elementwise
+from thunder_compiler.torch_private import traits
 
 Tensor = torch.Tensor
 CALLS = ("getitem", "setitem", "select", "narrow")
@@ -57,7 +58,7 @@ class Positions:
         if call.name == "select":
             self.scalars.specialize(call.args[1])
         elif call.name == "setitem" and type(call.args[2]) in (tuple, list):
-            self._specialize_all(call.args[2])
+            self.scalars.specialize_all(call.args[2])
         integers = [entry for entry in entries if type(entry) is int]
         selects = [part for part in parts if part.name == "select"]
         # Torch may or may not leave out a slice that takes everything.
@@ -74,33 +75,24 @@ class Positions:
                     changes[part] = new
                 else:
                     rest.append(entry)
-        self._specialize_all(rest)
+        self.scalars.specialize_all(rest)
         return changes
 
-    def _specialize_all(self, things: Any) -> None:
-        for thing in things:
-            if type(thing) is slice:
-                self._specialize_all((thing.start, thing.stop, thing.step))
-            elif type(thing) in (tuple, list):
-                self._specialize_all(thing)
-            else:
-                self.scalars.specialize(thing)
-
     def _select(self, index: int, part: Op) -> Op | None:
-        if id(index) not in self.scalars.tracked or part.args[2] != index:
+        if not self.scalars.is_tracked(index) or part.args[2] != index:
             return None
         size = _size(part)
-        self._guard("in_range", "{1} <= {0} < {2}", index, -size, size)
+        self.scalars.guard("in_range", "{1} <= {0} < {2}", index, -size, size)
         return self._move(part, [index])
 
     def _slice(self, entry: slice, part: Op) -> Op | None:
         scalars, bounds = self.scalars, [entry.start, entry.stop]
-        if not all(id(x) in scalars.tracked for x in bounds) or list(part.args[2:4]) != bounds:
+        if not all(map(scalars.is_tracked, bounds)) or list(part.args[2:4]) != bounds:
             return None
         scalars.specialize(entry.step)
         step, length = part.args[4] if part.args[4:] else 1, part.result.tensor.shape[part.args[1]]
         test = "len(range({2})[{0}:{1}:{3}]) == {4}"
-        self._guard("same_length", test, *bounds, _size(part), step, length)
+        scalars.guard("same_length", test, *bounds, _size(part), step, length)
         return self._move(part, bounds)
 
     def _narrow(self, call: Op, parts: list[Op]) -> dict[Op, Op] | None:
@@ -108,15 +100,12 @@ class Positions:
         if others or len(call.args) != 4 or part.name != "slice" or not _can_move(part):
             return None
         _, axis, start, length = call.args
-        self._specialize_all((axis, length))
-        if id(start) not in scalars.tracked or part.args[2] != start:
+        scalars.specialize_all((axis, length))
+        if not scalars.is_tracked(start) or part.args[2] != start:
             return None
-        self._guard("in_range", "0 <= {0} <= {1}", start, _size(part) - length)
+        scalars.guard("in_range", "0 <= {0} <= {1}", start, _size(part) - length)
         stop = scalars.compute("add", "{0} + {1}", int.__add__, (start, length))
         return {part: self._move(part, [start, stop])}
-
-    def _guard(self, name: str, test: str, *args: Any) -> None:
-        self.scalars.compute(name, test, lambda *_: True, args)
 
     def _move(self, part: Op, numbers: list[Any]) -> Op:
         values = {2 + i: self.scalars.operand(number) for i, number in enumerate(numbers)}
@@ -138,13 +127,13 @@ class Positions:
             self.recorder.fixed_roots |= recorder.written
         for x in results:  # autograd makes such a result again, by the recorded operations
             if isinstance(x, Tensor) and x.requires_grad and (value := recorder.known(x)) in moving:
-                self.recorder.fixed_roots.add(root_of(value))
+                self.recorder.fixed_roots.add(value.root)
         for op, move in self._moves.items():
-            is_specialized = any(id(number) not in scalars.tracked for number in move.numbers)
-            if is_specialized or root_of(op.result) in self.recorder.fixed_roots:
-                self._specialize_all(move.numbers)
+            is_specialized = not all(map(scalars.is_tracked, move.numbers))
+            if is_specialized or op.result.root in self.recorder.fixed_roots:
+                scalars.specialize_all(move.numbers)
         for op, move in self._moves.items():
-            if not any(id(number) in scalars.tracked for number in move.numbers):
+            if not any(map(scalars.is_tracked, move.numbers)):
                 op.args = move.fixed
 
     def _survey(self) -> set[Value]:
@@ -155,13 +144,13 @@ class Positions:
             sources = [value for value in op.inputs if value in moving]
             views = [value for value in op.outputs if value.place]
             if op.target is prims.strided or (sources and views and not _keeps_distance(op)):
-                self.recorder.fixed_roots.update(map(root_of, views))
+                self.recorder.fixed_roots.update(view.root for view in views)
             makers.update(dict.fromkeys(views, op))
             if op in self._moves or sources:
                 moving.update(views)
             for value in effects.written(op) if sources else ():
                 if not _is_safe_write(op, value, moving, makers):
-                    self.recorder.fixed_roots.add(root_of(value))
+                    self.recorder.fixed_roots.add(value.root)
         return moving
 
 
@@ -178,7 +167,7 @@ def _can_move(view: Op) -> bool:
 
 def _keeps_distance(op: Op) -> bool:
     """Whether a view can be made again from its operand, wherever that lies."""
-    return effects.is_view(op) and not op.name.startswith("as_strided")
+    return effects.is_view(op) and op.name not in traits.AS_STRIDED
 
 
 def _is_safe_write(op: Op, target: Value, moving: set[Value], makers: dict[Value, Op]) -> bool:
@@ -187,7 +176,7 @@ def _is_safe_write(op: Op, target: Value, moving: set[Value], makers: dict[Value
         is_plain = not (target.tensor.dtype.is_complex or target.tensor.overlaps)
         if not (is_plain and is_elementwise(op) and len(effects.written(op)) == 1):
             return False
-    together = {value for value in op.inputs if root_of(value) is root_of(target)}
+    together = {value for value in op.inputs if value.root is target.root}
     if len(together) == 1 or moving.isdisjoint(together):
         return True
     first, *others = (_path(value, makers) for value in together)
