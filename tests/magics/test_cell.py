@@ -50,6 +50,15 @@ def test_an_inherited_forward_is_jitted_for_the_subclass_alone(terminal):
     assert record_of(torch.nn.Sequential.forward) is None
 
 
+def test_arithmetic_on_python_numbers_has_no_share(terminal):
+    code = "def f(x, rate):\n    return x.sin() * (1 - rate.item() * 2)\n"
+    output = terminal.run(f"%%thunder\n{code}f(x, torch.tensor(0.1));")
+    f = terminal.names["f"]
+    assert "sub" in [claim.op for claim in thunder.claims(f)]
+    assert "f: 3 operations, 1 kernel, llvm 67%, torch 33%" in output
+    assert "3 operations (2 on llvm, 1 on torch)" in thunder.explain(f)
+
+
 def test_the_terminal_gets_diffs_and_claims(terminal):
     output = terminal.run(f"%%thunder\n{F}f(x);")
     assert "f: 3 operations, 1 kernel, llvm 100%, 0 hits, 1 miss" in output

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from thunder_compiler.errors import ThunderWarning
+from thunder_compiler.runtime.claims import shares_of
 from thunder_compiler.runtime.parts import call_module
 from thunder_compiler.runtime.record import Compilation, Fallback, Record
 from thunder_magic.report import model
@@ -54,8 +54,7 @@ class Reporter:
             warnings.warn(problem, ThunderWarning, stacklevel=1)
             return
         if len(program.traces) > 1:  # If not, the passes have failed.
-            tally = collections.Counter(claim["executor"] for claim in details["claims"])
-            self._tallies[compilation.number] = tally.most_common()
+            self._tallies[compilation.number] = shares_of(program.traces, program.backward_traces)
         self.details[compilation.number] = details
 
     def forget_dropped(self, record: Record) -> None:

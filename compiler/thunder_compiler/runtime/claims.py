@@ -1,5 +1,6 @@
 """Who runs each operation of a compilation, and who would not."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -45,6 +46,19 @@ def claims_of(traces: Sequence[Trace]) -> list[Claim]:
         )
         claims.setdefault((call or part, op.executor, fusion), claim)
     return list(claims.values())
+
+
+def shares_of(*phases: Sequence[Trace]) -> list[tuple[str, int]]:
+    """How many operations on tensors each executor runs in these lists of traces, most first.
+
+    Arithmetic on Python numbers does not count. An optimizer has some for each parameter.
+    """
+    return Counter(
+        claim.executor
+        for traces in phases
+        for claim in claims_of(traces)
+        if any(value.is_tensor for value in claim.operation.inputs + claim.operation.outputs)
+    ).most_common()
 
 
 def _operations(trace: Trace) -> Iterator[tuple[Op, Op, str | None]]:

@@ -1,10 +1,9 @@
 """A record as text."""
 
 import textwrap
-from collections import Counter
 from collections.abc import Iterator
 
-from thunder_compiler.runtime.claims import claims_of
+from thunder_compiler.runtime.claims import shares_of
 from thunder_compiler.runtime.record import Compilation, Fallback, Record
 
 
@@ -41,11 +40,11 @@ def _compilation(compilation: Compilation) -> Iterator[str]:
         yield "    Recorded, and not compiled: its situation has not come again."
         return
     program = compilation.program()
-    claims = claims_of(program.traces) if len(program.traces) > 1 else []
-    claims += claims_of(program.backward_traces) if program.backward_traces else []
-    shares = Counter(claim.executor for claim in claims).most_common()
+    forward = program.traces if len(program.traces) > 1 else []
+    shares = shares_of(forward, program.backward_traces)
+    total = sum(number for _, number in shares)
     where = ", ".join(f"{number} on {executor}" for executor, number in shares)
-    yield f"    {_count(len(claims), 'operation')}{f' ({where})' if where else ''}; {hits}."
+    yield f"    {_count(total, 'operation')}{f' ({where})' if where else ''}; {hits}."
 
 
 def _fallback(fallback: Fallback) -> Iterator[str]:
