@@ -2,9 +2,9 @@
 
 from thunder_compiler.ir.ops import Op, Origin, Source, map_values, values_in
 from thunder_compiler.ir.targets import (
+    Constant,
     Expression,
     Guard,
-    Held,
     Kernel,
     Kind,
     Primitive,
@@ -15,9 +15,9 @@ from thunder_compiler.ir.trace import Program, Trace
 from thunder_compiler.ir.values import Place, Shape, TensorType, Value
 
 __all__ = [
+    "Constant",
     "Expression",
     "Guard",
-    "Held",
     "Kernel",
     "Kind",
     "Op",

@@ -20,7 +20,15 @@ import torch
 
 from thunder_compiler.ir import prims
 from thunder_compiler.ir.ops import Op, Source
-from thunder_compiler.ir.targets import Expression, Guard, Held, Kernel, Primitive, Scope, TorchCall
+from thunder_compiler.ir.targets import (
+    Constant,
+    Expression,
+    Guard,
+    Kernel,
+    Primitive,
+    Scope,
+    TorchCall,
+)
 from thunder_compiler.ir.values import Value
 
 if TYPE_CHECKING:
@@ -93,7 +101,7 @@ class Printer:
         kind = type(thing)
         if kind is Value:
             return self._names.get(id(thing)) or self._name(thing, thing.name)
-        if kind is Held:
+        if kind is Constant:
             return self._constant(thing.thing, thing.name)
         if kind is int or kind in _LITERALS or kind in _TORCH_NAMES:
             return hex(thing) if kind is int and thing.bit_length() > 256 else repr(thing)

@@ -82,7 +82,7 @@ class Scope:
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class Constant:
     """An argument that is passed by identity, even if it is a container. It prints as `name`."""
 
     name: str

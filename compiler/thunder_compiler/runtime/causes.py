@@ -3,7 +3,7 @@
 from typing import Any
 
 from thunder_compiler.capture.kinds import brief
-from thunder_compiler.ir import Guard, Held, Op, Trace, Value, interpreter
+from thunder_compiler.ir import Constant, Guard, Op, Trace, Value, interpreter
 from thunder_compiler.runtime.record import Cause
 
 
@@ -15,7 +15,7 @@ def _resolve(arg: Any, values: dict[Value, Any]) -> Any:
         return kind([_resolve(item, values) for item in arg])
     if kind is dict:
         return {key: _resolve(item, values) for key, item in arg.items()}
-    return arg.thing if kind is Held else arg
+    return arg.thing if kind is Constant else arg
 
 
 def find_cause(prologue: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cause | None:

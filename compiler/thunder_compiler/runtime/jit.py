@@ -28,7 +28,7 @@ def with_options(fn: Any, options: Options) -> Any:
     if isinstance(fn, types.MethodType):
         return types.MethodType(with_options(fn.__func__, options), fn.__self__)
     if isinstance(fn, torch.nn.Module):
-        return modules.twin(fn, _make(fn, type(fn).__name__, options)[0], with_options)
+        return modules.wrap(fn, _make(fn, type(fn).__name__, options)[0], with_options)
     name = getattr(fn, "__qualname__", type(fn).__name__).rpartition("<locals>.")[2]
     if isinstance(fn, types.BuiltinFunctionType):
         name = fn.__name__

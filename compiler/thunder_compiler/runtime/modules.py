@@ -25,8 +25,8 @@ _HOOKS = [
 _set_class = vars(object)["__class__"].__set__
 
 
-def twin(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
-    made: torch.nn.Module = object.__new__(_twin_class(module, jitted, jit))
+def wrap(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
+    made: torch.nn.Module = object.__new__(_wrapper_class(module, jitted, jit))
     object.__setattr__(made, "__dict__", module.__dict__)
     return made
 
@@ -34,25 +34,25 @@ def twin(module: torch.nn.Module, jitted: Any, jit: Jit) -> torch.nn.Module:
 class _Hook:
     """Gives a hook the jitted module that it was registered on, though the original is called."""
 
-    def __init__(self, hook: Any, twin: torch.nn.Module) -> None:
-        self.hook, self.twin = hook, weakref.ref(twin)
+    def __init__(self, hook: Any, wrapper: torch.nn.Module) -> None:
+        self.hook, self.wrapper = hook, weakref.ref(wrapper)
 
     def __call__(self, module: Any, /, *args: Any) -> Any:
-        twin = self.twin()
-        is_ours = twin is not None and vars(twin) is vars(module)
-        return self.hook(twin if is_ours else module, *args)
+        wrapper = self.wrapper()
+        is_ours = wrapper is not None and vars(wrapper) is vars(module)
+        return self.hook(wrapper if is_ours else module, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.hook,), 0)  # a copy of the module has the plain hook
 
 
-def _twin_class(module: torch.nn.Module, jitted: Any, jit: Jit) -> type:
+def _wrapper_class(module: torch.nn.Module, jitted: Any, jit: Jit) -> type:
     """Makes the wrapper's class. It follows when FSDP or a parametrization changes the module's."""
     cls, options = type(module), cache_of(jitted).options
 
     def change_class(self: Any, new: type) -> None:
         module.__class__ = new
-        _set_class(self, _twin_class(module, jitted, jit))
+        _set_class(self, _wrapper_class(module, jitted, jit))
 
     def get_missing(self: Any, name: str) -> Any:
         if type(module) is cls:

@@ -50,32 +50,34 @@ def _owe(journal: Journal, error: Exception) -> None:
                 "rank has communicated too much to run the call again for eager's own error."
             )
         raise Escaped from error
-    state.owed = deque([*journal.works, *(state.owed or ())])
+    state.reusable = deque([*journal.works, *(state.reusable or ())])
 
 
 def begin_eager(call: object) -> None:
     """Prepares a call to run as Python: its first collectives return the failed run's results."""
-    owed, state.owed = state.owed, None
-    if owed:
-        watcher = _watchers.by_call[id(call)] = dispatch.Watcher(functools.partial(_answer, owed))
+    reusable, state.reusable = state.reusable, None
+    if reusable:
+        watcher = _watchers.by_call[id(call)] = dispatch.Watcher(
+            functools.partial(_answer, reusable)
+        )
         watcher.start()
 
 
 def end(call: object) -> None:
-    state.owed = None
+    state.reusable = None
     if watcher := _watchers.by_call.pop(id(call), None):
         watcher.stop()
 
 
-def _answer(owed: deque[Work], operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not owed:
+def _answer(reusable: deque[Work], operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not reusable:
         return operator(*args, **kwargs)
     if any(type(x) in distributed.WRAPPERS for x in leaves((*args, *kwargs.values()))):
         return NotImplemented  # its collectives come here when it has unwrapped itself
     kind = distributed.COLLECTIVES.get(operator.name())
     if kind is None:
         return operator(*args, **kwargs)
-    results = owed.popleft().again(operator).wait()
+    results = reusable.popleft().again(operator).wait()
     if not kind.in_place:
         return results[0]
     for tensor, result in zip(leaves(args[0]), results, strict=True):

@@ -17,6 +17,27 @@ Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 graph_is_kept: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
+WRITTEN_VIEW_NODES = frozenset(["torch::autograd::CopySlices", "AsStridedBackward0"])
+# Under a dispatch mode these nodes take another path, which gives other strides.
+MODE_DEPENDENT_NODES = frozenset(["OrmqrBackward0", "LinalgHouseholderProductBackward0"])
+ZERO_FILLING_NODES = frozenset(
+    [
+        *("SplitBackward0", "SplitWithSizesBackward0", "UnbindBackward0"),
+        *("SplitBackward0_copy", "SplitWithSizesBackward0_copy", "UnbindBackward0_copy"),
+        *("UnsafeSplitBackward0", "UnsafeSplitWithSizesBackward0"),
+        *("CudnnRnnBackward0", "MiopenRnnBackward0", "MkldnnRnnLayerBackward0", "LstmMpsBackward0"),
+        *("ThnnFusedGruCellBackward0", "ThnnFusedLstmCellBackward0"),
+    ]
+)
+_FOREACH_NODES = "Foreach"  # Torch's code generator starts each such node's name with this.
+
+
+def takes_missing_as_zeros(node: Node) -> bool:
+    """Tells whether a node with several results treats a missing gradient as it treats zeros."""
+    name = node.name()
+    is_foreach = name.startswith(_FOREACH_NODES) and not is_written_in_python(node)
+    return is_foreach or name in ZERO_FILLING_NODES
+
 
 def sequence_number(node: Node) -> int:
     """A thread numbers its nodes as it makes them. The engine runs the latest first."""

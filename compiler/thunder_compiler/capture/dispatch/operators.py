@@ -19,7 +19,6 @@ Tensor = torch.Tensor
 
 # The sizes of their results depend on the data, though no tag says so.
 _UNTAGGED = frozenset(["_pack_padded_sequence", "_embedding_bag", "_embedding_bag_forward_only"])
-_WINDOW_NODES = ("CopySlices", "AsStridedBackward0")  # of views that were written
 _REORDERING = frozenset(["squeeze_", "unsqueeze_", "t_", "transpose_"])
 # Their Python results follow from their operands' shapes, which are guarded.
 _SHAPE_QUERIES = frozenset(["is_same_size", "dense_dim", "sparse_dim"])
@@ -236,7 +235,7 @@ def _note_node(session: Session, node: Any, op: Op, operands: list[Tensor]) -> N
     """The operation runs in an autograd node, which may have saved run-time numbers."""
     recorder = session.recorder
     number = autograd.sequence_number(node)
-    session.positions.by_windows |= node.name().endswith(_WINDOW_NODES)
+    session.positions.by_windows |= node.name() in autograd.WRITTEN_VIEW_NODES
     if recorder.items is None:  # and not in a torch call, as a hook makes one
         has_node = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
         bind_saved = session.saved_numbers.bind

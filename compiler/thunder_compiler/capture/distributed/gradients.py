@@ -19,7 +19,7 @@ from thunder_compiler.capture.recording.reads import Reads
 from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Expression, Held, Value
+from thunder_compiler.ir import Constant, Expression, Value
 from thunder_compiler.torch_private import autograd, distributed
 
 Tensor = torch.Tensor
@@ -123,7 +123,7 @@ class Gradients:
         origins = (op.origin for op in self.recorder.ops if op.origin)
         use = _uses.setdefault(hash(tuple((each.name, each.stack) for each in origins)), _Use())
         subject = "whether the backward has create_graph=True"
-        if self.reads.read("{0}.is_twice", (Held("use", use),), subject, use.is_twice):
+        if self.reads.read("{0}.is_twice", (Constant("use", use),), subject, use.is_twice):
             raise Unsupported(
                 "a backward with create_graph=True goes through DTensors or collectives",
                 "Jit only the parts that are differentiated once.",
@@ -139,7 +139,7 @@ class Gradients:
         grad = self._examples.get(port, wrapper)
         local = distributed.local_of(grad)
         carry = Carry(carrier_type(tuple(local.shape), local), distributed.spec_of(grad))
-        args = (Held("carry", carry), reads.ref(wrapper))
+        args = (Constant("carry", carry), reads.ref(wrapper))
         recorder.pass_in(reads.emit(_CARRY, args, Value(f"{value.name}_carrier", carry.type)))
         return Port(INPUT, len(recorder.inputs) - 1)
 

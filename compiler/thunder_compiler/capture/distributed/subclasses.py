@@ -17,7 +17,7 @@ from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.capture.recording.training import Training
 from thunder_compiler.capture.recording.writes import Rebuilder
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Expression, Held, Value
+from thunder_compiler.ir import Constant, Expression, Value
 from thunder_compiler.ir.values import dense_strides
 from thunder_compiler.torch_private import distributed
 
@@ -114,7 +114,7 @@ class Subclasses:
             self.results[id(wrapper)] = wrap
         template = "{0}({1}, {2})" if args[1:] else "{0}({1})"
         made = Value(args[0].name, type(wrapper))
-        return rebuilder.emit("wrap", template, (Held("wrap", wrap), *args), made)
+        return rebuilder.emit("wrap", template, (Constant("wrap", wrap), *args), made)
 
     def _foresee_gradient(self, result: Tensor, wrap: Wrap) -> tuple[int, ...]:
         """Guess how the gradient will be sharded, and give its local shape.
@@ -133,7 +133,7 @@ class Subclasses:
             if grad is not None and (found := distributed.spec_of(grad)):
                 _gradients_seen[key] = found.placements
 
-        args = (Held("gradients_seen", _gradients_seen), Held("result", key), placements)
+        args = (Constant("gradients_seen", _gradients_seen), Constant("result", key), placements)
         subject, found = f"the sharding of {value.name}'s gradient", "str({0}[{1}])"
         self.reads.guard("{0}[{1}] == {2}", args, subject, found, str(placements))
         wrap.gradient = distributed.respec(spec, placements, dense_strides(result.shape))

@@ -25,7 +25,7 @@ from thunder_compiler.capture.python import attributes, hooks, memoized, natives
 from thunder_compiler.capture.recording.reads import is_unbound
 from thunder_compiler.capture.session import Session
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Held, Value
+from thunder_compiler.ir import Constant, Value
 from thunder_compiler.torch_private.ambient import is_dynamo_bookkeeping, without_dynamo_wrapper
 
 _LEGACY_TENSOR = type(torch.LongTensor)
@@ -121,7 +121,7 @@ def _function(session: Session, fn: types.FunctionType) -> Any:
     return instrumented
 
 
-def _guard_function(session: Session, fn: types.FunctionType, ref: Value | Held) -> None:
+def _guard_function(session: Session, fn: types.FunctionType, ref: Value | Constant) -> None:
     """Guards a function's code and defaults, which autoreload changes in place."""
     reads = session.reads
     reads.read("{0}.__code__", (ref,), f"the code of {ref.name}", fn.__code__)
@@ -133,7 +133,7 @@ def _guard_function(session: Session, fn: types.FunctionType, ref: Value | Held)
     for i, (name, cell) in enumerate(
         zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
     ):
-        if isinstance(ref, Held):
+        if isinstance(ref, Constant):
             reads.hold(cell, name)
         else:
             reads.read("{0}.__closure__[{1}]", (ref, i), name, cell)

@@ -17,7 +17,7 @@ from thunder_compiler.capture import inspection
 from thunder_compiler.capture.kinds import is_a, is_builtin_class, is_plain_value
 from thunder_compiler.capture.session import Session
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Held
+from thunder_compiler.ir import Constant
 
 MEMOIZED = type(functools.cache(len))
 _HOLDERS = dict | list | set | collections.deque | types.CellType
@@ -33,7 +33,7 @@ def call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
             return thing
         if type(thing) is tuple:
             return tuple(map(literal, thing))
-        outside = Held("mark", thing) if type(thing) is object else reads.ref(thing)
+        outside = Constant("mark", thing) if type(thing) is object else reads.ref(thing)
         if outside is None or is_a(thing, torch.Tensor):
             raise Unsupported(
                 f"the memoized {fn.__name__} is called with a new {type(thing).__name__}"
@@ -59,7 +59,7 @@ def call(fn: Any, session: Session, /, *args: Any, **kwargs: Any) -> Any:
         return found
     # Without the entry the prologue would run the function, ahead of the rest of the call.
     ref, subject = reads.hold(fn, fn.__name__), f"whether {fn.__name__}(...) is in its cache"
-    reads.read("({1} in {0})", (Held("cache", entry[0]), literal(entry[1])), subject, True)
+    reads.read("({1} in {0})", (Constant("cache", entry[0]), literal(entry[1])), subject, True)
     return reads.read("{0}(*{1}, **{2})", (ref, *arguments), f"{fn.__name__}(...)", found)
 
 

@@ -11,7 +11,7 @@ from thunder_compiler.capture.recording.reads import Reads
 from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.capture.recording.writes import call_template
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Expression, Held, Op, Place, TensorType, Value, prims
+from thunder_compiler.ir import Constant, Expression, Op, Place, TensorType, Value, prims
 from thunder_compiler.torch_private.dispatch import storage_address
 from thunder_compiler.torch_private.distributed import local_of
 
@@ -66,7 +66,7 @@ def finish(recorder: Recorder, reads: Reads) -> None:
             del spans[value]
         spans[_join(recorder, reads, group, arguments)] = True
     if len(spans) > 1:
-        apart = Held("apart", Apart([_size(value) for value in spans], list(spans.values())))
+        apart = Constant("apart", Apart([_size(value) for value in spans], list(spans.values())))
         call = call_template("{0}", len(spans))
         subject = "whether the tensors that are written have their memory to themselves"
         reads.guard(call, (apart, *(arguments[value] for value in spans)), subject, call, True)

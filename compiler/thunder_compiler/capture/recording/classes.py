@@ -15,7 +15,7 @@ from thunder_compiler.capture.kinds import (
 )
 from thunder_compiler.capture.recording.containers import Containers
 from thunder_compiler.capture.recording.reads import Reads
-from thunder_compiler.ir import Held
+from thunder_compiler.ir import Constant
 from thunder_compiler.torch_private.dispatch import TensorBase
 
 
@@ -51,7 +51,7 @@ class Classes:
         if len(bases) > 2 and id(bases) not in self._orders:
             self._orders[id(bases)] = bases
             if not (is_torchs or is_builtin_class(cls)):
-                args = (self.reads.ref(cls), Held("bases", bases), mro)
+                args = (self.reads.ref(cls), Constant("bases", bases), mro)
                 subject = f"the bases of {brief(cls)}"
                 self.reads.guard("{2}({0}) is {1}", args, subject, "{2}({0})", bases)
         return bases

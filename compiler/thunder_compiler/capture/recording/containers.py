@@ -24,7 +24,7 @@ from thunder_compiler.capture.kinds import (
 )
 from thunder_compiler.capture.recording.reads import Reads, Ref
 from thunder_compiler.capture.recording.scalars import Scalars
-from thunder_compiler.ir import Expression, Guard, Held, Value
+from thunder_compiler.ir import Constant, Expression, Guard, Value
 
 # These dicts hold what their owner shows as its attributes.
 _ATTRIBUTE_DICTS = (".__dict__", "._modules", "._parameters", "._buffers")
@@ -34,7 +34,7 @@ _PLAIN_MAPPINGS = (dict, collections.OrderedDict, types.MappingProxyType)
 def _key_text(key: Any) -> str:
     if type(key) is tuple:
         return ", ".join(map(_key_text, key))
-    return key.name if isinstance(key, Value | Held) else repr(key)
+    return key.name if isinstance(key, Value | Constant) else repr(key)
 
 
 @dataclass(eq=False)
@@ -350,7 +350,7 @@ class Containers:
                 subject = f"what {state.ref.name} defines of the names that the call looks for"
                 show = "tuple(sorted({0}.keys() & {1}))"
                 guard = Guard("{0}.keys().isdisjoint({1})", subject, show, "()")
-                args = (state.ref, Held("names", tuple(state.absent)))
+                args = (state.ref, Constant("names", tuple(state.absent)))
                 ops[state.absent_guard] = ops[state.absent_guard].replace(target=guard, args=args)
         written = [state for state in self._states.values() if state.before is not None]
         for kind in dict.fromkeys(type(state.thing) for state in written):

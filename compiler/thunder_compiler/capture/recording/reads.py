@@ -28,11 +28,11 @@ from thunder_compiler.capture.recording.recorder import Recorder, problem_with
 from thunder_compiler.capture.recording.scalars import Scalars
 from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Expression, Guard, Held, Op, Origin, TensorType, Value
+from thunder_compiler.ir import Constant, Expression, Guard, Op, Origin, TensorType, Value
 from thunder_compiler.torch_private.dispatch import same_generator
 from thunder_compiler.torch_private.distributed import WRAPPERS
 
-Ref = Value | Held
+Ref = Value | Constant
 _UNSPOKEN = ("cell_contents", "__wrapped__", "__self__")  # no user would write these in a path
 _SMALL_TUPLE = 64
 _READS_PER_OPERATION = 10
@@ -104,8 +104,8 @@ class Reads:
     def hold(self, thing: Any, name: str) -> Ref:
         """Register an object that is the same one in every call."""
         ref = self._refs.get(id(thing), (thing, None))[1]
-        if not isinstance(ref, Held):
-            held = Held(name, thing)
+        if not isinstance(ref, Constant):
+            held = Constant(name, thing)
             if ref is not None:
                 self.guard("{0} is {1}", (ref, held), ref.name, "{0}", thing)
             self._refs[id(thing)] = (thing, ref := held)
@@ -129,7 +129,7 @@ class Reads:
         if kind in SINGLETONS or found is MISSING:
             self.guard(f"{path} is {last}", (*args, found), name, path, found)
         elif (ref := self._known(found)) is not None:
-            was = brief(found) if isinstance(ref, Held) else f"the same object as {ref.name}"
+            was = brief(found) if isinstance(ref, Constant) else f"the same object as {ref.name}"
             self.emit(Guard(f"{path} is {last}", name, path, was), (*args, ref))
         else:
             value = self.emit(Expression("read", path), args, Value(name, kind))
@@ -192,7 +192,7 @@ class Reads:
             test = "{0} == {1}" if typed else "type({0}) is {2} and {0} == {1}"
             self.guard(test, (value, found, kind), value.name, "{0}", found)
         else:
-            args = (value, Held("constant", found), same)
+            args = (value, Constant("constant", found), same)
             self.guard("{0} is {1} or {2}({0}, {1})", args, value.name, "{0}", found)
 
     def guard_type(self, value: Value, kind: type) -> None:
@@ -295,7 +295,7 @@ class Reads:
 
     def guard_distinct(self, things: list[Any]) -> None:
         refs = [ref for thing in things if (ref := self.ref(thing)) is not None]
-        if len(refs) < 2 or all(isinstance(ref, Held) for ref in refs):
+        if len(refs) < 2 or all(isinstance(ref, Constant) for ref in refs):
             return
         subject = f"the number of distinct objects among {refs[0].name}, {refs[1].name}"
         count = "len(set(map(id, {0})))"

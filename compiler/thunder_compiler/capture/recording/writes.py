@@ -28,7 +28,7 @@ from thunder_compiler.capture.recording.recorder import Recorder
 from thunder_compiler.capture.recording.scalars import Scalars
 from thunder_compiler.capture.status import Status
 from thunder_compiler.errors import Unsupported
-from thunder_compiler.ir import Expression, Held, Op, Origin, Trace, Value
+from thunder_compiler.ir import Constant, Expression, Op, Origin, Trace, Value
 from thunder_compiler.ir.printer import identifier
 from thunder_compiler.torch_private.distributed import WRAPPERS
 
@@ -80,7 +80,7 @@ class Writes:
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> None:
         self._stores.clear()  # a stream or a log handler may see what was stored so far
         template = call_template("{0}", len(args), bool(kwargs))
-        self._add(fn.__name__, template, (Held(fn.__name__, fn), *args, kwargs))
+        self._add(fn.__name__, template, (Constant(fn.__name__, fn), *args, kwargs))
 
     def method(self, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
         self._stores.pop(id(owner), None)
@@ -160,7 +160,7 @@ class Rebuilder:
 
     def convert(self, thing: Any) -> Any:
         kind = type(thing)
-        if kind is Held:
+        if kind is Constant:
             return thing
         if kind in VALUE_TYPES:
             tracked = self.scalars.tracked.get(id(thing))
@@ -216,11 +216,11 @@ class Rebuilder:
             return self._new(thing, "{0}({1}, *{2}, **{3})", kind, *parts)
         if kind is numpy.ndarray and thing.base is None and not thing.dtype.hasobject:
             self.arrays.use(thing)
-            return self._new(thing, "{0}.copy('K')", Held("array", thing.copy("K")))
+            return self._new(thing, "{0}.copy('K')", Constant("array", thing.copy("K")))
         if kind in (torch.finfo, torch.iinfo) or (
             kind is types.BuiltinFunctionType and is_unbound(thing)
         ):
-            return Held(kind.__name__, thing)
+            return Constant(kind.__name__, thing)
         if kind is types.FunctionType:
             return self._function(thing)
         if kind is types.CellType:
@@ -253,7 +253,7 @@ class Rebuilder:
         return value
 
     def _function(self, fn: types.FunctionType) -> Value:
-        namespace = Held("globals", fn.__globals__)
+        namespace = Constant("globals", fn.__globals__)
         parts = (fn.__code__, namespace, *self._all((fn.__name__, fn.__defaults__, fn.__closure__)))
         value = self._made[id(fn)] = self._new(fn, "{0}({1}, {2}, {3}, {4}, {5})", type(fn), *parts)
         for name in ("__kwdefaults__", "__qualname__", "__module__", "__doc__"):

@@ -21,11 +21,6 @@ from thunder_compiler.torch_private.distributed import local_of
 
 Tensor = torch.Tensor
 
-# Of the nodes with several results, these treat a missing gradient just as they treat zeros.
-_INDIFFERENT = ("Split", "Unbind", "Rnn", "Lstm", "Gru", "Foreach")
-# Under a dispatch mode these take another path, which gives other strides.
-_MODE_DEPENDENT = ("Ormqr", "LinalgHouseholderProduct")
-
 
 class _EagerRaises(Exception):
     """Eager's backward raises here too, as it does once a saved tensor is changed or freed."""
@@ -146,9 +141,8 @@ class Taping:
 
     def _minds_zeros(self, port: Port) -> bool:
         """For instance, `svd` skips a term that may be infinite if its vectors get no gradient."""
-        name = self.graph.nodes[port.node].name()
         several = len(self.graph.ports(port.node)) > 1
-        return several and not any(word in name for word in _INDIFFERENT)
+        return several and not autograd.takes_missing_as_zeros(self.graph.nodes[port.node])
 
     def _supplied(self, origin: Origin | None, numbers: list[int], flow: Propagation) -> bool:
         """Record the gradient that an executor has for the call that made these nodes, if any."""
@@ -209,7 +203,7 @@ class Taping:
 
 
 def _laid_out_as_in_eager(node: autograd.Node, formula: Callable[..., Any]) -> Callable[..., Any]:
-    if not node.name().startswith(_MODE_DEPENDENT):
+    if node.name() not in autograd.MODE_DEPENDENT_NODES:
         return formula
 
     def run(*grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,7 @@
 """Runs the collectives of a trace, and keeps their results in case the call has to run again.
 
 A call whose check fails is run again from its start, but the other ranks have moved on. So the
-second run takes the first one's results (`owed`), and communicates only from where that stopped.
+second run reuses the first one's results, and communicates only from where that stopped.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ JOURNAL_BYTES = 32 << 20  # of results that one call keeps
 
 class _State(threading.local):
     journal: Journal | None = None
-    owed: deque[Work] | None = None
+    reusable: deque[Work] | None = None
 
 
 state = _State()
@@ -57,8 +57,8 @@ class Start:
         return Collective(self.kind.name, "", self)
 
     def __call__(self, *tensors: Tensor) -> Work:
-        if state.owed:
-            work = state.owed.popleft().again(self.operator)
+        if state.reusable:
+            work = state.reusable.popleft().again(self.operator)
         else:
             with _communicating():
                 work = self._start(tensors)
@@ -156,8 +156,8 @@ class Journal:
                 f"collectives, whose results are more than {JOURNAL_BYTES >> 20} MiB. Call the "
                 "function without jit where create_graph=True is used."
             )
-        outer, state.owed = state.owed, deque(self.works)
+        outer, state.reusable = state.reusable, deque(self.works)
         try:
             yield
         finally:
-            state.owed = outer
+            state.reusable = outer
