@@ -17,7 +17,7 @@ OTHERS = frozenset(
 
 
 def is_operand(operator: Any, kind: str) -> bool:
-    """Whether an argument of this type in the schema is an operand of each element, or a fill."""
+    """Tells whether a schema argument of this type is an elementwise operand or a fill value."""
     name = operator_name(operator).removesuffix("_")
     if operator.namespace != "aten" or traits.is_seeded(operator) or name == "_foreach_pow":
         return False
@@ -28,7 +28,7 @@ def is_operand(operator: Any, kind: str) -> bool:
 
 
 def has_opaque_number(op: Op) -> bool:
-    """Whether an ATen operation takes a run-time number that no rule expects."""
+    """Tells whether an ATen operation takes a run-time number that no rule expects."""
     if op.name in OTHERS or not any(map(_is_number, op.inputs)):
         return False
     arguments = bind(op.target, op.args, op.kwargs)

@@ -80,18 +80,18 @@ class Dataflow:
         return self.ops[self.position[value]]
 
     def is_owned(self, value: Value) -> bool:
-        """Whether nothing outside the trace can see this tensor's memory, unless it is returned."""
+        """Tells whether only the trace can see this tensor's memory, until it is returned."""
         return self.memory(value) not in self._borrowed
 
     def is_exposed(self, root: Value) -> bool:
-        """Whether a foreign operation, or the caller, needs it in memory."""
+        """Tells whether a foreign operation, or the caller, needs the value in memory."""
         return not all(self.is_ours(use.position) for use in self.uses[root])
 
     def is_written(self, value: Value, after: int, before: int) -> bool:
         return _any_between(self._writes.get(self.memory(value), ()), after, before)
 
     def allocates(self, after: int, before: int) -> bool:
-        """Whether a foreign operation between these makes a large tensor."""
+        """Tells whether a foreign operation between these makes a large tensor."""
         return _any_between(self._allocations, after, before)
 
 

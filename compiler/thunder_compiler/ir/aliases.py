@@ -18,7 +18,7 @@ UNVERSIONED = Expression("data", "{0}.data")
 
 
 def is_alias(op: Op) -> bool:
-    """Whether its results are its first operand's memory under other names."""
+    """Tells whether an operation's results share the memory of its first operand."""
     return op.target is RENAME or op.target is UNVERSIONED or is_view(op)
 
 
@@ -47,7 +47,7 @@ class Storages:
                     self._roots[ours] = theirs
 
     def root(self, value: Value) -> Value:
-        """The value that stands for the group: the one whose operation made the memory."""
+        """Returns the value that stands for the group: the one whose operation made the memory."""
         while value in self._roots:
             value = self._roots[value]
         return value

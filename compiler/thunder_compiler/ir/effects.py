@@ -27,32 +27,32 @@ _RANGE_CHECKED = frozenset([torch.float64, torch.float32, torch.bfloat16])
 
 
 def is_random(op: Op) -> bool:
-    """Whether it may draw random numbers."""
+    """Tells whether an operation may draw random numbers."""
     return bool(_effects(op) & _RANDOM)
 
 
 def can_fail(op: Op) -> bool:
-    """Whether it may raise on some data of the recorded types. A device-side assertion does not."""
+    """Tells whether an operation may raise on some data. A device-side assertion does not count."""
     return bool(_effects(op) & _FALLIBLE)
 
 
 def is_writing(op: Op) -> bool:
-    """Whether it changes a tensor that exists already."""
+    """Tells whether an operation changes a tensor that exists already."""
     return bool(_effects(op) & _WRITES)
 
 
 def is_pure(op: Op) -> bool:
-    """Whether it only computes its result, so that it may be dropped, moved or repeated."""
+    """Tells whether an operation has no effect, so that it may be dropped, moved or repeated."""
     return not _effects(op)
 
 
 def is_repeatable(op: Op) -> bool:
-    """Whether the same arguments always give the same result, or the same error."""
+    """Tells whether the same arguments always give the same result, or the same error."""
     return not _effects(op) & (_RANDOM | _WRITES)
 
 
 def is_view(op: Op) -> bool:
-    """Whether it neither reads nor makes any elements."""
+    """Tells whether an operation neither reads nor makes any elements."""
     target = op.target
     if isinstance(target, Primitive):
         return target.kind is Kind.VIEW
@@ -62,17 +62,17 @@ def is_view(op: Op) -> bool:
 
 
 def is_uninitialized(op: Op) -> bool:
-    """Whether it only allocates, so that its result holds whatever the memory held."""
+    """Tells whether an operation only allocates, so that its result is whatever memory held."""
     return op.name in traits.ALLOCATING
 
 
 def is_detaching(op: Op) -> bool:
-    """Whether it cuts a view off from autograd, which a view primitive would not."""
+    """Tells whether an operation cuts a view off from autograd, as no view primitive does."""
     return op.name == "detach" or any(map(is_detaching, op.parts))
 
 
 def written(op: Op) -> list[Value]:
-    """The tensors that this operation, or any part of it, writes into."""
+    """Returns the tensors that this operation, or any part of it, writes into."""
     if op.is_aten:
         names = written_arguments(op.target, op.args, op.kwargs)
         bound = bind(op.target, op.args, op.kwargs) if names else {}

@@ -126,7 +126,7 @@ class _Claimer:
 
     @cached_property
     def _exposed(self) -> set[Value]:
-        """The views of those inputs of which the caller gets a view back."""
+        """Returns the views of those inputs of which the caller gets a view back."""
         root = Storages(self.trace.ops).root
         returned = set(map(root, self.trace.outputs)).intersection(self.trace.inputs)
         return {v for op in self.trace.ops for v in op.outputs if root(v) in returned}

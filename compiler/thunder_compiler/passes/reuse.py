@@ -229,7 +229,7 @@ class _Expansion:
 
 
 def _is_overwritten(op: Op) -> bool:
-    """Whether the operator sets each element of its copy, whatever that held."""
+    """Tells whether the operator sets each element of its copy, whatever that held."""
     if not isinstance(op.target, OnCopy) or any(op.target.slots.values()):
         return False
     operator = op.target.operator

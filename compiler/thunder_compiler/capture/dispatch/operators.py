@@ -171,7 +171,7 @@ def _results(
 
 
 def _is_repeated(session: Session, tensor: Tensor, name: str) -> bool:
-    """Whether the epilogue can change the shape of this input in the same way."""
+    """Tells whether the epilogue can change the shape of this input in the same way."""
     if name not in _REORDERING or not session.reads.is_outside(tensor):
         return False
     same_mode = torch.is_inference_mode_enabled() == session.global_state.inference

@@ -76,7 +76,7 @@ def _functions() -> dict[int, tuple[Any, str]]:
 
 
 def target_of(fn: Any) -> TorchCall | None:
-    """How a C function prints, if it is one of torch's operations."""
+    """Returns the target that a C function prints as, if it is one of torch's operations."""
     if getattr(fn, "__objclass__", None) is dispatch.TensorBase:
         name = fn.__name__
         word = name.strip("_") if name.endswith("__") else name
@@ -232,13 +232,13 @@ def _finish(
 
 
 def _is_separable(parts: list[Op], made: set[Value], results: list[Tensor]) -> bool:
-    """Whether a trace can do without the parts: no pass needs their writes or their gradients."""
+    """Tells whether a call's parts can be dropped: no pass needs their writes or gradients."""
     writes = any(v.root not in made for part in parts for v in effects.written(part))
     return not writes and not any(x.requires_grad for x in results)
 
 
 def _hidden(op: Op, parts: list[Op], arguments: Arguments) -> str:
-    """What the parts leave out of the call's work: "tensors", "numbers" or nothing.
+    """Names the work of a call that its parts leave out: "tensors", "numbers" or nothing.
 
     `torch.tensor([a, b])` reads its tensors and numbers with the dispatcher turned off.
     """
@@ -280,7 +280,7 @@ def _is_custom(target: TorchCall) -> bool:
 
 
 def _hides_work(op: Op, parts: list[Op]) -> bool:
-    """Whether it only allocates: then it fills the memory itself. Or it is a custom composite."""
+    """Tells whether a call is a custom composite, or fills memory that it seems to allocate."""
     if _is_custom(op.target):
         return not any(part.is_aten and part.name == op.name for part in parts)
     allocates = all(map(effects.is_uninitialized, parts))

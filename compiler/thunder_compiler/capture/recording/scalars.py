@@ -106,7 +106,7 @@ class Scalars:
             self.recorder.check(tracked.value, scalar)
 
     def plain(self, thing: Any) -> Any:
-        """The Python number that torch takes a run-time NumPy number for, or else the thing."""
+        """Converts a run-time NumPy number as torch would, and returns anything else as it is."""
         if not self.is_tracked(thing) or not (kind := NUMPY_NUMBERS.get(type(thing))):
             return thing
         return self.compute(kind.__name__, kind.__name__ + "({0})", kind, (thing,))

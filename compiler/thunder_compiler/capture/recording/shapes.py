@@ -16,7 +16,7 @@ from thunder_compiler.torch_private import traits
 
 
 def _has_varying_form(part: Op) -> bool:
-    """Whether sizes decide how many axes or results it has, which no check covers."""
+    """Tells whether sizes decide how many axes or results a call has, which no check covers."""
     if part.name == "squeeze":
         return len(part.args) == 1
     return part.name == "squeeze_copy" or type(part.result) is list
@@ -47,7 +47,7 @@ class DataDependentShapes:
         self._check_layouts(unguarded)
 
     def takes(self, call: Op, parts: list[Op]) -> bool:
-        """Whether a call that could run whole, and gives new tensors, is to stay whole."""
+        """Tells whether a call that could run whole, and gives new tensors, is to stay whole."""
         if call.name in traits.MAY_ALIAS:
             return False
         if any(part.is_aten and part.target.namespace != "aten" for part in parts):

@@ -81,7 +81,7 @@ def bind_numbers(
 
 
 def stays_whole(state: Numbers, call: Op, parts: list[Op], numbers: list[Any]) -> bool:
-    """Whether a float that keeps changing is lost among the parts, so that torch needs the call."""
+    """Tells whether a call's parts lose a float that changes, so that the call must run whole."""
     name = _operator_of(call, parts)
     if not any(type(x) is float and state.scalars.is_dynamic(x, Change.SEEN) for x in numbers):
         return False

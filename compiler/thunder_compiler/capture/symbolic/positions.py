@@ -41,7 +41,7 @@ class Positions:
 
     @staticmethod
     def entries(call: Op) -> tuple[Any, ...]:
-        """What stands between the brackets, or would."""
+        """Returns the entries of the call's index, as they would stand between brackets."""
         if call.name == "select":
             return call.args[2:]
         return call.args[1] if type(call.args[1]) is tuple else (call.args[1],)
@@ -166,12 +166,12 @@ def _can_move(view: Op) -> bool:
 
 
 def _keeps_distance(op: Op) -> bool:
-    """Whether a view can be made again from its operand, wherever that lies."""
+    """Tells whether a view can be made again from its operand, wherever that lies."""
     return effects.is_view(op) and op.name not in traits.AS_STRIDED
 
 
 def _is_safe_write(op: Op, target: Value, moving: set[Value], makers: dict[Value, Op]) -> bool:
-    """Whether a write does the same wherever the views that it takes lie."""
+    """Tells whether a write does the same wherever the views that it takes lie."""
     if target in moving:
         is_plain = not (target.tensor.dtype.is_complex or target.tensor.overlaps)
         if not (is_plain and is_elementwise(op) and len(effects.written(op)) == 1):

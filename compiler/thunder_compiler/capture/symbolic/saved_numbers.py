@@ -61,7 +61,7 @@ class SavedNumbers:
         self._doubtful: list[Any] = []
 
     def follow(self, op: Op, number: Any) -> bool:
-        """Whether the formula of this operation can be given the run-time number."""
+        """Tells whether the formula of this operation can be given the run-time number."""
         scalars, stem = self.scalars, op.name.removesuffix("_")
         if stem != op.name and (op.args[0].place or stem not in (*_LINEAR, "add", "sub")):
             return False  # the node is hidden inside another, or has a formula of its own
@@ -91,7 +91,7 @@ class SavedNumbers:
         self.by_node[self.nodes[op]] = _Saved(numbers, by_position=shifted)
 
     def bind(self, node: int, operator: Any, args: Any, kwargs: Any, has_node: bool) -> Any:
-        """The arguments of an operator that runs in this node, with its run-time numbers."""
+        """Returns the arguments of an operator in this node, with its run-time numbers."""
         saved = self.by_node.get(node)
         name, specs = operator_name(operator), schema(operator).arguments
         if saved is None or name in ("add", "add_"):  # the sum of the gradients that have arrived

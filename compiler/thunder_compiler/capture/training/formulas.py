@@ -140,7 +140,10 @@ class Taping:
         return self.recorder.value_of(grad)
 
     def _minds_zeros(self, port: Port) -> bool:
-        """For instance, `svd` skips a term that may be infinite if its vectors get no gradient."""
+        """Tells whether the node treats a missing gradient otherwise than zeros.
+
+        For instance, `svd` skips a term that may be infinite if its vectors get no gradient.
+        """
         several = len(self.graph.ports(port.node)) > 1
         return several and not autograd.takes_missing_as_zeros(self.graph.nodes[port.node])
 

@@ -44,7 +44,7 @@ def run(region: Trace, *args: Any, varied: bool = False) -> tuple[Tensor, ...]:
 
 
 def written(region: Trace) -> list[int]:
-    """The positions of the inputs that the region changes."""
+    """Returns the positions of the inputs that the region changes."""
     root = Storages(region.ops).root
     changed = {root(op.args[0]) for op in region.ops if op.target is prims.write}
     return [position for position, value in enumerate(region.inputs) if value in changed]
